@@ -1,0 +1,55 @@
+# Every target installs what it needs into .venv. Set PYTHON to pick the interpreter of a new .venv.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+UV := $(shell command -v uv 2>/dev/null || echo .uv/bin/uv)
+
+# uv ignores pip's settings. Pass on a folder of local wheels, which may hold a CPU-only PyTorch.
+FIND_LINKS := $(addprefix --find-links ,$(PIP_FIND_LINKS))
+# Without bytecode, every start-up is several times slower wherever Python may not write it later.
+INSTALL := $(UV) pip install --quiet --compile-bytecode --python $(BIN)/python --constraints constraints.txt $(FIND_LINKS)
+
+.PHONY: quickstart ui install test test-slow lint constraints
+
+quickstart: install
+	@$(BIN)/marin-assets run quickstart
+
+ui: install
+	@$(BIN)/marin-assets ui
+
+install: $(VENV)/.installed
+
+test: $(VENV)/.installed-test
+	$(BIN)/pytest -n 2
+
+test-slow: $(VENV)/.installed-test
+	$(BIN)/pytest -m slow
+
+lint: $(VENV)/.installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+constraints: | $(UV)
+	$(UV) pip compile --quiet --universal --python-version 3.11 --all-extras --no-header --no-annotate \
+		pyproject.toml --output-file constraints.txt
+
+.uv/bin/uv:
+	@echo "Installing uv into .uv"
+	@{ $(PYTHON) -m venv .uv && .uv/bin/pip install --quiet --disable-pip-version-check uv; } \
+		|| { rm -rf .uv && $(PYTHON) -m pip install --quiet --target .uv uv; }
+
+$(BIN)/python: | $(UV)
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.12")'
+	@$(UV) venv --quiet --allow-existing --python "$$($(PYTHON) -c 'import sys; print(sys.executable)')" $(VENV)
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python $(UV)
+	@echo "Installing marin-assets into $(VENV)"
+	@$(INSTALL) --editable .
+	@touch $@
+
+$(VENV)/.installed-%: $(VENV)/.installed | $(UV)
+	@echo "Installing the $* extra into $(VENV)"
+	@$(INSTALL) --editable '.[$*]'
+	@touch $@
