@@ -1,0 +1,1 @@
+"""The artifact store: handles, fingerprints, records, attempts and leases. It knows nothing of models."""

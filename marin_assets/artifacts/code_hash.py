@@ -1,0 +1,199 @@
+"""The hash of a user's function or class: its syntax, and that of every project function, class and constant it uses.
+
+Names are followed through the source, so a module that is imported inside a function counts without being imported.
+For modules that are imported anyway, the values of globals count too: `int(os.environ["N"])` hides a change.
+"""
+
+import ast
+import dataclasses
+import enum
+import importlib.util
+import inspect
+import os
+import pathlib
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+from marin_assets import storage
+from marin_assets.artifacts import syntax
+from marin_assets.artifacts.modules import find_file, is_library_module, is_project_file
+
+_MAX_VALUE_DEPTH = 20
+
+
+@dataclass(frozen=True)
+class Analysis:
+    hash: str
+    files: dict[str, str]
+
+
+@dataclass
+class _Source:
+    """One file's top-level statements and imports, by the names that they bind."""
+
+    text: str
+    statements: dict[str, list[ast.stmt]] = field(default_factory=dict)
+    imports: dict[str, list[str]] = field(default_factory=dict)
+
+
+def _imports(nodes: Iterable[ast.AST], package: str) -> Iterator[tuple[str, str]]:
+    """Each imported name with the dotted name that it stands for."""
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                top = alias.name.partition(".")[0]
+                yield (alias.asname, alias.name) if alias.asname else (top, top)
+        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            for alias in node.names:
+                yield alias.asname or alias.name, module if alias.name == "*" else f"{module}.{alias.name}"
+
+
+@lru_cache(maxsize=256)
+def _parse(content: bytes, package: str) -> _Source:
+    source = _Source(importlib.util.decode_source(content))
+    for statement in ast.parse(content).body:
+        if not syntax.is_main_block(statement):
+            for name in syntax.bound_names(statement) | syntax.changed_names(statement):
+                source.statements.setdefault(name, []).append(statement)
+            for name, origin in _imports(syntax.same_scope(statement), package):
+                source.imports.setdefault(name, []).append(origin)
+    return source
+
+
+class _Walker:
+    def __init__(self, entry: str) -> None:
+        self.entry = entry
+        self.entry_file = os.path.abspath(find_file(entry) or "")
+        self.parts: set[str] = set()
+        self.files: dict[str, str] = {}
+        self._visited: set[tuple[str, str, bool]] = set()
+        self._sources: dict[str, tuple[_Source, str]] = {}
+
+    def is_project(self, module: str) -> bool:
+        if is_library_module(module):
+            return False
+        file = find_file(module) or ""
+        same_package = module.partition(".")[0] == self.entry.partition(".")[0]
+        return is_project_file(file) or (same_package and file.endswith(".py"))
+
+    def _source(self, module: str) -> tuple[_Source, str]:
+        """The module's source, and the package against which its relative imports resolve."""
+        if module not in self._sources:
+            file = os.path.abspath(find_file(module) or "")
+            package = module if file.endswith("/__init__.py") else module.rpartition(".")[0]
+            package = getattr(sys.modules.get(module), "__package__", package) or ""
+            self._sources[module] = _parse(storage.read_bytes(file), package), package
+            self.files[file] = self._sources[module][0].text
+        return self._sources[module]
+
+    def _add(self, module: str, name: str, *description: Any) -> None:
+        is_entry = os.path.abspath(find_file(module) or "") == self.entry_file
+        self.parts.add(storage.hash_json(["" if is_entry else module, name, *description]))
+
+    def visit(self, module: str, names: tuple[str, ...], imported: bool) -> None:
+        """Cover `module.names[0]`. `imported` is false once the trail has passed an import inside a function."""
+        source, package = self._source(module)
+        name, attributes = names[0], names[1:]
+        if (module, ".".join(names), imported) in self._visited:
+            return
+        self._visited.add((module, ".".join(names), imported))
+        for origin in source.imports.get(name, ()):
+            self._add(module, name, "import", origin)
+            self._follow([*origin.split("."), *attributes], imported)
+        if name not in source.imports and name not in source.statements:
+            for origin in source.imports.get("*", ()):
+                self._follow([*origin.split("."), *names], imported)
+        statements = source.statements.get(name, [])
+        if name in source.imports and not any(self._is_project_name(origin) for origin in source.imports[name]):
+            # `os.chdir(...)` at the top of a script is not part of every function that uses `os`.
+            statements = [statement for statement in statements if name in syntax.bound_names(statement)]
+        if not statements:
+            return
+        self._add(module, name, "source", syntax.canonical(statements))
+        if imported and name in vars(sys.modules.get(module, object)):
+            self._add(module, name, "value", self._describe(vars(sys.modules[module])[name]))
+        for statement in statements:
+            inner_imports = list(_imports(ast.walk(statement), package))
+            for used in syntax.free_names(statement):
+                self.visit(module, used, imported)
+                for alias, origin in inner_imports:
+                    if alias == used[0]:
+                        self._follow([*origin.split("."), *used[1:]], imported=False)
+
+    def _is_project_name(self, dotted: str) -> bool:
+        return self._split(dotted.split(".")) is not None
+
+    def _split(self, path: list[str]) -> tuple[str, tuple[str, ...]] | None:
+        """The longest project module that a dotted name starts with, and the rest of the name."""
+        for length in range(len(path), 0, -1):
+            if self.is_project(module := ".".join(path[:length])):
+                return module, tuple(path[length:])
+        return None
+
+    def _follow(self, path: list[str], imported: bool) -> None:
+        found = self._split(path)
+        if found is None:
+            return
+        module, names = found
+        if names and not names[0].startswith("__"):
+            self.visit(module, names, imported)
+            return
+        # The module itself is passed around, so anything in it may be used.
+        source, _ = self._source(module)
+        for name in [*source.statements, *source.imports]:
+            self.visit(module, (name,), imported)
+        # `from .clean import clean` in a package hides the module behind a name of its own.
+        package, _, last = module.rpartition(".")
+        if package and self.is_project(package) and last in self._source(package)[0].imports:
+            self.visit(package, (last,), imported)
+
+    def _describe(self, value: Any, depth: int = 0) -> Any:
+        """A global's value as JSON, as far as it is plain data. For the rest, the statement that made it must do."""
+
+        def inner(items: Iterable[Any]) -> list[Any]:
+            return [self._describe(item, depth + 1) for item in items] if depth < _MAX_VALUE_DEPTH else []
+
+        if isinstance(value, enum.Enum):
+            return value.name
+        if isinstance(value, str | pathlib.PurePath):
+            return self._portable(str(value))
+        if value is None or type(value) in (bool, int, float, complex, bytes):
+            return syntax.constant(value)
+        if isinstance(value, re.Pattern):
+            return inner([value.pattern, int(value.flags)])
+        if isinstance(value, list | tuple):
+            return inner(value)
+        if isinstance(value, set | frozenset):
+            return sorted(map(storage.hash_json, inner(value)))
+        if isinstance(value, Mapping) and value is not os.environ:
+            # In any order: one that was built from a set has another in every process.
+            return sorted(map(storage.hash_json, inner(value.items())))
+        if inspect.isfunction(value) or inspect.isclass(value):
+            if value.__qualname__.isidentifier() and self.is_project(value.__module__):
+                self.visit(value.__module__, (value.__qualname__,), imported=True)
+            return value.__qualname__
+        if self.is_project(type(value).__module__) or type(value).__name__ in ("Namespace", "SimpleNamespace"):
+            if dataclasses.is_dataclass(value):
+                return inner(getattr(value, item.name, None) for item in dataclasses.fields(value))
+            return inner([getattr(value, "__dict__", None)])
+        return None
+
+    def _portable(self, text: str) -> str:
+        """Paths that derive from `__file__` must not tie the hash to where the project is checked out."""
+        folder = os.path.dirname(self.entry_file)
+        for levels_up in range(3):
+            if folder.count("/") > 1 and (text + "/").startswith(folder + "/"):
+                return "../" * levels_up + "." + text.removeprefix(folder)
+            folder = os.path.dirname(folder)
+        return text
+
+
+def analyze(code: Any) -> Analysis:
+    walker = _Walker(code.__module__)
+    walker.visit(code.__module__, (code.__qualname__,), imported=True)
+    return Analysis(storage.hash_json(sorted(walker.parts)), walker.files)

@@ -1,0 +1,52 @@
+"""Encoded configs as flat, readable fields, and the differences between two."""
+
+import json
+from typing import Any
+
+_MAX_VALUE_LENGTH = 100
+
+
+def flatten(encoded: Any, path: str = "") -> dict[str, str]:
+    """Map dotted field names to values as text."""
+
+    def under(name: object) -> str:
+        return f"{path}.{name}" if path else str(name)
+
+    parts: list[tuple[str, Any]]
+    match encoded:
+        case {"$code": name}:
+            return {path: f"{name} (code {encoded['hash'][:12]})" if "hash" in encoded else name}
+        case {"$artifact": label}:
+            return {path: f"{label}/{encoded['path']}" if "path" in encoded else label}
+        case {"$tuple": items} | {"$set": items}:
+            return flatten(items, path)
+        case {"$dict": items}:
+            parts = [(f"{path}[{', '.join(flatten(key).values())}]", item) for key, item in items]
+        case dict() if encoded:
+            parts = [(path if key.startswith("$") else under(key), item) for key, item in encoded.items()]
+        case [item] if isinstance(item, dict):
+            return flatten(item, path)
+        case list() if any(isinstance(item, dict) for item in encoded):
+            parts = [(f"{path}[{index}]", item) for index, item in enumerate(encoded)]
+        case _:
+            return {path: json.dumps(encoded, ensure_ascii=False)}
+    return {name: text for part, item in parts for name, text in flatten(item, part).items()}
+
+
+def field_changes(old: Any, new: Any, old_full: Any, new_full: Any) -> list[str]:
+    """What differs between two canonical recipes. The full configs supply the values of fields at their default."""
+    before, after = flatten(old), flatten(new)
+    old_values, new_values = flatten(old_full), flatten(new_full)
+    if before.get("") != after.get(""):
+        return [f"the kind of step: {before.get('')} -> {after.get('')}"]
+    changes = [
+        f"{name}: {_short(old_values.get(name, '(absent)'))} -> {_short(new_values.get(name, '(absent)'))}"
+        for name in dict.fromkeys([*before, *after])
+        if before.get(name) != after.get(name)
+    ]
+    return changes or ["the type of an argument, or a value that the record hides as a secret"]
+
+
+def _short(text: str) -> str:
+    half = _MAX_VALUE_LENGTH // 2
+    return text if len(text) <= _MAX_VALUE_LENGTH else f"{text[:half]}...{text[-half:]}"

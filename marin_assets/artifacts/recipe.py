@@ -1,0 +1,73 @@
+"""What each kind of step provides to the store, and what the store gives it in return."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from marin_assets import storage
+from marin_assets.artifacts.reference import Pointer, as_path
+from marin_assets.artifacts.resources import ResourceConfig
+from marin_assets.artifacts.sources import Source, SourceState
+
+
+@dataclass(frozen=True)
+class Progress:
+    done: int
+    total: int
+    unit: str
+    figures: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Job:
+    """One attempt at an artifact, as its worker sees it."""
+
+    name: str
+    version: str
+    output: str
+    """The folder to write to. It holds an earlier attempt's files only if that had the same recipe and inputs."""
+    inputs: Mapping[str, str]
+    sources: Mapping[str, SourceState]
+    resources: ResourceConfig
+    report: Callable[[Progress], None]
+
+    def path(self, pointer: Pointer) -> str:
+        path = as_path(pointer)
+        return storage.join(self.inputs[path.artifact.name], path.relative)
+
+    def source(self, source: Source) -> SourceState:
+        return self.sources[source.label]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """The config of one kind of step. Its class name and field names are part of the stored format."""
+
+    kind: ClassVar[str]
+    edition: ClassVar[int] = 1
+    """Raised by a release that corrects what the step writes."""
+    payload: ClassVar[str] = ""
+    """The digest covers the files whose names start with this."""
+    live_files: ClassVar[tuple[str, ...]] = ()
+    """Line-by-line logs that show in the artifact's folder while it is being built."""
+    cores: ClassVar[float] = 1
+    """The cores to set aside when the resources name no number."""
+    adopts: ClassVar[bool] = False
+    """Whether the artifact's files are those of its only source, left where they are."""
+
+    @property
+    def resumable(self) -> bool:
+        """Whether `build` can carry on from the files of an interrupted attempt."""
+        return True
+
+    def sources(self) -> Sequence[Source]:
+        """What the step reads from outside the store."""
+        return ()
+
+    def build(self, job: Job) -> dict[str, Any]:
+        """Write the artifact under `job.output`, in a worker. Returns a JSON summary for the record."""
+        raise NotImplementedError
+
+    def describe(self) -> str:
+        """One sentence for the UI."""
+        raise NotImplementedError

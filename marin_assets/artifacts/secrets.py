@@ -1,0 +1,48 @@
+"""Keeping credentials out of everything that is written to the store."""
+
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+HIDDEN = "[hidden]"
+
+_SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY)$", re.IGNORECASE)
+_MIN_SECRET_LENGTH = 8
+_URL_PASSWORD = re.compile(r"(?<=://)[^/\s@]{1,500}(?=@)")
+_URL_PARAMETER = re.compile(
+    r"([?&][\w-]{0,30}(?:token|sig|signature|key|credential|password)=)[^&\s\"']+", re.IGNORECASE
+)
+_KNOWN_TOKEN = re.compile(r"\b(hf_[A-Za-z0-9]{30,}|sk-[\w-]{32,}|gh[pousr]_[A-Za-z0-9]{30,}|AKIA[A-Z0-9]{16})\b")
+
+
+def redact_url(text: str) -> str:
+    """Hide credentials inside URLs. The result does not depend on the environment, so it can serve as a key."""
+    return _URL_PARAMETER.sub(rf"\1{HIDDEN}", _URL_PASSWORD.sub(HIDDEN, text))
+
+
+def redactor() -> Callable[[str], str]:
+    """A function that hides URL credentials, well-known kinds of token, and the values of secret variables."""
+    values = {
+        value
+        for name, value in os.environ.items()
+        if _SECRET_VARIABLE.search(name) and len(value) >= _MIN_SECRET_LENGTH
+    }
+    longest_first = sorted(values, key=len, reverse=True)
+
+    def hide(text: str) -> str:
+        for value in longest_first:
+            text = text.replace(value, HIDDEN)
+        return _KNOWN_TOKEN.sub(HIDDEN, redact_url(text))
+
+    return hide
+
+
+def redact(value: Any, hide: Callable[[str], str] | None = None) -> Any:
+    """A JSON value with the secrets in its strings hidden."""
+    hide = hide or redactor()
+    if isinstance(value, dict):
+        return {hide(key): redact(item, hide) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [redact(item, hide) for item in value]
+    return hide(value) if isinstance(value, str) else value

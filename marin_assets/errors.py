@@ -1,0 +1,17 @@
+"""The errors that are shown to users as one short message, without a traceback."""
+
+
+class MarinError(RuntimeError):
+    """A mistake or failure whose message names the cause and, where there is one, the way out."""
+
+
+class ConfigError(MarinError, ValueError):
+    """An argument is wrong. Raised when the handle or config is made."""
+
+
+class Unavailable(MarinError):
+    """A source is gone or out of reach. What was already built from it stays valid."""
+
+
+class Interrupted(BaseException):
+    """A worker was asked to stop. Not an `Exception`, so that a step's own handlers let it through."""

@@ -1,0 +1,76 @@
+"""Checks for the fields of frozen config classes.
+
+Each check also stores the value in one canonical type, so that `1`, `1.0` and `numpy.float64(1)` make the same recipe.
+"""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Collection
+from typing import Any, NoReturn
+
+from marin_assets.errors import ConfigError
+
+
+def operational(default: Any = None) -> Any:
+    """Declare a field that cannot change the result, and so stays out of the fingerprint."""
+    return dataclasses.field(default=default, metadata={"operational": True})
+
+
+def reject(name: str, value: object, expected: str) -> NoReturn:
+    raise ConfigError(f"{name} must be {expected}, not {value!r}")
+
+
+def normalize(config: object, name: str, value: object) -> None:
+    """Replace a field of a frozen dataclass from its `__post_init__`."""
+    object.__setattr__(config, name, value)
+
+
+def as_number(name: str, value: object, *, zero: bool = False, below: float = math.inf) -> float:
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        number = float(value)
+        if (number >= 0 if zero else number > 0) and number < below:
+            return number
+    expected = "a number of at least 0" if zero else "a positive number"
+    reject(name, value, expected + (f" below {below:g}" if below < math.inf else ""))
+
+
+def check_numbers(
+    config: object, *names: str, zero: bool = False, below: float = math.inf, optional: bool = False
+) -> None:
+    for name in names:
+        value = getattr(config, name)
+        if value is not None or not optional:
+            normalize(config, name, as_number(name, value, zero=zero, below=below))
+
+
+def check_integers(config: object, *names: str, minimum: int = 1, optional: bool = False) -> None:
+    for name in names:
+        value = getattr(config, name)
+        if value is None and optional:
+            continue
+        if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < minimum:
+            reject(name, value, f"an integer of at least {minimum}")
+        normalize(config, name, int(value))
+
+
+def check_texts(config: object, *names: str, optional: bool = False) -> None:
+    for name in names:
+        value = getattr(config, name)
+        if not (isinstance(value, str) and value.strip()) and not (value is None and optional):
+            reject(name, value, "a non-empty string")
+
+
+def check_text_list(config: object, name: str) -> None:
+    """Accept None, one string or several, and store a tuple."""
+    value = getattr(config, name)
+    items = () if value is None else (value,) if isinstance(value, str) else value
+    if not isinstance(items, list | tuple) or not all(isinstance(item, str) and item for item in items):
+        reject(name, value, "a list of non-empty strings")
+    normalize(config, name, tuple(items))
+
+
+def check_choice(config: object, name: str, choices: Collection[object]) -> None:
+    value = getattr(config, name)
+    if not any(type(value) is type(choice) and value == choice for choice in choices):
+        reject(name, value, "one of " + ", ".join(map(repr, choices)))
