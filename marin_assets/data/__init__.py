@@ -1,0 +1,1 @@
+"""Sources, readers, tokenizers, the token cache and mixtures. Nothing here imports JAX."""

@@ -1,0 +1,75 @@
+"""Cutting token streams into batches of inputs, targets, document numbers and loss weights.
+
+Documents are joined and cut into windows that overlap by one token, so every token is a target once in each epoch. A
+document's attention starts at its BOS or, for a tokenizer without one, at the EOS before it.
+"""
+
+import bisect
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from marin_assets.data.mixture import Mixture
+from marin_assets.data.token_cache import TokenStream
+
+Arrays = dict[str, Any]
+
+
+def count_windows(tokens: int, seq_len: int) -> int:
+    return -(-tokens // seq_len)
+
+
+def _window(stream: TokenStream, index: int, seq_len: int) -> np.ndarray:
+    return stream.tokens(index * seq_len - 1, seq_len + 1)
+
+
+def split_windows(windows: np.ndarray, bos_id: int | None, eos_id: int) -> Arrays:
+    inputs, targets = windows[:, :-1], windows[:, 1:]
+    starts = inputs == (eos_id if bos_id is None else bos_id)
+    # That a BOS follows an EOS is not worth learning.
+    is_given = np.zeros_like(starts) if bos_id is None else (inputs == eos_id) & (targets == bos_id)
+    segments = np.cumsum(starts, axis=1, dtype=np.int32)
+    return {"inputs": inputs, "targets": targets, "segments": segments, "weights": (~is_given).astype(np.float32)}
+
+
+class TrainingBatches:
+    def __init__(
+        self, streams: Sequence[TokenStream], weights: Sequence[float], batch_size: int, seq_len: int, seed: int
+    ) -> None:
+        self._streams, self._batch_size, self._seq_len = streams, batch_size, seq_len
+        self.mixture = Mixture([count_windows(stream.num_tokens, seq_len) for stream in streams], weights, seed)
+
+    def __call__(self, step: int) -> Arrays:
+        """The batch of a step, counted from 0."""
+        draws = (self.mixture.draw(step * self._batch_size + row) for row in range(self._batch_size))
+        windows = np.stack([_window(self._streams[source], index, self._seq_len) for source, index in draws])
+        return split_windows(windows, self._streams[0].bos_id, self._streams[0].eos_id)
+
+
+class ValidationBatches:
+    """A split in order, scoring each token of text once. With `max_batches`, the whole documents that fit."""
+
+    def __init__(self, stream: TokenStream, batch_size: int, seq_len: int, max_batches: int | None) -> None:
+        self._stream, self._batch_size, self._seq_len = stream, batch_size, seq_len
+        budget = stream.num_tokens if max_batches is None else max_batches * batch_size * seq_len
+        fitting = bisect.bisect_right(range(stream.num_documents + 1), budget, key=lambda n: stream.end_of(n)[0]) - 1
+        self.tokens, self.bytes = stream.end_of(fitting)
+        if self.bytes == 0:
+            # Not even one document fits, so its bytes are shared out evenly over its tokens.
+            tokens, text_bytes = stream.end_of(fitting + 1)
+            self.tokens, self.bytes = budget, max(1, round(text_bytes * budget / tokens))
+
+    def __len__(self) -> int:
+        return count_windows(self.tokens, self._batch_size * self._seq_len)
+
+    def __iter__(self) -> Iterator[Arrays]:
+        stream, shape = self._stream, (self._batch_size, self._seq_len)
+        special = [id_ for id_ in (stream.bos_id, stream.eos_id) if id_ is not None]
+        for batch in range(len(self)):
+            rows = range(batch * self._batch_size, (batch + 1) * self._batch_size)
+            windows = np.stack([_window(stream, row, self._seq_len) for row in rows])
+            arrays = split_windows(windows, stream.bos_id, stream.eos_id)
+            positions = rows.start * self._seq_len + np.arange(shape[0] * shape[1]).reshape(shape)
+            is_scored = (positions < self.tokens) & ~np.isin(arrays["targets"], special)
+            yield arrays | {"weights": is_scored.astype(np.float32)}

@@ -1,0 +1,87 @@
+"""Copying a Hub repository's files into a folder: whole and resumable, or only their first documents."""
+
+import io
+import itertools
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from marin_assets import storage
+from marin_assets.data.formats import format_of, split_compression
+from marin_assets.data.hub import HubFile, Repository
+from marin_assets.data.readers import open_parquet, read_lines
+from marin_assets.errors import MarinError
+
+_PARALLEL_FILES = 8
+_SAMPLE_READ_BYTES = 1 << 17
+
+
+def stored_name(file: HubFile, sample_count: int | None) -> str:
+    """A sample of a compressed file is stored uncompressed."""
+    return file.name if sample_count is None else split_compression(file.name)[0]
+
+
+def download(
+    repository: Repository,
+    files: Sequence[HubFile],
+    folder: str,
+    sample_count: int | None,
+    report: Callable[[int, int], None],
+) -> None:
+    """Fetch the files that `folder` does not hold yet. `report` gets the bytes dealt with and their total."""
+    total, done, lock = sum(file.size for file in files), 0, threading.Lock()
+
+    def advance(count: int) -> None:
+        nonlocal done
+        with lock:
+            done += count
+            report(done, total)
+
+    def fetch(file: HubFile) -> None:
+        target = storage.join(folder, stored_name(file, sample_count))
+        if sample_count is None and not (storage.exists(target) and storage.size(target) == file.size):
+            return _fetch_whole(repository, file, target, advance)
+        if sample_count is not None and not storage.exists(target):
+            _fetch_sample(repository, file, target, sample_count)
+        return advance(file.size)
+
+    pool = ThreadPoolExecutor(_PARALLEL_FILES)
+    try:
+        list(pool.map(fetch, files))
+    finally:
+        # The worker is about to exit, and must not wait for gigabytes in flight.
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _fetch_whole(repository: Repository, file: HubFile, target: str, advance: Callable[[int], None]) -> None:
+    partial = target + ".incomplete"
+    for _ in range(2):
+        # Object stores cannot append, so there a file starts again.
+        start = storage.size(partial) if storage.is_local(partial) and storage.exists(partial) else 0
+        advance(start)
+        with storage.open_file(partial, "ab" if start else "wb") as output:
+            repository.stream(file, start, file.size, lambda block: advance(output.write(block)))
+        if storage.size(partial) == file.size and file.sha256 in (None, storage.sha256(partial)):
+            storage.move(partial, target)
+            return
+        advance(-storage.size(partial))
+        storage.remove(partial)
+    raise MarinError(f"{file.name} of {repository.id} arrived twice with content that is not what the Hub lists")
+
+
+def _fetch_sample(repository: Repository, file: HubFile, target: str, count: int) -> None:
+    shown = f"{repository.id}/{file.name}"
+    with repository.open(file) as remote, storage.create(target) as output:
+        if format_of(file.name) != "parquet":
+            lines = read_lines(io.BufferedReader(remote, _SAMPLE_READ_BYTES), shown)
+            output.writelines(line.encode() + b"\n" for _, line in itertools.islice(lines, count))
+            return
+        import pyarrow.parquet
+
+        with open_parquet(remote, shown) as parquet:
+            schema, batches = parquet.schema_arrow, []
+            for batch in parquet.iter_batches(min(count, 1000), use_threads=False):
+                batches.append(batch.slice(0, count))
+                if (count := count - batch.num_rows) <= 0:
+                    break
+        pyarrow.parquet.write_table(pyarrow.Table.from_batches(batches, schema), output)

@@ -1,0 +1,181 @@
+"""Talking to the Hugging Face Hub: commits, listings and file content, with retries and errors that say what to do."""
+
+import contextlib
+import io
+import time
+import urllib.parse
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+import httpx2
+import huggingface_hub
+from huggingface_hub import constants, errors
+from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, paginate
+
+from marin_assets.errors import MarinError, Unavailable
+
+Result = TypeVar("Result")
+
+_TIMEOUT = httpx2.Timeout(60, connect=4)
+_FIRST_CONTACT_SECONDS = 4
+_RETRY_PAUSES = (0.2, 1, 2, 4, 8)
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+
+
+class _ShortFile(OSError):
+    pass
+
+
+def _may_pass(error: Exception) -> bool:
+    if isinstance(error, errors.HfHubHTTPError):
+        return error.response.status_code in _PASSING_STATUSES
+    # A listing that was cut off fails to parse, and the client reports a download of the wrong size as an OSError.
+    is_short = isinstance(error, _ShortFile) or "Consistency check failed" in str(error)
+    return is_short or isinstance(error, httpx2.TransportError | ValueError)
+
+
+@dataclass(frozen=True)
+class HubFile:
+    name: str
+    size: int
+    sha256: str | None
+
+
+@dataclass(frozen=True)
+class Repository:
+    id: str
+    type: Literal["dataset", "model"]
+    revision: str | None = None
+
+    def _explain(self, error: Exception, what: str) -> MarinError:
+        start = f"could not fetch {what} {self.type} {self.id} from {constants.ENDPOINT}"
+        local = f"For a local folder, write ./{self.id}."
+        if isinstance(error, errors.GatedRepoError):
+            return Unavailable(f"{start}: it is gated. Accept its terms on the Hub, and set HF_TOKEN.")
+        if isinstance(error, errors.RevisionNotFoundError):
+            return Unavailable(f"{start}: it has no revision {self.revision!r}.")
+        if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
+            return Unavailable(f"{start}: it does not exist, or it is private and HF_TOKEN does not open it. {local}")
+        if isinstance(error, errors.OfflineModeIsEnabled):
+            return Unavailable(f"{start}: HF_HUB_OFFLINE is set. Unset it. {local}")
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        return Unavailable(f"{start}: {cause}. Check the network and HF_ENDPOINT, then run again. {local}")
+
+    def _retry(self, what: str, call: Callable[[], Result], pauses: tuple[float, ...] = _RETRY_PAUSES) -> Result:
+        remaining = iter(pauses)
+        while True:
+            try:
+                return call()
+            except (httpx2.HTTPError, errors.HfHubHTTPError, errors.OfflineModeIsEnabled, ValueError, OSError) as error:
+                is_local = isinstance(error, OSError) and error.errno is not None
+                if is_local:
+                    raise
+                if not _may_pass(error) or (pause := next(remaining, None)) is None:
+                    raise self._explain(error, what) from error
+                time.sleep(pause)
+
+    def info(self) -> Any:
+        """The commit and the card. This is the first contact, so it gives up within seconds."""
+        api = huggingface_hub.HfApi()
+        return self._retry(
+            "the",
+            lambda: api.repo_info(self.id, repo_type=self.type, revision=self.revision, timeout=_FIRST_CONTACT_SECONDS),
+            pauses=(0.5,),
+        )
+
+    def files(self) -> list[HubFile]:
+        revision = urllib.parse.quote(self.revision or "main", safe="")
+        url = f"{constants.ENDPOINT}/api/{self.type}s/{self.id}/tree/{revision}"
+        # `HfApi.list_repo_tree` makes the same requests, but would wait for ever on a stalled connection.
+        entries = self._retry(
+            "the file list of the",
+            lambda: list(paginate(url, {"recursive": True, "expand": False}, build_hf_headers(), _TIMEOUT.read)),
+            pauses=_RETRY_PAUSES[:2],
+        )
+        files = [HubFile(e["path"], e["size"], (e.get("lfs") or {}).get("oid")) for e in entries if e["type"] == "file"]
+        for file in files:
+            if file.name.startswith("/") or ".." in file.name.split("/"):
+                raise MarinError(f"{self.id} lists a file outside itself: {file.name}")
+        return sorted(files, key=lambda file: file.name)
+
+    def cached_file(self, name: str) -> str | None:
+        """The path of a file in the Hub client's own cache, fetched if need be. None if the repository lacks it."""
+
+        def fetch() -> str | None:
+            try:
+                return huggingface_hub.hf_hub_download(self.id, name, repo_type=self.type, revision=self.revision)
+            except errors.RemoteEntryNotFoundError:
+                return None
+
+        return self._retry(f"{name} of the", fetch)
+
+    def stream(self, file: HubFile, start: int, end: int, write: Callable[[bytes], object]) -> None:
+        """Pass bytes `start` to `end` of a file to `write`, picking up where a broken transfer stopped."""
+        url = huggingface_hub.hf_hub_url(self.id, file.name, repo_type=self.type, revision=self.revision)
+        position = start
+
+        def transfer() -> None:
+            nonlocal position
+            began = position
+            try:
+                for block in _blocks(url, position, end, file.size):
+                    write(block)
+                    position += len(block)
+            except httpx2.TransportError:
+                if position == began:
+                    raise
+            if position == began:
+                raise _ShortFile(f"only {position:,} of its {file.size:,} bytes arrived")
+
+        while position < end:
+            self._retry(f"{file.name} of the", transfer)
+
+    def open(self, file: HubFile) -> io.RawIOBase:
+        """A seekable file that fetches only what is read."""
+        return _RemoteFile(self, file)
+
+
+def _blocks(url: str, start: int, end: int, size: int) -> Iterator[bytes]:
+    headers = {**build_hf_headers(), "Accept-Encoding": "identity"}
+    if (start, end) != (0, size):
+        headers["Range"] = f"bytes={start}-{end - 1}"
+    with get_session().stream("GET", url, headers=headers, timeout=_TIMEOUT) as response:
+        if response.status_code == 416:
+            return
+        if response.is_error:
+            response.read()
+        hf_raise_for_status(response)
+        # A server may ignore the range and send everything.
+        position = start if response.status_code == 206 else 0
+        for block in response.iter_bytes():
+            if position + len(block) > size:
+                raise MarinError(f"{url} is longer than the {size:,} bytes that the Hub lists for it")
+            yield block[max(start - position, 0) : end - position]
+            position += len(block)
+            if position >= end and end < size and response.status_code != 206:
+                return
+
+
+class _RemoteFile(io.RawIOBase):
+    def __init__(self, repository: Repository, file: HubFile) -> None:
+        self._repository, self._file, self._position = repository, file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._file.size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        with contextlib.closing(io.BytesIO()) as received:
+            end = min(self._position + len(buffer), self._file.size)
+            self._repository.stream(self._file, self._position, end, received.write)
+            count = received.tell()
+            buffer[:count] = received.getvalue()
+        self._position += count
+        return count

@@ -1,0 +1,54 @@
+"""Which sequence of which source each draw takes.
+
+The answer is a pure function of the seed and the draw's number. Resuming therefore needs no loader state, and any
+number of processes agree on the batches.
+"""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
+_ROUNDS = 6
+
+
+def permute(index: int, size: int, key: str) -> int:
+    """Where a pseudo-random permutation of `range(size)` sends `index`, without a table.
+
+    A Feistel network permutes the next even power of two; values past `size` go through it again.
+    """
+    half = max(2, ((size - 1).bit_length() + 1) // 2)
+    mask = (1 << half) - 1
+    while True:
+        left, right = index >> half, index & mask
+        for round_number in range(_ROUNDS):
+            noise = hashlib.blake2b(f"{key}/{round_number}/{right}".encode(), digest_size=8).digest()
+            left, right = right, left ^ (int.from_bytes(noise, "little") & mask)
+        index = left << half | right
+        if index < size:
+            return index
+
+
+class Mixture:
+    """Sources take turns in exact proportion to their weights, so that even a tiny weight gets its share."""
+
+    def __init__(self, sizes: Sequence[int], weights: Sequence[float], seed: int) -> None:
+        self._sizes, self._seed = sizes, seed
+        exact = [Fraction(weight) for weight in weights]
+        # Each source takes its share of the draws that the sources before it left.
+        self._shares = [weight / sum(exact[index:]) if weight else Fraction(0) for index, weight in enumerate(exact)]
+
+    def counts(self, draws: int) -> list[int]:
+        """How many of the first `draws` draws go to each source."""
+        counts = []
+        for share in self._shares:
+            counts.append(math.floor(draws * share + Fraction(1, 2)))
+            draws -= counts[-1]
+        return counts
+
+    def draw(self, number: int) -> tuple[int, int]:
+        """The source, and the sequence within it. Each epoch of a source is a new permutation."""
+        before, after = self.counts(number), self.counts(number + 1)
+        source = next(index for index, count in enumerate(before) if after[index] > count)
+        epoch, position = divmod(before[source], self._sizes[source])
+        return source, permute(position, self._sizes[source], f"{self._seed}/{source}/{epoch}")

@@ -1,0 +1,69 @@
+"""Which files of a Hub dataset belong to which split: by its card if that says, else by their names."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from marin_assets.data.formats import SUPPORTED, is_data_file
+from marin_assets.errors import MarinError
+from marin_assets.globs import is_hidden, matching
+
+_SPLIT_WORDS = {
+    "train": ("train", "training"),
+    "validation": ("validation", "valid", "val", "dev"),
+    "test": ("test", "testing", "eval", "evaluation"),
+}
+
+
+def find_splits(dataset: str, names: Sequence[str], card: dict[str, Any], subset: str | None) -> dict[str, list[str]]:
+    """The data files of each of `train`, `validation` and `test` that has any."""
+    names = [name for name in names if is_data_file(name) and not is_hidden(name)]
+    config = _choose_config(dataset, card.get("configs") or [], subset)
+    folder = config.get("data_dir") if config else subset
+    if config and config.get("data_files"):
+        splits = _declared_splits(config["data_files"], names, f"{folder.strip('/')}/" if folder else "")
+    elif folder:
+        folder = folder.strip("/")
+        inside = matching(names, folder) or matching(names, f"data/{folder}")
+        if not inside:
+            folders = sorted({name.removeprefix("data/").partition("/")[0] for name in names if "/" in name})
+            raise MarinError(f"{dataset} has no subset {subset!r}. It has: {', '.join(folders[:20])}")
+        splits = _splits_by_name(inside, skip=len(folder))
+    else:
+        splits = _splits_by_name(matching(names, "data/*-[0-9]*-of-[0-9]*") or names)
+    if not splits:
+        raise MarinError(f"{dataset} holds no {SUPPORTED}")
+    return splits
+
+
+def _choose_config(dataset: str, configs: list[dict[str, Any]], subset: str | None) -> dict[str, Any] | None:
+    by_name = {str(config.get("config_name")): config for config in configs}
+    if subset in by_name or not configs:
+        return by_name.get(subset or "")
+    defaults = [config for name, config in by_name.items() if config.get("default") or name == "default"]
+    if subset is None and (defaults or len(configs) == 1):
+        return (defaults or configs)[0]
+    problem = "has several subsets" if subset is None else f"has no subset {subset!r}"
+    raise MarinError(f"{dataset} {problem}. Set subset= to one of: {', '.join(list(by_name)[:20])}")
+
+
+def _declared_splits(data_files: Any, names: list[str], folder: str) -> dict[str, list[str]]:
+    splits: dict[str, list[str]] = {}
+    for entry in data_files if isinstance(data_files, list) else [data_files]:
+        label, patterns = (entry["split"], entry["path"]) if isinstance(entry, dict) else ("train", entry)
+        split = next((split for split, words in _SPLIT_WORDS.items() if label in words), None)
+        for pattern in [patterns] if isinstance(patterns, str) else patterns:
+            if split and (found := matching(names, folder + pattern.removeprefix("./"))):
+                splits[split] = sorted({*splits.get(split, ()), *found})
+    return splits
+
+
+def _splits_by_name(names: list[str], skip: int = 0) -> dict[str, list[str]]:
+    splits: dict[str, list[str]] = {}
+    for name in names:
+        # The last such word wins: `train-corpus/validation.txt` is validation data.
+        words = reversed(re.split(r"[^a-z]+", name[skip:].lower()))
+        split = next((split for word in words for split, known in _SPLIT_WORDS.items() if word in known), "")
+        splits.setdefault(split, []).append(name)
+    unnamed = splits.pop("", [])
+    return splits if "train" in splits or not unnamed else {**splits, "train": unnamed}

@@ -1,0 +1,128 @@
+"""Reading a token cache. docs/data.md describes the format.
+
+Every access is a ranged read, so a cache never loads whole, and a file that was cut short is an error and not zeros.
+"""
+
+import bisect
+import itertools
+import operator
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from marin_assets import storage
+from marin_assets.errors import MarinError
+
+FORMAT = 1
+MANIFEST_FILE = "cache.json"
+INDEX_TYPE = np.dtype([("token_end", "<u8"), ("byte_end", "<u8")])
+
+
+def shard_sizes(shard: dict[str, Any], dtype: np.dtype) -> dict[str, int]:
+    """The two files of a shard, and how long they must be."""
+    return {
+        shard["name"] + ".tokens": shard["tokens"] * dtype.itemsize,
+        shard["name"] + ".index": shard["documents"] * INDEX_TYPE.itemsize,
+    }
+
+
+def read_manifest(path: str) -> dict[str, Any]:
+    try:
+        manifest = storage.read_json(storage.join(path, MANIFEST_FILE))
+        newer = manifest["format"] > FORMAT
+    except (FileNotFoundError, NotADirectoryError):
+        raise MarinError(f"{path} is not a finished token cache: it has no {MANIFEST_FILE}") from None
+    except (ValueError, LookupError, TypeError):
+        raise MarinError(f"{storage.join(path, MANIFEST_FILE)} is damaged") from None
+    if newer:
+        raise MarinError(f"{path} has format {manifest['format']}, from a newer marin-assets. Upgrade to read it.")
+    return manifest
+
+
+class TokenStream:
+    """One split's documents end to end, as training reads them."""
+
+    def __init__(self, path: str, split: str) -> None:
+        manifest = read_manifest(path)
+        if split not in manifest["splits"]:
+            raise MarinError(f"{path} has no split {split!r}; it has {', '.join(map(repr, manifest['splits']))}")
+        self.path = path
+        self.eos_id: int = manifest["eos_id"]
+        self.bos_id: int | None = manifest["bos_id"]
+        self._dtype = np.dtype(manifest["dtype"])
+        self._shards: list[dict[str, Any]] = manifest["splits"][split]
+        self._starts = {
+            unit: [0, *itertools.accumulate(shard[unit] for shard in self._shards)]
+            for unit in ("documents", "tokens", "bytes")
+        }
+        self.num_documents, self.num_tokens, self.num_bytes = (starts[-1] for starts in self._starts.values())
+        found = storage.list_files(storage.join(path, split))
+        for shard in self._shards:
+            for name, size in shard_sizes(shard, self._dtype).items():
+                if found.get(name.removeprefix(split + "/")) != size:
+                    raise self._damaged(name)
+
+    def _damaged(self, name: str) -> MarinError:
+        return MarinError(
+            f"{storage.join(self.path, name)} is missing or has the wrong size. "
+            f"Run `marin-assets verify {self.path} --repair`, and the next run builds it again."
+        )
+
+    def _read(self, name: str, dtype: np.dtype, start: int, end: int) -> np.ndarray:
+        try:
+            content = storage.read_bytes(storage.join(self.path, name), start * dtype.itemsize, end * dtype.itemsize)
+        except FileNotFoundError:
+            raise self._damaged(name) from None
+        if len(content) != (end - start) * dtype.itemsize:
+            raise self._damaged(name)
+        return np.frombuffer(content, dtype)
+
+    def tokens(self, start: int, count: int) -> np.ndarray:
+        """`count` ids from position `start`. The stream is a ring: its first token follows its last."""
+        starts, parts = self._starts["tokens"], []
+        while count > 0:
+            start %= self.num_tokens
+            shard = bisect.bisect_right(starts, start) - 1
+            offset, length = start - starts[shard], min(count, starts[shard + 1] - start)
+            parts.append(self._read(self._shards[shard]["name"] + ".tokens", self._dtype, offset, offset + length))
+            start, count = start + length, count - length
+        return np.concatenate(parts, dtype=np.int32, casting="unsafe")
+
+    def end_of(self, documents: int) -> tuple[int, int]:
+        """The tokens, and the bytes of text, in the first so many documents."""
+        if documents == 0:
+            return 0, 0
+        shard = bisect.bisect_left(self._starts["documents"], documents) - 1
+        offset = documents - self._starts["documents"][shard]
+        token_end, byte_end = self._read(self._shards[shard]["name"] + ".index", INDEX_TYPE, offset - 1, offset).item()
+        return self._starts["tokens"][shard] + token_end, self._starts["bytes"][shard] + byte_end
+
+    def blocks(self, size: int = 1 << 20) -> Iterator[np.ndarray]:
+        for start in range(0, self.num_tokens, size):
+            yield self.tokens(start, min(size, self.num_tokens - start))
+
+
+class TokenizedCache:
+    """One split of a token cache: `len(cache)` documents, and `cache[i]` the ids of one, its BOS and EOS included."""
+
+    def __init__(self, stream: TokenStream) -> None:
+        self._stream = stream
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str], split: str = "train") -> "TokenizedCache":
+        return cls(TokenStream(storage.absolute(path), split))
+
+    def __len__(self) -> int:
+        return self._stream.num_documents
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"there is no document {index} in a cache of {len(self)}")
+        document = operator.index(index) % len(self)
+        start, end = self._stream.end_of(document)[0], self._stream.end_of(document + 1)[0]
+        return self._stream.tokens(start, end - start)
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return (self[index] for index in range(len(self)))

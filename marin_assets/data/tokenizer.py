@@ -1,0 +1,190 @@
+"""A tokenizer as the pipeline uses it: at most one BOS, the plain ids of the text, and exactly one EOS."""
+
+import hashlib
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from marin_assets import storage
+from marin_assets.data.formats import TOKENIZER_FILES
+from marin_assets.errors import MarinError
+
+# The library holds over 100 bytes for each character that it encodes, so long documents go through it in pieces.
+PIECE_CHARACTERS = 1 << 16
+BATCH_CHARACTERS = 1 << 20
+
+_CONTEXT_CHARACTERS = 64
+_WORD_BREAK = re.compile(r"(?<=\w)[ \n](?=\w)|(?<=\w)[^\w\s']")
+
+
+def in_batches(texts: Iterator[str]) -> Iterator[list[str]]:
+    """Group texts into lists of about `BATCH_CHARACTERS`."""
+    batch, characters = [], 0
+    for text in texts:
+        batch.append(text)
+        characters += len(text) + 16
+        if characters >= BATCH_CHARACTERS:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch
+
+
+class Tokenizer:
+    def __init__(self, backend: Any, eos_token: str, settings: dict[str, Any] | None = None) -> None:
+        backend.no_truncation()
+        backend.no_padding()
+        if getattr(backend.model, "dropout", None):
+            backend.model.dropout = None
+        if not any(t.content == eos_token and t.special for t in backend.get_added_tokens_decoder().values()):
+            backend.add_special_tokens([eos_token])
+        self._backend = backend
+        self._settings = {**(settings or {}), "eos_token": eos_token}
+        self.eos_id: int = backend.token_to_id(eos_token)
+        self.vocab_size: int = max(backend.get_vocab(with_added_tokens=True).values()) + 1
+        probe = backend.encode("a")
+        self.bos_id: int | None = probe.ids[0] if probe.special_tokens_mask[:1] == [1] and len(probe) > 1 else None
+        """The token that this tokenizer puts in front of a text, if it does."""
+        # A special token's text inside a document is only text.
+        backend.encode_special_tokens = True
+
+    @classmethod
+    def load(cls, locate: Callable[[str], str | None], label: str) -> "Tokenizer":
+        """Load from the files that `locate` finds by name."""
+        files = {name: storage.read_bytes(path) for name in TOKENIZER_FILES if (path := locate(name))}
+        if "tokenizer.json" not in files:
+            raise MarinError(f"the tokenizer {label} has no tokenizer.json. Save it with `save_pretrained`.")
+        template = files.pop("chat_template.jinja", None)
+        contents = {name: _parse(name, content, label) for name, content in files.items()}
+        backend = contents["tokenizer.json"]
+        declared = {**contents.get("special_tokens_map.json", {}), **contents.get("tokenizer_config.json", {})}
+        settings = {key: _token_text(declared[key]) for key in ("bos_token", "pad_token") if declared.get(key)}
+        if chat_template := template.decode() if template else declared.get("chat_template"):
+            settings["chat_template"] = chat_template
+        return cls(backend, _find_eos(backend, contents, label), settings)
+
+    @classmethod
+    def from_folder(cls, folder: str) -> "Tokenizer":
+        """Load from a tokenizer's folder, a token cache or a checkpoint."""
+        folder = folder.removesuffix("/tokenizer.json")
+        candidates = [storage.join(folder, inner) for inner in ("", "tokenizer", "hf")]
+        root = next((path for path in candidates if storage.exists(storage.join(path, "tokenizer.json"))), folder)
+        return cls.load(lambda name: path if storage.exists(path := storage.join(root, name)) else None, folder)
+
+    def save(self, folder: str) -> None:
+        """Write the files that `transformers` loads."""
+        storage.write_bytes(storage.join(folder, "tokenizer.json"), self._backend.to_str().encode())
+        settings = {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "model_input_names": ["input_ids", "attention_mask"],
+            "clean_up_tokenization_spaces": False,
+            **self._settings,
+        }
+        storage.write_json(storage.join(folder, "tokenizer_config.json"), settings)
+
+    @cached_property
+    def identity(self) -> str:
+        """Equal for two tokenizers exactly if their ids mean the same tokens."""
+        vocabulary = sorted(self._backend.get_vocab(with_added_tokens=True).items())
+        return hashlib.sha256(json.dumps([vocabulary, self.bos_id, self.eos_id]).encode()).hexdigest()
+
+    @property
+    def start_id(self) -> int:
+        """What the model sees before a document's first token: its BOS, or else the previous document's EOS."""
+        return self.eos_id if self.bos_id is None else self.bos_id
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._backend.decode(list(ids), skip_special_tokens=True)
+
+    def encode(self, text: str) -> list[int]:
+        """The plain ids, without BOS or EOS."""
+        return self._backend.encode(text, add_special_tokens=False).ids
+
+    def encode_documents(self, texts: Sequence[str]) -> list[np.ndarray]:
+        pieces = [self._pieces(text) for text in texts]
+        encoded = (
+            self._without_eos(piece, encoding.ids)
+            for batch in in_batches(itertools.chain.from_iterable(pieces))
+            for piece, encoding in zip(
+                batch, self._backend.encode_batch_fast(batch, add_special_tokens=False), strict=True
+            )
+        )
+        bos = np.array([] if self.bos_id is None else [self.bos_id], np.uint32)
+        eos = np.array([self.eos_id], np.uint32)
+        return [np.concatenate([bos, *itertools.islice(encoded, len(parts)), eos]) for parts in pieces]
+
+    def _without_eos(self, text: str, ids: list[int]) -> np.ndarray:
+        """Some models have the EOS's text in their ordinary vocabulary. Cut through it, so that it ends no document."""
+        array = np.array(ids, np.uint32)
+        if not (array == self.eos_id).any():
+            return array
+        encoding = self._backend.encode(text, add_special_tokens=False)
+        cuts = [start + 1 for id_, (start, _) in zip(encoding.ids, encoding.offsets, strict=True) if id_ == self.eos_id]
+        ids = [id_ for start, end in itertools.pairwise([0, *cuts, len(text)]) for id_ in self.encode(text[start:end])]
+        if self.eos_id in ids:
+            example = text[cuts[0] - 1 :][:40]
+            raise MarinError(
+                f"the tokenizer can encode {example!r} only as its EOS token, which would end the document"
+            )
+        return np.array(ids, np.uint32)
+
+    def _pieces(self, text: str) -> list[str]:
+        cuts = [0]
+        for target in range(PIECE_CHARACTERS, len(text) - _CONTEXT_CHARACTERS, PIECE_CHARACTERS):
+            if (cut := self._find_cut(text, target)) is not None:
+                cuts.append(cut)
+        return [text[start:end] for start, end in itertools.pairwise([*cuts, len(text)])]
+
+    def _find_cut(self, text: str, target: int) -> int | None:
+        """A word break at which cutting leaves the ids as they are. With no word break, one that keeps the text."""
+
+        def both_ways(cut: int) -> tuple[list[int], list[int]]:
+            left, right = text[cut - _CONTEXT_CHARACTERS : cut], text[cut : cut + _CONTEXT_CHARACTERS]
+            return self.encode(left + right), self.encode(left) + self.encode(right)
+
+        breaks = list(itertools.islice(_WORD_BREAK.finditer(text, target - PIECE_CHARACTERS // 2, target), 8))
+        for found in breaks:
+            whole, halves = both_ways(found.start())
+            if whole == halves:
+                return found.start()
+        whole, halves = both_ways(target)
+        return target if not breaks and self.decode(whole) == self.decode(halves) else None
+
+
+def _parse(name: str, content: bytes, label: str) -> Any:
+    try:
+        text = content.decode(json.detect_encoding(content))
+        parsed = tokenizers.Tokenizer.from_str(text) if name == "tokenizer.json" else dict(json.loads(text))
+    except Exception as error:  # The tokenizers library raises bare `Exception`s.
+        raise MarinError(f"the tokenizer {label} has an unreadable {name}: {error}") from error
+    return parsed
+
+
+def _token_text(token: Any) -> str:
+    return token["content"] if isinstance(token, dict) else token
+
+
+def _find_eos(backend: Any, contents: dict[str, Any], label: str) -> str:
+    for name in ("tokenizer_config.json", "special_tokens_map.json"):
+        if token := contents.get(name, {}).get("eos_token"):
+            if backend.token_to_id(_token_text(token)) is None:
+                raise MarinError(
+                    f"the tokenizer {label} declares the EOS token {token!r}, which is not in its vocabulary"
+                )
+            return _token_text(token)
+    # GPT-2 declares its EOS only in the model's config.
+    for name in ("config.json", "generation_config.json"):
+        ids = contents.get(name, {}).get("eos_token_id")
+        first = ids[0] if isinstance(ids, list) and ids else ids
+        if isinstance(first, int) and first >= 0 and (token := backend.id_to_token(first)):
+            return token
+    raise MarinError(
+        f"the tokenizer {label} declares no EOS token, and documents need one to end them. "
+        'Add "eos_token" to its tokenizer_config.json.'
+    )
