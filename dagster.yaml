@@ -1,0 +1,1 @@
+marin_assets/orchestration/dagster.yaml

@@ -1,0 +1,30 @@
+"""The `marin-assets` command."""
+
+import sys
+
+import click
+
+from marin_assets.cli import browse, launch, sample, verify
+from marin_assets.errors import MarinError
+from marin_assets.orchestration.display import printable
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="marin-assets")
+def commands() -> None:
+    """Build and inspect datasets, token caches and checkpoints.
+
+    Artifacts live under MARIN_PREFIX (by default ./local_store). Try `marin-assets run quickstart`.
+    """
+
+
+for _command in (launch.plan, launch.run, launch.ui, browse.ls, browse.show, verify.verify, sample.sample):
+    commands.add_command(_command)
+
+
+def main() -> None:
+    try:
+        commands(prog_name="marin-assets")
+    except (MarinError, OSError) as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(1)

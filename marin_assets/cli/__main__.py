@@ -1,0 +1,3 @@
+from marin_assets.cli import main
+
+main()

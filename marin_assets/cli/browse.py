@@ -1,0 +1,121 @@
+"""`ls` and `show`: what is in the store."""
+
+import dataclasses
+import textwrap
+from collections.abc import Mapping
+from typing import Any
+
+import click
+
+from marin_assets.artifacts.diff import flatten
+from marin_assets.artifacts.folder import Folder
+from marin_assets.artifacts.record import Record, UnreadableRecord, size_faults
+from marin_assets.cli.output import json_option, print_json, short_path
+from marin_assets.globs import matching
+from marin_assets.orchestration.display import format_size, format_table, format_value, printable
+from marin_assets.orchestration.settings import open_store
+
+_FILES_SHOWN = 12
+
+
+def _status(folder: Folder) -> tuple[str, Record | None]:
+    try:
+        record = folder.record()
+    except UnreadableRecord:
+        return "damaged", None
+    if record is not None:
+        return "damaged" if not record.location and size_faults(record.files, folder.sizes()) else "built", record
+    attempt = folder.last_attempt()
+    status = attempt.status if attempt else "started"
+    return {"started": "unfinished", "succeeded": "withdrawn"}.get(status, status), None
+
+
+@click.command()
+@click.argument("pattern", default="**")
+@json_option
+def ls(pattern: str, as_json: bool) -> None:
+    """List the artifacts in the store, or those whose names match PATTERN, such as checkpoints or 'raw/wiki*'."""
+    store = open_store()
+    entries: list[dict[str, Any]] = []
+    for folder in store.folders():
+        if matching([folder.name], pattern):
+            status, record = _status(folder)
+            entries.append(
+                {
+                    "name": folder.name,
+                    "version": folder.version,
+                    "status": status,
+                    "path": folder.path,
+                    "kind": record and record.kind,
+                    "bytes": record and record.size,
+                    "digest": record and record.digest,
+                    "finished": record and record.provenance["finished"],
+                }
+            )
+    if as_json:
+        print_json(entries)
+    elif entries:
+        rows = [
+            [
+                entry["name"],
+                entry["version"],
+                entry["status"],
+                "" if entry["bytes"] is None else format_size(entry["bytes"]),
+                (entry["finished"] or "")[:16].replace("T", " "),
+            ]
+            for entry in entries
+        ]
+        click.echo(format_table([["NAME", "VERSION", "STATUS", "SIZE", "BUILT (UTC)"], *rows]))
+    else:
+        which = "" if pattern == "**" else f" that match {pattern}"
+        click.echo(f"There are no artifacts{which} in {store.prefix}.")
+
+
+@click.command()
+@click.argument("artifact")
+@json_option
+def show(artifact: str, as_json: bool) -> None:
+    """Show an artifact's results, config, inputs and attempts.
+
+    ARTIFACT is NAME@VERSION, a path, or a NAME alone for its newest version.
+    """
+    folder = open_store().find(artifact)[-1]
+    status, record = _status(folder)
+    attempts = folder.attempts()
+    if as_json:
+        facts = {"name": folder.name, "version": folder.version, "status": status, "path": folder.path}
+        tries = [{**dataclasses.asdict(attempt), "log": attempt.log} for attempt in attempts]
+        print_json({**facts, **(record.to_json() if record else {}), "attempts": tries})
+        return
+    click.echo(f"{folder} ({status})\n{short_path(folder.path)}")
+    if record is not None:
+        for title, fields in _sections(record).items():
+            _print_section(title, fields)
+    notes = {attempt.id: f"{attempt.status}\n{attempt.error or ''}".strip() for attempt in attempts}
+    _print_section(f"Attempts (logs in {short_path(attempts[0].folder.rpartition('/')[0])})" if attempts else "", notes)
+
+
+def _sections(record: Record) -> dict[str, Mapping[str, Any]]:
+    provenance, git = record.provenance, record.provenance["git"]
+    files = {name or str(record.location): format_size(file["size"]) for name, file in record.files.items()}
+    return {
+        "Results": record.summary,
+        "Config": {name: text for name, text in flatten(record.config).items() if not text.startswith('"') or name},
+        "Inputs": {f"{name}@{record.ancestors[name].version}": record.ancestors[name].digest for name in record.inputs},
+        "Sources": {label: state.identity for label, state in record.sources.items()},
+        f"Files ({len(files):,}, {format_size(record.size)})": dict(list(files.items())[:_FILES_SHOWN]),
+        "Provenance": {
+            "fingerprint": record.fingerprint,
+            "digest": record.digest,
+            "built": f"{provenance['finished']} by {provenance['user']} on {provenance['hardware']['host']}",
+            "defined at": short_path(provenance["defined_at"]),
+            "git": git["commit"] + (" with uncommitted changes" if git["dirty"] else "") if git else "no repository",
+            "Dagster run": provenance["dagster_run"],
+        },
+    }
+
+
+def _print_section(title: str, fields: Mapping[str, Any]) -> None:
+    if fields:
+        rows = [[printable(name), format_value(value)] for name, value in fields.items()]
+        click.echo(f"\n{title}\n" + textwrap.indent(format_table(rows), "  "))

@@ -1,0 +1,117 @@
+"""`plan`, `run` and `ui`: the commands that take experiments."""
+
+import os
+import shlex
+import shutil
+import sys
+import textwrap
+from collections.abc import Sequence
+
+import click
+
+from marin_assets.artifacts.handle import ArtifactStep, lineage
+from marin_assets.artifacts.planner import Planner
+from marin_assets.artifacts.store import Store
+from marin_assets.cli.output import json_option, print_json, short_path
+from marin_assets.orchestration.display import format_plan, format_table, printable
+from marin_assets.orchestration.experiments import load_experiments, named_experiments
+from marin_assets.orchestration.runner import StepRunner
+from marin_assets.orchestration.settings import dagster_home, open_store
+
+_INTERRUPTED_STATUS = 130
+
+
+@click.command()
+@click.argument("experiment", nargs=-1, required=True)
+@json_option
+def plan(experiment: Sequence[str], as_json: bool) -> None:
+    """Show what is cached, and what would run and why.
+
+    EXPERIMENT is a shipped name, a module or a file. Nothing is written. Exits with 1 if a run would be refused.
+    """
+    store = open_store()
+    decisions = Planner(store).plan(load_experiments(experiment))
+    if as_json:
+        print_json(
+            [
+                {
+                    "name": decision.handle.name,
+                    "version": decision.handle.version,
+                    "action": decision.action,
+                    "reason": decision.reason,
+                    "warnings": decision.warnings,
+                    "path": decision.path,
+                    "fingerprint": decision.handle.fingerprint,
+                }
+                for decision in decisions
+            ]
+        )
+    else:
+        click.echo(printable(format_plan(decisions)))
+    sys.exit(any(decision.action == "refused" for decision in decisions))
+
+
+@click.command()
+@click.argument("experiment", nargs=-1, required=True)
+def run(experiment: Sequence[str]) -> None:
+    """Build whatever an experiment still lacks.
+
+    EXPERIMENT is a shipped name, a module or a file, with a build() function that returns handles.
+    """
+    store = open_store()
+    targets = load_experiments(experiment)
+    try:
+        StepRunner().run(targets)
+    except KeyboardInterrupt:
+        click.echo("Stopped. Run the same command to go on from here.", err=True)
+        sys.exit(_INTERRUPTED_STATUS)
+    checkpoints = [handle for handle in lineage(targets) if handle.recipe.kind == "checkpoint"]
+    for handle in checkpoints:
+        click.echo(_describe_checkpoint(handle, store))
+    command = "marin-assets" if shutil.which("marin-assets") else short_path(sys.argv[0])
+    rows = [["Artifacts:", short_path(store.prefix)], ["Open the UI:", shlex.join([command, "ui", *experiment])]]
+    rows += [["Sample more:", shlex.join([command, "sample", str(handle)])] for handle in checkpoints[-1:]]
+    click.echo("\n" + format_table(rows))
+
+
+def _describe_checkpoint(handle: ArtifactStep, store: Store) -> str:
+    folder = store.folder(handle.name, handle.version)
+    if (record := folder.record()) is None:
+        return f"\n{handle} was deleted"
+    figures = record.summary
+    rows = [["loss", f"{figures['first_loss']:.2f} before training, {figures['final_loss']:.2f} after"]]
+    if "validation_loss" in figures:
+        rows.append(
+            ["validation", f"loss {figures['validation_loss']:.2f}, {figures['bits_per_byte']:.2f} bits per byte"]
+        )
+    rows += [
+        ["trained", f"{figures['parameters']:,} parameters, {figures['tokens_per_second']:,} tokens/s"],
+        ["model", short_path(f"{folder.path}/hf")],
+        ["sample", printable(figures["sample"].strip())],
+    ]
+    return f"\n{handle}\n" + textwrap.indent(format_table(rows), "  ")
+
+
+@click.command()
+@click.argument("experiment", nargs=-1)
+@click.option("--port", type=click.IntRange(1, 65535), default=3000, show_default=True)
+@click.option("--host", default="127.0.0.1", show_default=True, help="The UI has no login, so keep it private.")
+def ui(experiment: Sequence[str], port: int, host: str) -> None:
+    """Serve the Dagster UI.
+
+    It shows the experiments named here, else those in MARIN_EXPERIMENTS, else the shipped ones that suit a laptop.
+    """
+    store = open_store()
+    names = list(experiment) or named_experiments()
+    lineage(load_experiments(names))  # A mistake is easier to read here than in the UI.
+    environment = {
+        **os.environ,
+        "DAGSTER_HOME": dagster_home(),
+        "MARIN_PREFIX": store.prefix,
+        "MARIN_EXPERIMENTS": ",".join(names),
+    }
+    click.echo(f"Starting the UI at http://{host}:{port}/asset-groups (Ctrl-C stops it)")
+    sys.stdout.flush()
+    options = ["--module-name", "marin_assets.definitions", "--host", host, "--port", str(port)]
+    command = [sys.executable, "-W", "ignore", "-m", "dagster", "dev", *options, "--log-level", "warning"]
+    os.execve(sys.executable, command, environment)

@@ -1,0 +1,70 @@
+"""`verify`: rehashing artifacts, and withdrawing the damaged ones."""
+
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import click
+
+from marin_assets import storage
+from marin_assets.artifacts.folder import Folder
+from marin_assets.artifacts.lease import hold_lease
+from marin_assets.artifacts.record import RECORD_FILE, UnreadableRecord, content_faults
+from marin_assets.cli.output import json_option, print_json
+from marin_assets.errors import MarinError
+from marin_assets.orchestration.display import printable
+from marin_assets.orchestration.settings import open_store
+
+
+def _check(folder: Folder) -> tuple[list[str], list[str]]:
+    """What is wrong with the record's files, and the files that are not ours."""
+    try:
+        record = folder.record()
+    except UnreadableRecord as error:
+        return [str(error)], []
+    if record is None:
+        return [], []
+    foreign = folder.foreign_files(folder.sizes(), None if record.location else record)
+    return content_faults(record.files, record.location or folder.path), foreign
+
+
+def _repair(folder: Folder) -> None:
+    def give_up() -> NoReturn:
+        raise MarinError(f"{folder} is being built right now. Verify it again afterwards.")
+
+    with hold_lease(folder, give_up):
+        if _check(folder)[0]:
+            folder.withdraw()
+
+
+@click.command()
+@click.argument("artifact", nargs=-1)
+@click.option("--repair", is_flag=True, help="Withdraw what is damaged, so that the next run builds it again.")
+@json_option
+def verify(artifact: Sequence[str], repair: bool, as_json: bool) -> None:
+    """Check every byte of the named artifacts, or of all, against their records."""
+    store = open_store()
+    folders = [folder for text in artifact for folder in store.find(text)] if artifact else store.folders()
+    reports = []
+    for folder in folders:
+        faults, foreign = _check(folder)
+        if faults and repair:
+            _repair(folder)
+        status = "damaged" if foreign or (faults and not repair) else "repaired" if faults else "ok"
+        if status == "ok" and not storage.exists(storage.join(folder.path, RECORD_FILE)):
+            status = "unbuilt"
+        problems = [*faults, *(f"{name} was not written by marin-assets; move it away" for name in foreign)]
+        reports.append({"name": folder.name, "version": folder.version, "status": status, "problems": problems})
+        if not as_json:
+            if faults:
+                problems.append(
+                    "withdrawn: run its experiment to build it again"
+                    if repair
+                    else f"to build it again: marin-assets verify {folder} --repair"
+                )
+            click.echo(printable("\n           ".join([f"{status:<8} {folder}", *problems])))
+    if as_json:
+        print_json(reports)
+    elif not reports:
+        click.echo(f"There are no artifacts in {store.prefix}.")
+    sys.exit(any(report["status"] == "damaged" for report in reports))

@@ -1,0 +1,53 @@
+"""What passes between a coordinator and its worker, as JSON.
+
+The request is the first line of the worker's standard input. Progress comes back as marked lines among its output. The
+result is a file in the attempt's folder, and only that file means success, never the exit code.
+"""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from marin_assets.artifacts.recipe import Progress
+from marin_assets.artifacts.record import Files
+
+_PROGRESS_MARK = "\x01marin-progress "
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    name: str
+    version: str
+    config: dict[str, Any]
+    resources: dict[str, Any]
+    inputs: dict[str, str]
+    sources: dict[str, dict[str, Any]]
+    output: str
+    result: str
+    python_path: list[str]
+    arguments: list[str]
+    """The coordinator's `sys.argv`, for scripts that read it when they are imported."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    status: Literal["succeeded", "failed", "interrupted"]
+    error: str = ""
+    traceback: str = ""
+    files: Files = field(default_factory=dict)
+    summary: dict[str, Any] = field(default_factory=dict)
+    machine: dict[str, Any] = field(default_factory=dict)
+
+
+def progress_line(progress: Progress) -> str:
+    return _PROGRESS_MARK + json.dumps(dataclasses.asdict(progress)) + "\n"
+
+
+def parse_line(line: str) -> tuple[str, Progress | None]:
+    """Split a line of output into the step's own text and the progress report that may follow it."""
+    text, mark, report = line.partition(_PROGRESS_MARK)
+    try:
+        return text, Progress(**json.loads(report)) if mark else None
+    except (ValueError, TypeError):
+        return line, None

@@ -1,0 +1,129 @@
+"""The worker's entry point: `python -m marin_assets.compute.worker`, with a request on standard input."""
+
+import dataclasses
+import errno
+import json
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, BinaryIO
+
+from marin_assets import storage
+from marin_assets.artifacts import codec
+from marin_assets.artifacts.folder import PRIVATE, is_litter
+from marin_assets.artifacts.modules import import_projects_from_source, is_project_file
+from marin_assets.artifacts.provenance import describe_machine
+from marin_assets.artifacts.recipe import Job, Progress
+from marin_assets.artifacts.record import RECORD_FILE, Files
+from marin_assets.artifacts.secrets import redact
+from marin_assets.artifacts.sources import SourceState
+from marin_assets.compute.protocol import Request, Result, progress_line
+from marin_assets.errors import Interrupted, MarinError
+from marin_assets.steps.stored_types import STORED_TYPES
+
+_REPORT_SECONDS = 0.1
+
+
+def _reporter() -> Callable[[Progress], None]:
+    last = 0.0
+
+    def report(progress: Progress) -> None:
+        nonlocal last
+        if progress.done == progress.total or time.monotonic() - last >= _REPORT_SECONDS:
+            last = time.monotonic()
+            os.write(1, progress_line(progress).encode())
+
+    return report
+
+
+def _build(request: Request) -> Result:
+    recipe = codec.decode(request.config, STORED_TYPES)
+    job = Job(
+        name=request.name,
+        version=request.version,
+        output=request.output,
+        inputs=request.inputs,
+        sources={label: SourceState(**state) for label, state in request.sources.items()},
+        resources=codec.decode(request.resources, STORED_TYPES),
+        report=_reporter(),
+    )
+    summary = recipe.build(job)
+    return Result(status="succeeded", files=_hash_files(request.output), summary=summary, machine=describe_machine())
+
+
+def _hash_files(folder: str) -> Files:
+    sizes = {name: size for name, size in storage.list_files(folder).items() if not is_litter(name)}
+
+    def describe(name: str) -> dict[str, Any]:
+        path = storage.join(folder, name)
+        if name.split("/")[0] in (RECORD_FILE, PRIVATE):
+            raise MarinError(f"the step wrote {name}, a name that the store keeps for itself")
+        if storage.is_local(path):
+            if os.path.islink(path) or not os.path.isfile(path):
+                raise MarinError(
+                    f"the step wrote {name}, which is not a regular file. Copy data instead of linking it."
+                )
+            with open(path, "rb") as file:
+                os.fsync(file.fileno())
+        return {"size": sizes[name], "sha256": storage.sha256(path)}
+
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(sizes, pool.map(describe, sizes), strict=True))
+
+
+def explain(error: BaseException) -> str:
+    """One short message. For an error in the user's own code, it says where."""
+    if isinstance(error, MarinError):
+        return str(error)
+    if (isinstance(error, OSError) and error.errno == errno.ENOSPC) or "No space left on device" in str(error):
+        return "the disk is full (no space left on device). Free some space and run again; finished work is kept."
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_project_file(frame.filename)]
+    frames = [frame for frame in frames if "/marin_assets/" not in frame.filename]
+    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {str(error).strip()[:1000]}".removesuffix(": ") + place
+
+
+def _die_with_coordinator(lifeline: BinaryIO) -> None:
+    """The coordinator keeps standard input open for as long as it lives."""
+    lifeline.read()
+    os.killpg(0, signal.SIGKILL)
+
+
+def _interrupt(*_: object) -> None:
+    raise Interrupted
+
+
+def main() -> None:
+    lifeline = os.fdopen(os.dup(0), "rb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    request = Request(**json.loads(lifeline.readline()))
+    threading.Thread(target=_die_with_coordinator, args=[lifeline], daemon=True).start()
+    sys.path[:], sys.argv[:] = request.python_path, request.arguments
+    import_projects_from_source()
+    try:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, _interrupt)
+        result = _build(request)
+    except Interrupted as stop:
+        result = Result(status="interrupted", error=str(stop))
+    except BaseException as error:
+        result = Result(status="failed", error=redact(explain(error)), traceback=redact(traceback.format_exc()))
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)
+    try:
+        storage.write_json(request.result, dataclasses.asdict(result))
+    except OSError as error:
+        print(explain(error), flush=True)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # Threads that the step left behind must not keep the worker alive, nor change files that are already hashed.
+    os._exit(0 if result.status == "succeeded" else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Handles as Dagster assets, and the coordinator that builds them."""

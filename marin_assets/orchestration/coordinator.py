@@ -1,0 +1,140 @@
+"""Bringing targets up to date, like `make -k -j`: independent builds run side by side, and one failure stops only
+what depends on it."""
+
+import dataclasses
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+
+from marin_assets.artifacts.handle import ArtifactStep, lineage
+from marin_assets.artifacts.planner import BUILDS, Planner
+from marin_assets.artifacts.resources import ram_bytes
+from marin_assets.artifacts.store import Store
+from marin_assets.compute.local import StopSignal, machine_means
+from marin_assets.compute.worker import explain
+from marin_assets.errors import Interrupted
+from marin_assets.orchestration.builder import Builder
+from marin_assets.orchestration.events import Event, Failed, Finished
+
+STOP_GRACE_SECONDS = 300
+_POLL_SECONDS = 1
+
+
+class Coordinator:
+    def __init__(
+        self,
+        store: Store,
+        targets: Sequence[ArtifactStep],
+        *,
+        retry_failed: bool = True,
+        dagster_run: str | None = None,
+        is_cancelled: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self._store, self._targets, self._handles = store, targets, lineage(targets)
+        self._retry_failed, self._dagster_run, self._is_cancelled = retry_failed, dagster_run, is_cancelled
+        self._planner = Planner(store, retry_failed=retry_failed)
+        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._stop = StopSignal()
+        self._running: dict[str, tuple[ArtifactStep, threading.Thread]] = {}
+        self._ended: set[str] = set()
+        self._means = machine_means()
+
+    def run(self) -> Generator[Event]:
+        """Yields one `Finished` or `Failed` for each artifact that it reaches, inputs first.
+
+        If the iteration is interrupted, the workers are asked to save and stop before it ends.
+        """
+        try:
+            yield from self._advance()
+            while self._running:
+                event = self._next_event()
+                if isinstance(event, Finished | Failed):
+                    self._settle(event)
+                yield event
+                if isinstance(event, Finished | Failed):
+                    yield from self._advance()
+        finally:
+            self._stop_workers()
+
+    def _advance(self) -> Iterator[Event]:
+        """Report what is known by now, and start what is ready."""
+        plan = self._planner.plan(self._targets)
+        unsettled: set[str] = set()
+        for decision in plan:
+            handle = decision.handle
+            if handle.name in self._ended:
+                continue
+            # Even a cache hit is not final while an ancestor, deleted earlier, is being built again.
+            must_wait = any(parent.name in unsettled for parent in handle.inputs)
+            if decision.action == "refused" or (decision.action == "cached" and not must_wait):
+                self._ended.add(handle.name)
+                yield Finished(handle, decision) if decision.record else Failed(handle, decision.reason)
+            elif must_wait or decision.action != "skip" or handle.name in self._running:
+                unsettled.add(handle.name)
+                if decision.action in BUILDS and not must_wait and self._can_start(handle):
+                    self._start(handle)
+
+    def _demand(self, handle: ArtifactStep) -> tuple[float, float]:
+        """A step that asks for more than the machine has gets all of it."""
+        cores, memory = self._means
+        return min(handle.resources.cpu or handle.recipe.cores, cores), min(ram_bytes(handle.resources), memory)
+
+    def _can_start(self, handle: ArtifactStep) -> bool:
+        if handle.name in self._running:
+            return False
+        demands = [self._demand(other) for other, _ in self._running.values()] + [self._demand(handle)]
+        return all(sum(used) <= limit for used, limit in zip(zip(*demands, strict=True), self._means, strict=True))
+
+    def _start(self, handle: ArtifactStep) -> None:
+        ancestors = {other.name: self._planner.decisions[other.name] for other in lineage(handle.inputs)}
+        builder = Builder(
+            handle, self._store, ancestors, self._retry_failed, self._dagster_run, self._events.put, self._stop
+        )
+
+        def build() -> None:
+            try:
+                self._events.put(builder.run())
+            except Interrupted as stop:
+                note = f" ({stop})" if str(stop) else ""
+                self._events.put(Failed(handle, f"its worker was stopped{note}. Run again to go on."))
+            except BaseException as error:
+                self._events.put(Failed(handle, explain(error)))
+
+        thread = threading.Thread(target=build, name=handle.name, daemon=True)
+        self._running[handle.name] = handle, thread
+        thread.start()
+
+    def _next_event(self) -> Event:
+        while not self._is_cancelled():
+            try:
+                return self._events.get(timeout=_POLL_SECONDS)
+            except queue.Empty:
+                continue
+        raise Interrupted
+
+    def _settle(self, event: Finished | Failed) -> None:
+        name = event.handle.name
+        del self._running[name]
+        self._ended.add(name)
+        if isinstance(event, Finished):
+            decision = event.decision
+        else:
+            before = self._planner.decisions.get(name) or self._planner.decide(event.handle)
+            decision = dataclasses.replace(before, action="refused", reason=event.message, needs=(), absent=False)
+        self._planner.update(decision, self._handles)
+
+    def _stop_workers(self) -> None:
+        if not self._running:
+            return
+        self._stop.requested.set()
+        print("\nStopping: workers are saving their state. Interrupt again to stop at once.", file=sys.stderr)
+        deadline = time.monotonic() + STOP_GRACE_SECONDS
+        try:
+            for _, thread in self._running.values():
+                thread.join(max(deadline - time.monotonic(), 0))
+        finally:
+            self._stop.forced.set()
+            for _, thread in self._running.values():
+                thread.join(5)

@@ -1,0 +1,14 @@
+# Dagster's settings. `source local.env` and marin-assets both copy this file into DAGSTER_HOME, which is the
+# git-ignored .dagster/ unless you set it. All of Dagster's state lives there, and deleting it loses no artifact.
+
+telemetry:
+  enabled: false
+
+# A worker's output goes to its attempt's log in the store and to the run's event log. Capturing it a third time would
+# take the terminal away from the progress bar.
+compute_logs:
+  module: dagster._core.storage.noop_compute_log_manager
+  class: NoOpComputeLogManager
+
+nux:
+  enabled: false

@@ -1,0 +1,44 @@
+"""What the coordinator tells of a run while it goes on."""
+
+from dataclasses import dataclass
+
+from marin_assets.artifacts.handle import ArtifactStep
+from marin_assets.artifacts.planner import Decision
+from marin_assets.artifacts.recipe import Progress
+
+
+@dataclass(frozen=True)
+class Notice:
+    handle: ArtifactStep
+    text: str
+
+
+@dataclass(frozen=True)
+class Output:
+    """A line that a worker printed."""
+
+    handle: ArtifactStep
+    text: str
+
+
+@dataclass(frozen=True)
+class Advanced:
+    handle: ArtifactStep
+    progress: Progress
+
+
+@dataclass(frozen=True)
+class Finished:
+    handle: ArtifactStep
+    decision: Decision
+    seconds: float | None = None
+    """How long the build took; None for a cache hit."""
+
+
+@dataclass(frozen=True)
+class Failed:
+    handle: ArtifactStep
+    message: str
+
+
+Event = Notice | Output | Advanced | Finished | Failed

@@ -1,0 +1,50 @@
+"""`StepRunner`: running handles from a script. It goes through Dagster, so every run shows in the UI."""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+from marin_assets.artifacts.handle import ArtifactStep, as_handles
+from marin_assets.artifacts.modules import StopImport, is_importing
+from marin_assets.artifacts.planner import Planner
+from marin_assets.orchestration.display import format_plan
+from marin_assets.orchestration.settings import open_store
+
+Handles = TypeVar("Handles")
+
+
+def lower(handles: Handles) -> Handles:
+    """Handles run as they are. This keeps scripts written for upstream Marin working."""
+    as_handles(handles, "the argument of lower")
+    return handles
+
+
+class StepRunner:
+    def __init__(self) -> None:
+        self._store = open_store()
+
+    def run(
+        self,
+        steps: ArtifactStep | Iterable[ArtifactStep | Iterable[ArtifactStep]],
+        *,
+        force_run_failed: bool = True,
+        dry_run: bool = False,
+    ) -> list[str]:
+        """Bring `steps` and whatever they need up to date, and return their paths.
+
+        Raises `MarinError` if one fails or is refused; steps that do not depend on it still finish. With
+        `force_run_failed=False`, a step whose last attempt failed raises instead of running again. `dry_run` only
+        prints the plan.
+        """
+        if is_importing():
+            raise StopImport
+        groups = list(steps) if isinstance(steps, Iterable) and not isinstance(steps, str) else [steps]
+        targets = [handle for group in groups for handle in as_handles(group, "each step")]
+        if dry_run:
+            plan = Planner(self._store, retry_failed=force_run_failed).plan(targets)
+            print(format_plan(plan))
+            paths = {decision.handle.name: decision.path for decision in plan}
+        elif targets:
+            from marin_assets.orchestration.execution import execute
+
+            paths = execute(targets, self._store, retry_failed=force_run_failed)
+        return [paths[handle.name] for handle in targets]

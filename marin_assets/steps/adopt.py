@@ -1,0 +1,43 @@
+"""Existing data as an artifact."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from marin_assets.artifacts.handle import ArtifactStep, make_handle
+from marin_assets.artifacts.recipe import Job, Recipe
+from marin_assets.artifacts.sources import FileSource
+from marin_assets.errors import MarinError
+from marin_assets.fields import check_texts
+from marin_assets.storage import absolute
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adopt(Recipe):
+    kind = "adopted"
+    adopts = True
+
+    source: str
+
+    def __post_init__(self) -> None:
+        check_texts(self, "source")
+
+    def describe(self) -> str:
+        return f"The existing data at {self.sources()[0].label}."
+
+    def sources(self) -> list[FileSource]:
+        return [FileSource(self.source)]
+
+    def build(self, job: Job) -> dict[str, Any]:
+        if job.source(self.sources()[0]).location != absolute(self.source):
+            raise MarinError(
+                f'adopt takes a file or a folder, not the glob {self.source}. Use `handle / "glob"` on it.'
+            )
+        return {}
+
+
+def adopt(name: str, source: str | os.PathLike[str], version: str) -> ArtifactStep[Any]:
+    """A file or folder as an artifact, without copying it. The store records its hashes, so a change is noticed."""
+    return make_handle(
+        name, version, Adopt(source=os.fspath(source) if isinstance(source, os.PathLike) else source), None
+    )

@@ -1,0 +1,101 @@
+"""`@step`: the user's own stages."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, overload
+
+from marin_assets.artifacts import codec, user_code
+from marin_assets.artifacts.handle import ArtifactStep, make_handle
+from marin_assets.artifacts.recipe import Job, Recipe
+from marin_assets.artifacts.resources import ResourceConfig
+from marin_assets.errors import ConfigError
+
+_RESERVED = ("name", "version", "resources")
+
+StepFactory = Callable[..., ArtifactStep[Any]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CustomStep(Recipe):
+    kind = "step"
+
+    function: Callable[..., Any]
+    """Whatever the function's name refers to: the factory, or the function itself."""
+    arguments: dict[str, Any]
+    resume: bool = False
+
+    @property
+    def resumable(self) -> bool:
+        return self.resume
+
+    def describe(self) -> str:
+        summary = (inspect.getdoc(self.function) or "").partition("\n\n")[0].replace("\n", " ")
+        return summary or f"Written by the function {self.function.__name__}."
+
+    def build(self, job: Job) -> dict[str, Any]:
+        arguments = codec.snapshot(self.arguments, "arguments", replace=job.path)
+        getattr(self.function, "step_body", self.function)(job.output, **arguments)
+        return {}
+
+
+@overload
+def step(function: Callable[..., Any], /) -> StepFactory: ...
+@overload
+def step(*, resume: bool = False) -> Callable[[Callable[..., Any]], StepFactory]: ...
+
+
+def step(function: Callable[..., Any] | None = None, /, *, resume: bool = False) -> Any:
+    """Turn `def f(output: str, *, ...)` into a factory of handles, called as `f(name=..., version=..., ...)`.
+
+    The function writes its files into the folder `output`; handles among its arguments arrive as paths. `output` starts
+    empty, unless `resume=True` and an attempt with the same recipe and inputs left files in it.
+    """
+    if function is None:
+        return functools.partial(step, resume=resume)
+    signature = _check_signature(function)
+
+    @functools.wraps(function)
+    def factory(*, name: str, version: str, resources: ResourceConfig | None = None, **arguments: Any) -> ArtifactStep:
+        # With `f = step(g)`, the name `g` still means the plain function.
+        is_plain = getattr(sys.modules.get(function.__module__), function.__qualname__, None) is function
+        code = function if is_plain else factory
+        user_code.check(code, "a step")
+        try:
+            signature.bind("", **arguments)
+        except TypeError as error:
+            raise ConfigError(f"{function.__name__}: {error}") from None
+        copies = {key: codec.snapshot(value, f"{function.__name__}({key}=...)") for key, value in arguments.items()}
+        for key, parameter in signature.parameters.items():
+            if key in copies and _is_same_scalar(copies[key], parameter.default):
+                del copies[key]
+        return make_handle(name, version, CustomStep(function=code, arguments=copies, resume=resume), resources)
+
+    vars(factory)["step_body"] = function
+    return factory
+
+
+def _is_same_scalar(value: object, default: object) -> bool:
+    return isinstance(value, str | int | float | None) and type(value) is type(default) and value == default
+
+
+def _check_signature(function: Callable[..., Any]) -> inspect.Signature:
+    if not inspect.isfunction(function) or not function.__qualname__.isidentifier():
+        user_code.check(function, "a step")
+    lazy = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+    if not inspect.isfunction(function) or any(is_kind(function) for is_kind in lazy):
+        raise ConfigError(f"{function.__name__} must be a plain function: not a class, a generator or `async`")
+    signature = inspect.signature(function)
+    first = next(iter(signature.parameters.values()), None)
+    if first is None or first.kind not in (first.POSITIONAL_ONLY, first.POSITIONAL_OR_KEYWORD):
+        raise ConfigError(
+            f"{function.__name__} must take the output folder first: def {function.__name__}(output, *, ...)"
+        )
+    for name, parameter in signature.parameters.items():
+        if name in _RESERVED:
+            raise ConfigError(f"{function.__name__} cannot have a parameter {name!r}: its handle uses that name")
+        if codec.references(parameter.default):
+            raise ConfigError(f"{function.__name__}: the default of {name!r} is a handle. Pass it as an argument.")
+    return signature

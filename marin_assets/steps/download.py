@@ -1,0 +1,137 @@
+"""Raw datasets from the Hugging Face Hub."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from marin_assets import storage
+from marin_assets.artifacts.handle import ArtifactStep, make_handle
+from marin_assets.artifacts.recipe import Job, Progress, Recipe
+from marin_assets.artifacts.resources import ResourceConfig
+from marin_assets.artifacts.sources import abridge
+from marin_assets.data.splits import find_splits
+from marin_assets.errors import MarinError
+from marin_assets.fields import check_choice, check_integers, check_text_list, check_texts, reject
+from marin_assets.globs import is_hidden, matching
+from marin_assets.steps.hub_source import HubSource, is_repository_id
+
+if TYPE_CHECKING:
+    from marin_assets.data.hub import HubFile, Repository
+
+SPLITS_FILE = "splits.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Download(Recipe):
+    kind = "download"
+
+    hf_id: str
+    revision: str | None = None
+
+    def __post_init__(self) -> None:
+        if not is_repository_id(self.hf_id):
+            reject("hf_id", self.hf_id, "a Hub dataset id such as 'roneneldan/TinyStories'")
+        check_texts(self, "revision", optional=True)
+
+    def sources(self) -> list[HubSource]:
+        return [HubSource(self.hf_id, "dataset", self.revision)]
+
+    def _repository(self, job: Job) -> "Repository":
+        from marin_assets.data.hub import Repository
+
+        return Repository(self.hf_id, "dataset", job.source(self.sources()[0]).identity)
+
+    def _fetch(self, job: Job, files: Sequence["HubFile"], sample_count: int | None = None) -> dict[str, Any]:
+        from marin_assets.data.download import download
+
+        repository = self._repository(job)
+        download(
+            repository, files, job.output, sample_count, lambda done, total: job.report(Progress(done, total, "B"))
+        )
+        return {"commit": repository.revision, "downloaded_files": len(files)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class HubDownload(_Download):
+    urls_glob: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_text_list(self, "urls_glob")
+
+    def describe(self) -> str:
+        return f"Files of the Hub dataset {self.hf_id}."
+
+    def build(self, job: Job) -> dict[str, Any]:
+        repository = self._repository(job)
+        repository.info()  # Unlike the listing, this fails within seconds if the Hub is out of reach.
+        files = {file.name: file for file in repository.files()}
+        visible = [name for name in files if not is_hidden(name)]
+        wanted: set[str] = set()
+        for pattern in self.urls_glob or ("**",):
+            found = matching(files if is_hidden(pattern) else visible, pattern)
+            if not found:
+                raise MarinError(
+                    f"urls_glob {pattern!r} matches no file of {self.hf_id}, which has {abridge(visible, 8)}"
+                )
+            wanted.update(found)
+        return self._fetch(job, [files[name] for name in sorted(wanted)])
+
+
+@dataclass(frozen=True, kw_only=True)
+class HubSplits(_Download):
+    """The splits that a step reads when it is given a Hub id. `splits.json` lists the files of each."""
+
+    subset: str | None = None
+    sample_count: int | None = None
+    use: str = "train"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_texts(self, "subset", optional=True)
+        check_integers(self, "sample_count", optional=True)
+        check_choice(self, "use", ("train", "validation"))
+
+    def describe(self) -> str:
+        sample = f", the first {self.sample_count:,} documents of each file" if self.sample_count else ""
+        return f"The Hub dataset {self.hf_id}{sample}."
+
+    def build(self, job: Job) -> dict[str, Any]:
+        from marin_assets.data.download import stored_name
+
+        repository = self._repository(job)
+        card = repository.info().card_data
+        files = {file.name: file for file in repository.files()}
+        found = find_splits(self.hf_id, list(files), card.to_dict() if card else {}, self.subset)
+        if self.use == "validation":
+            splits = {"validation": found.get("validation") or found.get("test") or found["train"]}
+        elif "train" in found:
+            splits = {split: found[split] for split in ("train", "validation") if split in found}
+        else:
+            raise MarinError(
+                f"{self.hf_id} has no train split, only {' and '.join(found)}. Pass it as validation=, "
+                "or choose its files with hf_download."
+            )
+        wanted = sorted({name for names in splits.values() for name in names})
+        summary = self._fetch(job, [files[name] for name in wanted], self.sample_count)
+        stored = {split: [stored_name(files[name], self.sample_count) for name in splits[split]] for split in splits}
+        storage.write_json(storage.join(job.output, SPLITS_FILE), stored)
+        return summary
+
+
+def hf_download(
+    name: str,
+    hf_id: str,
+    revision: str | None = None,
+    *,
+    version: str,
+    urls_glob: str | Sequence[str] | None = None,
+    resources: ResourceConfig | None = None,
+) -> ArtifactStep[Any]:
+    """A Hub dataset's files, as they are at one commit.
+
+    `revision` is a commit, tag or branch. A calendar version keeps the commit that it first resolved to.
+    `urls_glob` picks files, such as `"data/*.parquet"`; each glob must match at least one.
+    """
+    globs: Any = urls_glob
+    return make_handle(name, version, HubDownload(hf_id=hf_id, revision=revision, urls_glob=globs), resources)

@@ -1,0 +1,143 @@
+"""Token caches."""
+
+import os
+import posixpath
+import re
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from marin_assets.artifacts.handle import ArtifactStep, make_handle
+from marin_assets.artifacts.names import check_name
+from marin_assets.artifacts.recipe import Job, Progress, Recipe
+from marin_assets.artifacts.reference import Pointer
+from marin_assets.artifacts.resources import ResourceConfig
+from marin_assets.artifacts.sources import FileSource, Source
+from marin_assets.data.formats import TOKENIZER_FILES
+from marin_assets.fields import check_integers, check_texts, normalize, reject
+from marin_assets.steps import corpus
+from marin_assets.steps.hub_source import HubSource, means_hub
+
+if TYPE_CHECKING:
+    from marin_assets.data.token_cache import TokenizedCache
+    from marin_assets.data.tokenizer import Tokenizer
+
+marin_tokenizer = "marin-community/marin-tokenizer"
+
+
+def _is_tokenizer_file(name: str) -> bool:
+    return name in TOKENIZER_FILES or posixpath.split(name) in (
+        (folder, file) for folder in ("tokenizer", "hf") for file in TOKENIZER_FILES
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tokenize(Recipe):
+    kind = "tokens"
+
+    source: tuple[corpus.Part, ...]
+    tokenizer: str | Pointer
+    validation: tuple[corpus.Part, ...] = ()
+    sample_count: int | None = None
+    text_key: str = "text"
+
+    def __post_init__(self) -> None:
+        normalize(self, "source", tuple(self.source))
+        normalize(self, "validation", tuple(self.validation))
+        if not isinstance(self.tokenizer, str | Pointer) or self.tokenizer == "":
+            reject("tokenizer", self.tokenizer, "a Hub id, a folder or a handle")
+        check_integers(self, "sample_count", optional=True)
+        check_texts(self, "text_key")
+
+    def describe(self) -> str:
+        source, tokenizer = corpus.describe_parts(self.source), corpus.describe_parts([self.tokenizer])
+        return f"Tokens of {source}, by the tokenizer {tokenizer}."
+
+    def _tokenizer_sources(self) -> list[Source]:
+        if not isinstance(self.tokenizer, str):
+            return []
+        if means_hub(self.tokenizer):
+            return [HubSource(self.tokenizer, "model", role="tokenizer")]
+        hint = (
+            "A tokenizer is a folder with a tokenizer.json, or a Hub id with its owner, such as openai-community/gpt2."
+        )
+        folder = re.sub(r"(^|(?<=/))tokenizer\.json$", "", self.tokenizer) or "."
+        return [FileSource(folder, _is_tokenizer_file, "tokenizer.json", role="tokenizer", hint=hint)]
+
+    def sources(self) -> list[Source]:
+        return [*corpus.file_sources([*self.source, *self.validation]), *self._tokenizer_sources()]
+
+    def _load_tokenizer(self, job: Job) -> "Tokenizer":
+        from marin_assets.data.tokenizer import Tokenizer
+
+        if not isinstance(self.tokenizer, str):
+            return Tokenizer.from_folder(job.path(self.tokenizer))
+        state = job.source(self._tokenizer_sources()[0])
+        if state.files:
+            return Tokenizer.from_folder(state.location)
+        from marin_assets.data.hub import Repository
+
+        return Tokenizer.load(Repository(self.tokenizer, "model", state.identity).cached_file, self.tokenizer)
+
+    def build(self, job: Job) -> dict[str, Any]:
+        from marin_assets.data.cache_writer import CacheWriter
+
+        def report(files_done: int, files: int, tokens: int) -> None:
+            job.report(Progress(files_done, files, "files", {"tokens": f"{tokens:,}"}))
+
+        splits = {"train": corpus.resolve_files(self.source, job)}
+        if validation := corpus.resolve_files(self.validation, job):
+            splits["validation"] = validation
+        writer = CacheWriter(job.output, self._load_tokenizer(job), self.text_key, self.sample_count, report)
+        manifest = writer.write(splits)
+        counts = {
+            f"{split}_{unit}": sum(shard[unit] for shard in shards)
+            for split, shards in manifest["splits"].items()
+            for unit in ("documents", "tokens")
+        }
+        return {**counts, "vocab_size": manifest["vocab_size"]}
+
+
+def tokenized(
+    name: str,
+    source: corpus.Sources,
+    tokenizer: str | os.PathLike[str] | Pointer,
+    version: str,
+    *,
+    validation: corpus.Sources | None = None,
+    sample_count: int | None = None,
+    text_key: str = "text",
+    subset: str | None = None,
+    revision: str | None = None,
+    resources: ResourceConfig | None = None,
+) -> "ArtifactStep[TokenizedCache]":
+    """A token cache of `source`, with a validation split if there is `validation`.
+
+    Both may be a Hub dataset id, a path, glob or fsspec URL, a handle, `handle / "glob"`, or a list of those. A Hub id
+    adds the asset `raw/<rest of the name>`, which brings the dataset's validation split along; `subset` and `revision`
+    apply to it. `sample_count` keeps the first so many documents of each file.
+    """
+    check_name(name)
+    raw_name = "raw/" + name.split("/", 1)[-1] + ("-download" if name.startswith("raw/") else "")
+    given = corpus.as_parts(source, "source")
+    train = corpus.with_downloads(given, raw_name, version, revision=revision, subset=subset, sample_count=sample_count)
+    brought_along = {
+        written: corpus.HubSplit(part.download, "validation")
+        for written, part in zip(given, train, strict=True)
+        if isinstance(part, corpus.HubSplit)
+    }
+    wanted = brought_along if validation is None else corpus.as_parts(validation, "validation")
+    held_out = corpus.with_downloads(
+        (brought_along.get(part, part) for part in wanted),
+        f"{raw_name}-validation",
+        version,
+        use="validation",
+        sample_count=sample_count,
+    )
+    recipe = Tokenize(
+        source=train,
+        tokenizer=corpus.path_text(tokenizer) if isinstance(tokenizer, os.PathLike) else tokenizer,
+        validation=held_out,
+        sample_count=sample_count,
+        text_key=text_key,
+    )
+    return make_handle(name, version, recipe, resources)
