@@ -77,25 +77,25 @@ def list_files(folder: str, *, max_depth: int | None = None, follow_links: bool 
     """The size of every file below a folder, by relative name, sorted. A link that is not followed counts as a file."""
     fs = filesystem(folder)
     root = fs._strip_protocol(folder).rstrip("/") + "/"
-    sizes: dict[str, int] = {}
-    for path, info in fs.find(folder, maxdepth=max_depth, detail=True, on_error=_raise_unless_missing).items():
-        if not path.startswith(root):
-            continue
-        name = path.removeprefix(root)
-        if not (follow_links and info.get("islink") and fs.isdir(path)):
-            sizes[name] = info["size"]
-            continue
-        depth = None if max_depth is None else max_depth - name.count("/") - 1
-        if depth != 0 and not (root + name).startswith(os.path.realpath(path) + "/"):
-            inner = list_files(path, max_depth=depth, follow_links=True)
-            sizes.update({f"{name}/{file}": file_size for file, file_size in inner.items()})
-    return dict(sorted(sizes.items()))
+    if is_local(folder):
+        entries = _walk(fs, root, max_depth or -1, follow_links)
+    else:
+        entries = iter(fs.find(folder, maxdepth=max_depth, detail=True).items())
+    return dict(sorted((path.removeprefix(root), info["size"]) for path, info in entries if path.startswith(root)))
 
 
-def _raise_unless_missing(error: OSError) -> None:
-    # By default fsspec passes over a folder that it cannot read, which would silently drop its files.
-    if not isinstance(error, FileNotFoundError | NotADirectoryError):
-        raise error
+def _walk(fs: LocalFileSystem, folder: str, depth: int, follow_links: bool) -> Iterator[tuple[str, dict[str, Any]]]:
+    """fsspec's own walk passes over a folder that it cannot read, which would silently drop its files."""
+    try:
+        entries = fs.ls(folder, detail=True)
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    for info in entries:
+        path = info["name"]
+        if info["type"] != "directory" and not (follow_links and info["islink"] and os.path.isdir(path)):
+            yield path, info
+        elif depth != 1 and not (os.path.realpath(folder) + "/").startswith(os.path.realpath(path) + "/"):
+            yield from _walk(fs, path, depth - 1, follow_links)
 
 
 def open_file(path: str, mode: str = "rb") -> IO[bytes]:

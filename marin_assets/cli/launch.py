@@ -105,7 +105,8 @@ def ui(experiment: Sequence[str], port: int, host: str) -> None:
     names = list(experiment) or named_experiments()
     lineage(load_experiments(names))  # A mistake is easier to read here than in the UI.
     environment = {
-        **os.environ,
+        # `dagster dev` hangs if it is given a module both ways.
+        **{name: value for name, value in os.environ.items() if name != "DAGSTER_MODULE_NAME"},
         "DAGSTER_HOME": dagster_home(),
         "MARIN_PREFIX": store.prefix,
         "MARIN_EXPERIMENTS": ",".join(names),

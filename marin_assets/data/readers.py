@@ -7,7 +7,7 @@ import itertools
 import json
 import lzma
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
 import zstandard
@@ -53,19 +53,24 @@ def read_documents(path: str, text_key: str = "text", limit: int | None = None) 
 def read_lines(file: IO[bytes], path: str) -> Iterator[tuple[int, str]]:
     """Each line that is not blank, with its number, whatever the compression, byte-order mark and line ends."""
     number = 0
-    try:
-        text = _decode(file, split_compression(path)[1])
+    with _naming_damage(lambda: f"{path}, after line {number}"), _decode(file, split_compression(path)[1]) as text:
         while line := text.readline(MAX_DOCUMENT_CHARACTERS + 2):
             number += 1
             line = line.removesuffix("\n").removeprefix("\ufeff")
-            if line and not line.isspace():
+            if len(line) > MAX_DOCUMENT_CHARACTERS or (line and not line.isspace()):
                 yield number, _checked(line, f"{path}, line {number}")
             if number == 1 and "\0" in line[:2]:
                 raise MarinError(
                     f"{path}, line 1: it is binary, or UTF-16 without a byte-order mark. Save it as UTF-8."
                 )
+
+
+@contextlib.contextmanager
+def _naming_damage(where: Callable[[], str]) -> Iterator[None]:
+    try:
+        yield
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
-        raise MarinError(f"{path}, after line {number}: the file is damaged or cut short ({error})") from error
+        raise MarinError(f"{where()}: the file is damaged or cut short ({error})") from error
 
 
 class _Zstandard(io.RawIOBase):

@@ -1,12 +1,16 @@
 """Resumable training state, saved by Orbax. A save that was cut short is never seen."""
 
 import contextlib
+import glob
+import os
+import tempfile
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
 
+from marin_assets import storage
 from marin_assets.lm.step import TrainState
 
 
@@ -37,5 +41,18 @@ class Checkpoints:
 def open_checkpoints(folder: str) -> Iterator[Checkpoints]:
     """Keeps the newest state alone, and waits for a save in flight on the way out."""
     options = ocp.CheckpointManagerOptions(max_to_keep=1, cleanup_tmp_directories=True, save_root_metadata=False)
-    with ocp.CheckpointManager(folder, options=options) as manager:
+    with _plain_path(folder) as path, ocp.CheckpointManager(path, options=options) as manager:
         yield Checkpoints(manager)
+
+
+@contextlib.contextmanager
+def _plain_path(folder: str) -> Iterator[str]:
+    """Orbax reads its folder's path as a glob. With a bracket in it, a save succeeds and cannot be restored."""
+    folder = storage.absolute(folder)
+    if not storage.is_local(folder) or glob.escape(folder) == folder:
+        yield folder
+        return
+    storage.make_folder(folder)
+    with tempfile.TemporaryDirectory() as parent:
+        os.symlink(folder, link := os.path.join(parent, "state"))
+        yield link

@@ -52,13 +52,11 @@ def _spec(handle: ArtifactStep, code_version: str) -> dg.AssetSpec:
     folder, _, rest = handle.name.partition("/")
     return dg.AssetSpec(
         asset_key(handle),
-        deps={asset_key(parent) for parent in handle.inputs},
         description=as_markdown_text(handle.recipe.describe()),
         group_name=re.sub(r"\W", "_", folder) if rest else "artifacts",
         kinds={handle.recipe.kind},
         code_version=code_version,
         metadata={"version": handle.version, "fingerprint": handle.fingerprint},
-        skippable=True,
     )
 
 
@@ -67,11 +65,17 @@ def build_assets(
 ) -> dg.AssetsDefinition:
     handles = lineage(targets)
     versions = code_versions(handles)
+    # Left to Dagster, `lr-0.1` and `lr_0_1` would get the same output name.
+    outputs = {re.sub(r"\W", "_", h.name) + "_" + storage.hash_json(h.name)[:6]: h for h in handles}
 
     @dg.multi_asset(
         name="build",
         description="Builds the selected artifacts and their missing ancestors, or finds them in the store.",
-        specs=[_spec(handle, versions[handle.name]) for handle in handles],
+        outs={
+            output: dg.AssetOut.from_spec(_spec(handle, versions[handle.name]), dg.Nothing, is_required=False)
+            for output, handle in outputs.items()
+        },
+        internal_asset_deps={output: set(map(asset_key, handle.inputs)) for output, handle in outputs.items()},
         can_subset=True,
     )
     def build(context: dg.AssetExecutionContext) -> Iterator[Any]:

@@ -1,4 +1,4 @@
-# Dagster's settings. `source local.env` and marin-assets both copy this file into DAGSTER_HOME, which is the
+# Dagster's settings. `source local.env` and marin-assets put them into a DAGSTER_HOME that has none, which is the
 # git-ignored .dagster/ unless you set it. All of Dagster's state lives there, and deleting it loses no artifact.
 
 telemetry:

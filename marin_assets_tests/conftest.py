@@ -1,0 +1,81 @@
+import os
+import shutil
+from pathlib import Path
+
+# Before any client is imported: no telemetry, no metadata probes, and none of the developer's own settings.
+os.environ.update(
+    NO_GCE_CHECK="true",
+    GCSFS_NO_TELEMETRY="1",
+    AWS_EC2_METADATA_DISABLED="true",
+    JAX_PLATFORMS="cpu",
+    TPU_SKIP_MDS_QUERY="1",
+    DAGSTER_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    TOKENIZERS_PARALLELISM="true",
+)
+for _name in [
+    name for name in os.environ if name.startswith(("MARIN_", "DAGSTER_HOME", "DAGSTER_CLI", "ACCELERATOR"))
+]:
+    del os.environ[_name]
+
+import pytest  # noqa: E402
+
+from marin_assets_tests.support.hub import LoopbackHub  # noqa: E402
+from marin_assets_tests.support.project import Project  # noqa: E402
+from marin_assets_tests.support.text import sentences  # noqa: E402
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """An empty working directory with a store and a Dagster home of its own."""
+    root = tmp_path / "project"
+    root.mkdir()
+    monkeypatch.chdir(root)
+    monkeypatch.setenv("MARIN_PREFIX", str(root / "store"))
+    monkeypatch.setenv("MARIN_USER", "tester")
+    project = Project(root)
+    yield project
+    project.end_processes()
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    from huggingface_hub import constants
+
+    with LoopbackHub() as server:
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "hf-home"))
+        monkeypatch.delenv("HF_TOKEN", raising=False)
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no-token"))
+        yield server
+
+
+@pytest.fixture(scope="session")
+def gpt2(tmp_path_factory):
+    """GPT-2's tokenizer files, as the Hub has them."""
+    from huggingface_hub import hf_hub_download
+
+    folder = tmp_path_factory.mktemp("gpt2")
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(hf_hub_download("openai-community/gpt2", name), folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def small_tokenizer(tmp_path_factory):
+    from marin_assets.data.bpe import train_bpe
+
+    folder = tmp_path_factory.mktemp("tokenizer")
+    train_bpe(sentences(300), 320, "<|endoftext|>", ["<|endoftext|>"]).save(str(folder))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("needs the public test data in a folder shared/data beside the checkout")
+    return folder

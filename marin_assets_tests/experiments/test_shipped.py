@@ -1,0 +1,47 @@
+import os
+import re
+import shutil
+import sys
+
+import pytest
+
+from marin_assets import TokenizedCache
+from marin_assets.lm.metrics import read_metrics
+from marin_assets_tests.support.project import CHECKOUT
+
+pytestmark = pytest.mark.slow
+
+
+def test_make_quickstart_from_a_fresh_clone_and_again_all_cached(project, monkeypatch):
+    monkeypatch.delenv("MARIN_PREFIX")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    for name in project.command("git", "-C", CHECKOUT, "ls-files", "-co", "--exclude-standard").splitlines():
+        if (CHECKOUT / name).exists():
+            os.makedirs(os.path.dirname(name) or ".", exist_ok=True)
+            shutil.copy(CHECKOUT / name, name)
+    make = ("env", "-u", "MAKEFLAGS", "make", "quickstart", f"PYTHON={os.path.realpath(sys.executable)}")
+    first, second = project.command(*make), project.command(*make)
+    before, after = map(float, re.search(r"([\d.]+) before training, ([\d.]+) after", first).groups())
+    assert after < before - 3
+    assert all(word in first for word in ("sample", "bits per byte", "local_store", "marin-assets ui quickstart"))
+    assert [len(re.findall(f"^{word} ", text, re.M)) for text in (first, second) for word in ("built", "cached")] == [
+        6,
+        0,
+        0,
+        6,
+    ]
+
+
+def test_the_tutorial_runs_unchanged_against_a_hub(project, gpt2, hub, public_data):
+    hub.commit_folder("roneneldan/TinyStories", public_data / "tinystories")
+    hub.commit_folder("marin-community/marin-tokenizer", gpt2, kind="model")
+    script = shutil.copy(CHECKOUT / "marin_assets/experiments/tinystories.py", "tutorial.py")
+    project.command(sys.executable, script)
+    tokens = project.root / "store/tokenized/tinystories/2026.06.28"
+    assert [len(TokenizedCache.open(tokens, split)) for split in ("train", "validation")] == [2000, 216]
+    rows = read_metrics(str(project.root / "store/checkpoints/marin-nano-tinystories/2026.06.28"))
+    assert len(rows) == 100
+    assert rows[-1]["validation_loss"] < rows[0]["loss"] - 1.5
+    requests = hub.requests
+    assert project.cli("run", "tinystories").count("cached") == 3
+    assert hub.requests == requests

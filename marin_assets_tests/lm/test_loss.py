@@ -1,0 +1,59 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from marin_assets.lm.loss import cross_entropy
+from marin_assets.lm.model import Llama
+from marin_assets.lm.step import loss_and_gradient
+from marin_assets_tests.lm.examples import TINY, VOCAB, assert_trees_close, random_batch, trainer_config
+
+
+def plain_loss(hidden, head, targets, weights, z_loss_weight):
+    logits = hidden @ head.T
+    log_total = jax.nn.logsumexp(logits, axis=-1)
+    return jnp.sum(weights * (log_total - logits[jnp.arange(len(targets)), targets] + z_loss_weight * log_total**2))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "vocab", "z_loss_weight", "scale"), [(5, 11, 0.0, 1), (300, 5003, 0.01, 1), (256, 97, 1e-4, 30)]
+)
+def test_the_chunked_loss_and_its_gradients_are_those_of_full_logits(tokens, vocab, z_loss_weight, scale):
+    generator = np.random.default_rng(0)
+    hidden, head = (jnp.asarray(generator.normal(size=(rows, 8)), jnp.float32) for rows in (tokens, vocab))
+    weights = jnp.asarray(generator.integers(3, size=tokens) / tokens, jnp.float32)
+    rest = (jnp.asarray(generator.integers(vocab, size=tokens)), weights, z_loss_weight)
+    actual, expected = (
+        jax.jit(jax.value_and_grad(lambda hidden, head, loss=loss: 3 * loss(hidden, head, *rest), (0, 1)))(
+            scale * hidden, head
+        )
+        for loss in (cross_entropy, plain_loss)
+    )
+    assert_trees_close(actual, expected, rtol=1e-4, atol=2e-6 * scale)
+    assert 3 * cross_entropy(scale * hidden, head, *rest) == pytest.approx(float(expected[0]), rel=1e-5)
+
+
+def test_memory_does_not_grow_with_vocabulary_times_tokens():
+    def temporary_bytes(tokens):
+        shapes = [
+            ((tokens, 8), jnp.float32),
+            ((50_000, 8), jnp.float32),
+            ((tokens,), jnp.int32),
+            ((tokens,), jnp.float32),
+        ]
+        lowered = jax.jit(jax.grad(cross_entropy, (0, 1))).lower(*(jax.ShapeDtypeStruct(*shape) for shape in shapes))
+        return lowered.compile().memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(32_768) < 1.2 * temporary_bytes(2048)
+
+
+def test_microbatches_with_1_15_and_0_scored_tokens_give_the_gradient_of_the_whole_batch():
+    model = Llama(TINY, VOCAB, jax.random.key(0))
+    batch = random_batch(0, rows=3)._replace(
+        weights=(np.arange(16)[None] < np.array([[1], [15], [0]])).astype(np.float32)
+    )
+    whole, in_parts = (
+        jax.jit(loss_and_gradient, static_argnums=2)(model, batch, trainer_config(batch_size=3, microbatch_size=size))
+        for size in (None, 1)
+    )
+    assert_trees_close(in_parts, whole, rtol=1e-4, atol=1e-6)

@@ -1,0 +1,120 @@
+"""A user's working directory, and ways to run things in it."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from marin_assets.artifacts.planner import Planner
+from marin_assets.artifacts.store import Store
+from marin_assets.orchestration.coordinator import Coordinator
+from marin_assets.orchestration.events import Failed, Finished
+
+VERSION = "2026.06.28"
+CHECKOUT = Path(__file__).parents[2]
+BIN = Path(sys.executable).parent
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return value
+
+
+@dataclass
+class Run:
+    built: list[str]
+    cached: list[str]
+    failed: dict[str, str]
+    events: list
+
+
+class Project:
+    def __init__(self, root):
+        self.root = root
+        self._processes = []
+
+    @property
+    def store(self):
+        return Store.from_environment()
+
+    def write(self, name, content):
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else textwrap.dedent(content).encode())
+        return path
+
+    def folder(self, handle):
+        return self.store.folder(handle.name, handle.version)
+
+    def path(self, handle):
+        return Path(self.folder(handle).path)
+
+    def try_build(self, *handles, **options):
+        """Run the coordinator here, without the seconds that a Dagster run adds."""
+        events = list(Coordinator(self.store, handles, **options).run())
+        finished = [event for event in events if isinstance(event, Finished)]
+        return Run(
+            built=[event.handle.name for event in finished if event.seconds is not None],
+            cached=[event.handle.name for event in finished if event.seconds is None],
+            failed={event.handle.name: event.message for event in events if isinstance(event, Failed)},
+            events=events,
+        )
+
+    def build(self, *handles):
+        run = self.try_build(*handles)
+        assert not run.failed, run.failed
+        return run
+
+    def error(self, *handles, **options):
+        (message,) = self.try_build(*handles, **options).failed.values()
+        return message
+
+    def plan(self, *handles):
+        return {decision.handle.name: decision for decision in Planner(self.store).plan(handles)}
+
+    def start(self, *command, **options):
+        program = BIN / command[0] if (BIN / command[0]).exists() else command[0]
+        process = subprocess.Popen(
+            [program, *map(str, command[1:])],
+            text=True,
+            start_new_session=True,
+            **{"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "stdin": subprocess.DEVNULL, **options},
+        )
+        self._processes.append(process)
+        return process
+
+    def command(self, *command, status=0, **options):
+        """Run a program to its end, and return all that it printed."""
+        process = self.start(*command, **options)
+        output = process.communicate(timeout=300)[0]
+        assert process.returncode == status, output
+        return output
+
+    def cli(self, *arguments, status=0):
+        output = self.command("marin-assets", *arguments, status=status)
+        assert "Traceback" not in output
+        return output
+
+    def cli_json(self, *arguments, status=0):
+        return json.loads(self.command("marin-assets", *arguments, "--json", status=status, stderr=subprocess.DEVNULL))
+
+    def end_processes(self):
+        for process in self._processes:
+            if process.poll() is None:
+                process.terminate()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(20)
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+            if process.stdout:
+                process.stdout.close()

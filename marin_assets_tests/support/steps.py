@@ -1,0 +1,48 @@
+"""Small steps for tests of the store."""
+
+import os
+import time
+from pathlib import Path
+
+from marin_assets import step
+
+
+@step
+def write(output, *, text="hello", note=""):
+    Path(output, "data.txt").write_text(text)
+
+
+@step
+def shout(output, *, source):
+    path = Path(source)
+    Path(output, "data.txt").write_text((path / "data.txt" if path.is_dir() else path).read_text().upper())
+
+
+@step
+def fail_while(output, *, flag, text="done"):
+    Path(output, f"try-{os.getpid()}.txt").write_text(text)
+    if os.path.exists(flag):
+        raise ValueError("the flag is up")
+
+
+@step(resume=True)
+def count_tries(output, *, flag, note=""):
+    with Path(output, "tries.txt").open("a") as file:
+        file.write("x")
+    if os.path.exists(flag):
+        raise ValueError("the flag is up")
+
+
+@step
+def meet(output, *, me, other, patience=60.0, source=None):
+    """Leave a file, and wait for another."""
+    Path(me).write_text(str(os.getpid()))
+    deadline = time.monotonic() + patience
+    while not os.path.exists(other) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    Path(output, "data.txt").write_text("met" if os.path.exists(other) else "alone")
+
+
+@step
+def execute(output, *, code):
+    exec(code, {"output": output, "os": os, "Path": Path})
