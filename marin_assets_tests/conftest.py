@@ -15,9 +15,7 @@ os.environ.update(
     WANDB_ERROR_REPORTING="false",
     TOKENIZERS_PARALLELISM="true",
 )
-for _name in [
-    name for name in os.environ if name.startswith(("MARIN_", "DAGSTER_HOME", "DAGSTER_CLI", "ACCELERATOR"))
-]:
+for _name in [name for name in os.environ if name.startswith(("MARIN_", "DAGSTER_HOME", "DAGSTER_CLI", "ACCELERATOR"))]:
     del os.environ[_name]
 
 import pytest  # noqa: E402

@@ -83,7 +83,7 @@ def build() -> ArtifactStep[Checkpoint]:
         datasets={docs_tokens: 0.6, source_tokens: 0.4},
         batch_size=8,
         seq_len=128,
-        num_train_steps=700,
+        num_train_steps=600,
         max_eval_batches=16,
     )
 

@@ -86,7 +86,8 @@ class Llama(eqx.Module):
     ) -> Hidden:
         """The final hidden states. The loss applies the head itself, so that full logits never exist."""
         x = self.embedding[tokens].astype(dtype)
-        x, _ = jax.lax.scan(lambda x, block: (block(x, segments, self.config), None), x, self.blocks)
+        is_shallow = self.config.num_layers <= 4  # Unrolled, so few layers both compile and run faster.
+        x, _ = jax.lax.scan(lambda x, block: (block(x, segments, self.config), None), x, self.blocks, unroll=is_shallow)
         return rms_norm(x, self.final_norm, self.config.layer_norm_epsilon)
 
     def logits(self, tokens: Int[Array, "batch seq"]) -> Float[Array, "batch seq vocab"]:

@@ -13,6 +13,7 @@ from marin_assets.lm.model import Llama
 from marin_assets.lm.optimizer import build_optimizer, learning_rate_schedule
 
 _DTYPES = {"f32": jnp.float32, "bf16": jnp.bfloat16}
+_CPU_MICROBATCH_TOKENS = 1024
 
 
 class Batch(NamedTuple):
@@ -42,6 +43,13 @@ def summed_loss(model: Llama, batch: Batch, precision: str, z_loss_weight: float
     return cross_entropy(tokens, model.head, batch.targets.ravel(), batch.weights.ravel(), z_loss_weight)
 
 
+def _default_microbatch(rows: int, length: int) -> int:
+    """On a CPU, a small microbatch stays in the cache. That is faster, and keeps memory flat as the batch grows."""
+    if jax.default_backend() != "cpu":
+        return rows
+    return max(size for size in range(1, max(_CPU_MICROBATCH_TOKENS // length, 1) + 1) if rows % size == 0)
+
+
 def loss_and_gradient(model: Llama, batch: Batch, config: TrainerConfig) -> tuple[Scalar, Llama]:
     """The mean over the whole batch's scored tokens, however they fall into microbatches."""
     batch = batch._replace(weights=batch.weights / jnp.maximum(batch.weights.sum(), 1))
@@ -49,9 +57,10 @@ def loss_and_gradient(model: Llama, batch: Batch, config: TrainerConfig) -> tupl
     def of_part(part: Batch) -> tuple[Scalar, Llama]:
         return jax.value_and_grad(summed_loss)(model, part, config.precision, config.z_loss_weight or 0.0)
 
-    if config.microbatch_size in (None, len(batch.inputs)):
+    rows = config.microbatch_size or _default_microbatch(*batch.inputs.shape)
+    if rows == len(batch.inputs):
         return of_part(batch)
-    parts = jax.tree.map(lambda array: array.reshape(-1, config.microbatch_size, array.shape[1]), batch)
+    parts = jax.tree.map(lambda array: array.reshape(-1, rows, array.shape[1]), batch)
     zero = jnp.zeros(()), jax.tree.map(jnp.zeros_like, model)
     return jax.lax.scan(lambda total, part: (jax.tree.map(jnp.add, total, of_part(part)), None), zero, parts)[0]
 

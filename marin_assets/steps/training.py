@@ -17,6 +17,7 @@ from marin_assets.data.batches import TrainingBatches, ValidationBatches
 from marin_assets.data.token_cache import TokenStream, read_manifest
 from marin_assets.data.tokenizer import Tokenizer
 from marin_assets.errors import MarinError
+from marin_assets.lm.allocator import keep_freed_memory
 from marin_assets.lm.hf import save_hf
 from marin_assets.lm.metrics import read_metrics
 from marin_assets.lm.model import Llama
@@ -28,11 +29,11 @@ from marin_assets.steps.sampling import continue_text
 if TYPE_CHECKING:
     from marin_assets.steps.train import TrainLm
 
-_SAMPLE_TOKENS = 48
-_PROMPT_TOKENS = 6
+_SAMPLE_TOKENS = 64
 
 
 def run_training(recipe: "TrainLm", job: Job) -> dict[str, Any]:
+    keep_freed_memory()
     tokenizer = _shared_tokenizer([*recipe.datasets, *(recipe.validation or ())], job)
     streams = [TokenStream(job.path(cache), "train") for cache in recipe.datasets]
     for (cache, weight), stream in zip(recipe.datasets.items(), streams, strict=True):
@@ -62,10 +63,8 @@ def run_training(recipe: "TrainLm", job: Job) -> dict[str, Any]:
     folder = storage.join(job.output, recipe.payload).rstrip("/")
     save_hf(model, folder, bos_id=tokenizer.bos_id, eos_id=tokenizer.eos_id)
     tokenizer.save(folder)
-    prompt = tokenizer.decode(streams[0].tokens(0, min(_PROMPT_TOKENS, streams[0].end_of(1)[0])).tolist())
-    return _summarize(read_metrics(job.output), model, recipe) | {
-        "sample": prompt + continue_text(model, tokenizer, prompt, max_tokens=_SAMPLE_TOKENS, seed=recipe.seed)
-    }
+    sample = "The" + continue_text(model, tokenizer, "The", max_tokens=_SAMPLE_TOKENS, seed=recipe.seed)
+    return _summarize(read_metrics(job.output), model, recipe) | {"sample": sample}
 
 
 def _shared_tokenizer(caches: list[Pointer], job: Job) -> Tokenizer:

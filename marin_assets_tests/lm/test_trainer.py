@@ -65,7 +65,7 @@ def test_a_nan_fails_and_keeps_the_last_good_state(tmp_path, unbroken):
         batch = random_batch(step)
         return batch._replace(weights=batch.weights * np.nan) if step == 5 else batch
 
-    with pytest.raises(MarinError, match="NaN at step 6. The state of step 4 is kept"):
+    with pytest.raises(MarinError, match=r"NaN at step 6\. The state of step 4 is kept"):
         run(tmp_path, poisoned, checkpoint_every=2)
     assert len(curve(tmp_path)) == 5
     assert_trees_close(run(tmp_path), unbroken[0], rtol=0)

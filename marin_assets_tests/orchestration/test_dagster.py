@@ -21,7 +21,8 @@ EXPERIMENT = """
     def build():
         raw = make(name="raw/a", version="dev", text="raw")
         tokens = make(name="tokenized/a", version="dev", text="tokens", source=raw)
-        runs = [make(name=f"checkpoints/{name}", version="dev", text="x", source=tokens) for name in ("lr-0.1", "lr_0_1")]
+        names = ["checkpoints/lr-0.1", "checkpoints/lr_0_1"]
+        runs = [make(name=name, version="dev", text="x", source=tokens) for name in names]
         return [*runs, make(name="other", version="dev", text="other")]
 """
 
