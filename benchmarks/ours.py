@@ -26,4 +26,5 @@ if __name__ == "__main__":
     (path,) = StepRunner().run([checkpoint])
     rows = [json.loads(line) for line in Path(path, "metrics.jsonl").read_text().splitlines()]
     speed = statistics.median(row["tokens_per_second"] for row in rows[2:])
-    print(json.dumps({"tokens_per_second": speed, "first_loss": rows[0]["loss"], "final_loss": rows[-1]["loss"]}))
+    loading = statistics.median(row["data_seconds"] for row in rows[2:]) * speed / (batch_size * model.max_seq_len)
+    print(json.dumps({"tokens_per_second": speed, "loading_share": loading, "final_loss": rows[-1]["loss"]}))

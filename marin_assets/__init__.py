@@ -11,10 +11,25 @@ if TYPE_CHECKING:
     from marin_assets.artifacts.resources import ResourceConfig as ResourceConfig
     from marin_assets.data.token_cache import TokenizedCache as TokenizedCache
     from marin_assets.errors import MarinError as MarinError
-    from marin_assets.lm.config import AdamConfig as AdamConfig
-    from marin_assets.lm.config import LlamaConfig as LlamaConfig
-    from marin_assets.lm.config import llama_30m as llama_30m
-    from marin_assets.lm.config import llama_nano as llama_nano
+    from marin_assets.lm.config.models import CustomModel as CustomModel
+    from marin_assets.lm.config.models import DeepSeekConfig as DeepSeekConfig
+    from marin_assets.lm.config.models import GrugConfig as GrugConfig
+    from marin_assets.lm.config.models import Llama3RopeScaling as Llama3RopeScaling
+    from marin_assets.lm.config.models import LlamaConfig as LlamaConfig
+    from marin_assets.lm.config.models import Qwen2Config as Qwen2Config
+    from marin_assets.lm.config.models import Qwen3Config as Qwen3Config
+    from marin_assets.lm.config.models import grug_30m as grug_30m
+    from marin_assets.lm.config.models import llama_1b as llama_1b
+    from marin_assets.lm.config.models import llama_8b as llama_8b
+    from marin_assets.lm.config.models import llama_30m as llama_30m
+    from marin_assets.lm.config.models import llama_75m as llama_75m
+    from marin_assets.lm.config.models import llama_150m as llama_150m
+    from marin_assets.lm.config.models import llama_300m as llama_300m
+    from marin_assets.lm.config.models import llama_nano as llama_nano
+    from marin_assets.lm.config.optimizers import AdamConfig as AdamConfig
+    from marin_assets.lm.config.optimizers import CustomOptimizer as CustomOptimizer
+    from marin_assets.lm.config.optimizers import MuonConfig as MuonConfig
+    from marin_assets.lm.config.training import MeshConfig as MeshConfig
     from marin_assets.orchestration.runner import StepRunner as StepRunner
     from marin_assets.orchestration.runner import lower as lower
     from marin_assets.steps.adopt import adopt as adopt
@@ -32,7 +47,25 @@ _EXPORTS = {
     "artifacts.resources": ["ResourceConfig"],
     "data.token_cache": ["TokenizedCache"],
     "errors": ["MarinError"],
-    "lm.config": ["AdamConfig", "LlamaConfig", "llama_30m", "llama_nano"],
+    "lm.config.models": [
+        "CustomModel",
+        "DeepSeekConfig",
+        "GrugConfig",
+        "Llama3RopeScaling",
+        "LlamaConfig",
+        "Qwen2Config",
+        "Qwen3Config",
+        "grug_30m",
+        "llama_1b",
+        "llama_8b",
+        "llama_30m",
+        "llama_75m",
+        "llama_150m",
+        "llama_300m",
+        "llama_nano",
+    ],
+    "lm.config.optimizers": ["AdamConfig", "CustomOptimizer", "MuonConfig"],
+    "lm.config.training": ["MeshConfig"],
     "orchestration.runner": ["StepRunner", "lower"],
     "steps.adopt": ["adopt"],
     "steps.custom": ["step"],

@@ -4,9 +4,10 @@ Each check also stores the value in one canonical type, so that `1`, `1.0` and `
 """
 
 import dataclasses
+import inspect
 import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, NoReturn
 
 from marin_assets.errors import ConfigError
@@ -74,3 +75,24 @@ def check_choice(config: object, name: str, choices: Collection[object]) -> None
     value = getattr(config, name)
     if not any(type(value) is type(choice) and value == choice for choice in choices):
         reject(name, value, "one of " + ", ".join(map(repr, choices)))
+
+
+def check_steps_or_share(config: object, name: str) -> None:
+    check_numbers(config, name, zero=True)
+    if (value := getattr(config, name)) > 1 and not value.is_integer():
+        reject(name, value, "a whole number of steps, or a share of the run below 1")
+
+
+def check_call(config: Any, *, positional: int = 0, supplied: str | None = None) -> None:
+    """Check that `config.build` takes `config.arguments`, after what we pass by position or as `supplied`."""
+    if not callable(config.build):
+        reject("build", config.build, "a function or a class")
+    if not isinstance(config.arguments, Mapping | None):
+        reject("arguments", config.arguments, "a dict of keyword arguments")
+    normalize(config, "arguments", dict(config.arguments) if config.arguments else None)
+    signature = inspect.signature(config.build)
+    ours = {supplied: 0} if supplied and supplied in signature.parameters else {}
+    try:
+        signature.bind(*[None] * positional, **ours, **(config.arguments or {}))
+    except TypeError as error:
+        raise ConfigError(f"{getattr(config.build, '__name__', 'build')}: {error}") from None

@@ -51,6 +51,11 @@ def exists(path: str) -> bool:
     return filesystem(path).exists(path)
 
 
+def locate(folder: str, name: str) -> str | None:
+    """The path of a file in a folder, if it is there."""
+    return join(folder, name) if exists(join(folder, name)) else None
+
+
 def is_folder(path: str) -> bool:
     return filesystem(path).isdir(path)
 

@@ -7,15 +7,19 @@ os.environ.update(
     NO_GCE_CHECK="true",
     GCSFS_NO_TELEMETRY="1",
     AWS_EC2_METADATA_DISABLED="true",
-    JAX_PLATFORMS="cpu",
+    JAX_PLATFORMS=os.environ.get("TEST_JAX_PLATFORMS", "cpu"),
     TPU_SKIP_MDS_QUERY="1",
     DAGSTER_DISABLE_TELEMETRY="1",
     HF_HUB_DISABLE_TELEMETRY="1",
-    WANDB_MODE="offline",
+    WANDB_MODE="disabled",
     WANDB_ERROR_REPORTING="false",
     TOKENIZERS_PARALLELISM="true",
 )
-for _name in [name for name in os.environ if name.startswith(("MARIN_", "DAGSTER_HOME", "DAGSTER_CLI", "ACCELERATOR"))]:
+for _name in [
+    name
+    for name in os.environ
+    if name.startswith(("MARIN_", "DAGSTER_HOME", "DAGSTER_CLI", "ACCELERATOR", "WANDB_API"))
+]:
     del os.environ[_name]
 
 import pytest  # noqa: E402
@@ -23,6 +27,12 @@ import pytest  # noqa: E402
 from marin_assets_tests.support.hub import LoopbackHub  # noqa: E402
 from marin_assets_tests.support.project import Project  # noqa: E402
 from marin_assets_tests.support.text import sentences  # noqa: E402
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache(tmp_path_factory):
+    """Workers share one, which is not the developer's."""
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path_factory.mktemp("jax"))
 
 
 @pytest.fixture

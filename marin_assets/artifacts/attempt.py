@@ -47,8 +47,9 @@ class Attempt:
         return storage.join(self.folder, "worker.log")
 
     @property
-    def result(self) -> str:
-        return storage.join(self.folder, "result.json")
+    def results(self) -> str:
+        """The folder in which each worker leaves its result."""
+        return storage.join(self.folder, "results")
 
     def known_sources(self) -> dict[str, SourceState]:
         return {label: SourceState(identity) for label, identity in self.sources.items()}

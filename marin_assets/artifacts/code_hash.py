@@ -5,30 +5,27 @@ For modules that are imported anyway, the values of globals count too: `int(os.e
 """
 
 import ast
-import dataclasses
-import enum
 import importlib.util
 import inspect
 import os
-import pathlib
-import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
 from marin_assets import storage
 from marin_assets.artifacts import syntax
+from marin_assets.artifacts.global_values import describe_value
 from marin_assets.artifacts.modules import find_file, is_library_module, is_project_file
-
-_MAX_VALUE_DEPTH = 20
 
 
 @dataclass(frozen=True)
 class Analysis:
     hash: str
     files: dict[str, str]
+    values: dict[str, str]
+    """A short hash of each global's value, to tell the user which one differs."""
 
 
 @dataclass
@@ -36,6 +33,7 @@ class _Source:
     """One file's top-level statements and imports, by the names that they bind."""
 
     text: str
+    body: list[ast.stmt] = field(default_factory=list)
     statements: dict[str, list[ast.stmt]] = field(default_factory=dict)
     imports: dict[str, list[str]] = field(default_factory=dict)
 
@@ -56,12 +54,18 @@ def _imports(nodes: Iterable[ast.AST], package: str) -> Iterator[tuple[str, str]
 @lru_cache(maxsize=256)
 def _parse(content: bytes, package: str) -> _Source:
     source = _Source(importlib.util.decode_source(content))
-    for statement in ast.parse(content).body:
-        if not syntax.is_main_block(statement):
-            for name in syntax.bound_names(statement) | syntax.changed_names(statement):
-                source.statements.setdefault(name, []).append(statement)
-            for name, origin in _imports(syntax.same_scope(statement), package):
-                source.imports.setdefault(name, []).append(origin)
+    body = [statement for statement in ast.parse(content).body if not syntax.is_main_block(statement)]
+    writes = {
+        item.name: syntax.written_globals(item) for item in body if isinstance(item, ast.FunctionDef | ast.ClassDef)
+    }
+    for statement in body:
+        # `@register` and `setup()` change whatever those functions write to.
+        indirect = set().union(*(writes.get(name, ()) for name in syntax.called_names(statement)))
+        for name in syntax.bound_names(statement) | syntax.changed_names(statement) | indirect:
+            source.statements.setdefault(name, []).append(statement)
+        for name, origin in _imports(syntax.same_scope(statement), package):
+            source.imports.setdefault(name, []).append(origin)
+    source.body = body
     return source
 
 
@@ -71,6 +75,7 @@ class _Walker:
         self.entry_file = os.path.abspath(find_file(entry) or "")
         self.parts: set[str] = set()
         self.files: dict[str, str] = {}
+        self.values: dict[str, str] = {}
         self._visited: set[tuple[str, str, bool]] = set()
         self._sources: dict[str, tuple[_Source, str]] = {}
 
@@ -97,7 +102,7 @@ class _Walker:
 
     def visit(self, module: str, names: tuple[str, ...], imported: bool) -> None:
         """Cover `module.names[0]`. `imported` is false once the trail has passed an import inside a function."""
-        source, package = self._source(module)
+        source, _ = self._source(module)
         name, attributes = names[0], names[1:]
         if (module, ".".join(names), imported) in self._visited:
             return
@@ -110,20 +115,49 @@ class _Walker:
                 self._follow([*origin.split("."), *names], imported)
         statements = source.statements.get(name, [])
         if name in source.imports and not any(self._is_project_name(origin) for origin in source.imports[name]):
-            # `os.chdir(...)` at the top of a script is not part of every function that uses `os`.
-            statements = [statement for statement in statements if name in syntax.bound_names(statement)]
+            # `os.chdir(...)` at the top of a script is not part of every function that uses `os`. A seed is.
+            statements = [s for s in statements if name in syntax.bound_names(s) or "seed(" in ast.unparse(s)]
         if not statements:
             return
         self._add(module, name, "source", syntax.canonical(statements))
         if imported and name in vars(sys.modules.get(module, object)):
-            self._add(module, name, "value", self._describe(vars(sys.modules[module])[name]))
+            value = describe_value(vars(sys.modules[module])[name], self)
+            self._add(module, name, "value", value)
+            self.values[name] = storage.hash_json([self.values.get(name), value])[:8]
         for statement in statements:
-            inner_imports = list(_imports(ast.walk(statement), package))
-            for used in syntax.free_names(statement):
-                self.visit(module, used, imported)
-                for alias, origin in inner_imports:
-                    if alias == used[0]:
-                        self._follow([*origin.split("."), *used[1:]], imported=False)
+            self._visit_uses(module, statement, imported)
+
+    def _visit_uses(self, module: str, statement: ast.stmt, imported: bool) -> None:
+        source, package = self._source(module)
+        inner_imports = list(_imports(ast.walk(statement), package))
+        written = syntax.written_globals(statement) if isinstance(statement, ast.FunctionDef | ast.ClassDef) else set()
+        for used in sorted(syntax.free_names(statement)):
+            # A memo that this very function fills may hold anything by now, so only its source counts.
+            first = source.statements.get(used[0], [])[:1]
+            is_memo = used[0] in written and bool(first) and syntax.starts_blank(first[0])
+            self.visit(module, used, imported and not is_memo)
+            for alias, origin in inner_imports:
+                if alias == used[0]:
+                    self._follow([*origin.split("."), *used[1:]], imported=False)
+
+    def visit_code(self, code: Any) -> None:
+        """Cover a function or class that turned up as a value. One without a name is found by its line."""
+        module = code.__module__
+        if not isinstance(module, str) or not self.is_project(module):
+            return
+        if getattr(sys.modules.get(module), code.__qualname__, None) is code:
+            self.visit(module, (code.__qualname__,), imported=True)
+            return
+        line = code.__code__.co_firstlineno if inspect.isfunction(code) else 0
+        for statement in self._source(module)[0].body:
+            start = min(node.lineno for node in [statement, *getattr(statement, "decorator_list", ())])
+            is_its = start <= line <= (statement.end_lineno or 0) or code.__qualname__.split(".")[
+                0
+            ] in syntax.bound_names(statement)
+            if is_its and (module, f"line {start}", True) not in self._visited:
+                self._visited.add((module, f"line {start}", True))
+                self._add(module, "", "source", syntax.canonical(statement))
+                self._visit_uses(module, statement, imported=True)
 
     def _is_project_name(self, dotted: str) -> bool:
         return self._split(dotted.split(".")) is not None
@@ -152,48 +186,8 @@ class _Walker:
         if package and self.is_project(package) and last in self._source(package)[0].imports:
             self.visit(package, (last,), imported)
 
-    def _describe(self, value: Any, depth: int = 0) -> Any:
-        """A global's value as JSON, as far as it is plain data. For the rest, the statement that made it must do."""
-
-        def inner(items: Iterable[Any]) -> list[Any]:
-            return [self._describe(item, depth + 1) for item in items] if depth < _MAX_VALUE_DEPTH else []
-
-        if isinstance(value, enum.Enum):
-            return value.name
-        if isinstance(value, str | pathlib.PurePath):
-            return self._portable(str(value))
-        if value is None or type(value) in (bool, int, float, complex, bytes):
-            return syntax.constant(value)
-        if isinstance(value, re.Pattern):
-            return inner([value.pattern, int(value.flags)])
-        if isinstance(value, list | tuple):
-            return inner(value)
-        if isinstance(value, set | frozenset):
-            return sorted(map(storage.hash_json, inner(value)))
-        if isinstance(value, Mapping) and value is not os.environ:
-            # In any order: one that was built from a set has another in every process.
-            return sorted(map(storage.hash_json, inner(value.items())))
-        if inspect.isfunction(value) or inspect.isclass(value):
-            if value.__qualname__.isidentifier() and self.is_project(value.__module__):
-                self.visit(value.__module__, (value.__qualname__,), imported=True)
-            return value.__qualname__
-        if self.is_project(type(value).__module__) or type(value).__name__ in ("Namespace", "SimpleNamespace"):
-            if dataclasses.is_dataclass(value):
-                return inner(getattr(value, item.name, None) for item in dataclasses.fields(value))
-            return inner([getattr(value, "__dict__", None)])
-        return None
-
-    def _portable(self, text: str) -> str:
-        """Paths that derive from `__file__` must not tie the hash to where the project is checked out."""
-        folder = os.path.dirname(self.entry_file)
-        for levels_up in range(3):
-            if folder.count("/") > 1 and (text + "/").startswith(folder + "/"):
-                return "../" * levels_up + "." + text.removeprefix(folder)
-            folder = os.path.dirname(folder)
-        return text
-
 
 def analyze(code: Any) -> Analysis:
     walker = _Walker(code.__module__)
     walker.visit(code.__module__, (code.__qualname__,), imported=True)
-    return Analysis(storage.hash_json(sorted(walker.parts)), walker.files)
+    return Analysis(storage.hash_json(sorted(walker.parts)), walker.files, walker.values)

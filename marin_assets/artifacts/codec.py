@@ -28,6 +28,20 @@ def _fields(value: Any) -> list[dataclasses.Field]:
     return [field for field in dataclasses.fields(value) if field.init]
 
 
+def _state(value: Any) -> dict[str, Any]:
+    """All that a user's dataclass holds, with whatever its `__post_init__` worked out."""
+    fields = (field.name for field in dataclasses.fields(value) if hasattr(value, field.name))
+    return {name: getattr(value, name) for name in [*fields, *sorted(getattr(value, "__dict__", ()))]}
+
+
+def _restore(kind: Any, state: dict[str, Any]) -> Any:
+    """Without `__init__`: a `__post_init__` that converts its fields must not run a second time."""
+    value = object.__new__(kind)
+    for name, item in state.items():
+        object.__setattr__(value, name, item)
+    return value
+
+
 def snapshot(value: Any, where: str, replace: Callable[[Pointer], Any] = lambda pointer: pointer) -> Any:
     """A private copy of a user's argument, which later edits cannot reach. Refuses what cannot be stored."""
 
@@ -52,6 +66,7 @@ def snapshot(value: Any, where: str, replace: Callable[[Pointer], Any] = lambda 
     if _is_dataclass_instance(value):
         if not is_library_module(type(value).__module__):
             user_code.check(type(value), where)
+            return _restore(type(value), {name: copy(item, f".{name}") for name, item in _state(value).items()})
         return type(value)(**{f.name: copy(getattr(value, f.name), f".{f.name}") for f in _fields(value)})
     if callable(value):
         user_code.check(value, where)
@@ -68,7 +83,7 @@ def walk(value: Any) -> Iterator[Any]:
     if isinstance(value, Mapping):
         value = list(value.items())
     elif _is_dataclass_instance(value) and not isinstance(value, ArtifactRef):
-        value = [getattr(value, field.name) for field in _fields(value)]
+        value = list(_state(value).values())
     if isinstance(value, list | tuple | set | frozenset):
         for item in value:
             yield from walk(item)
@@ -84,11 +99,13 @@ def code_in(config: Any) -> list[Any]:
     return [value for value in found if callable(value) and not is_library_module(value.__module__)]
 
 
-def encode(value: Any, *, canonical: bool) -> Any:
+def encode(value: Any, *, canonical: bool, analyses: user_code.Analyses | None = None) -> Any:
     """The JSON form. The canonical one leaves out operational fields, defaults, and where code is kept."""
 
+    analyses = user_code.Analyses() if analyses is None else analyses
+
     def inner(item: Any) -> Any:
-        return encode(item, canonical=canonical)
+        return encode(item, canonical=canonical, analyses=analyses)
 
     def in_order(items: Any, key: Callable[[Any], Any] = lambda item: item) -> list[Any]:
         return sorted(items, key=lambda item: _sort_key(key(item)))
@@ -116,8 +133,8 @@ def encode(value: Any, *, canonical: bool) -> Any:
             return {key: inner(item) for key, item in items}
         return {"$dict": [[inner(key), inner(item)] for key, item in items]}
     if _is_dataclass_instance(value):
-        return _encode_dataclass(value, canonical)
-    return user_code.encode(value, with_location=not canonical)
+        return _encode_dataclass(value, canonical, inner)
+    return user_code.encode(value, analyses, with_location=not canonical)
 
 
 def _sort_key(value: Any) -> tuple[int, Any]:
@@ -130,16 +147,15 @@ def _text(encoded: Any) -> str:
     return json.dumps(encoded, sort_keys=True)
 
 
-def _encode_dataclass(value: Any, canonical: bool) -> dict[str, Any]:
+def _encode_dataclass(value: Any, canonical: bool, inner: Callable[[Any], Any]) -> dict[str, Any]:
     if not is_library_module(type(value).__module__):
-        fields = {f.name: encode(getattr(value, f.name), canonical=canonical) for f in _fields(value)}
-        return {"$instance": encode(type(value), canonical=canonical), **fields}
+        return {"$instance": inner(type(value)), **{name: inner(item) for name, item in _state(value).items()}}
     encoded = {"$type": type(value).__name__}
     for field in _fields(value):
         if canonical and field.metadata.get("operational"):
             continue
         item = getattr(value, field.name)
-        form = encode(item, canonical=canonical)
+        form = inner(item)
         # Built-in configs store every sequence as a tuple, so theirs need no tag.
         form = form["$tuple"] if isinstance(item, tuple) else form
         has_default = field.default is not dataclasses.MISSING
@@ -165,7 +181,7 @@ def decode(encoded: Any, types: Mapping[str, type]) -> Any:
                 raise MarinError(f"this release of marin-assets knows no {name}; upgrade it")
             return types[name](**fields())
         case {"$instance": code}:
-            return inner(code)(**fields())
+            return _restore(inner(code), fields())
         case {"$code": _}:
             return user_code.load(encoded)
         case {"$enum": code, "member": member}:

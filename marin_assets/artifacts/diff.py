@@ -6,31 +6,46 @@ from typing import Any
 _MAX_VALUE_LENGTH = 100
 
 
-def flatten(encoded: Any, path: str = "") -> dict[str, str]:
-    """Map dotted field names to values as text."""
+def flatten(encoded: Any) -> dict[str, str]:
+    """Map dotted field names to values as text. The empty name gives the config's own type."""
+    values = _flatten(encoded, "")
+    return {name: str(v) if isinstance(v, _Name) else json.dumps(v, ensure_ascii=False) for name, v in values.items()}
 
+
+def flatten_values(encoded: Any) -> dict[str, Any]:
+    """Map dotted field names to plain values."""
+    return {name: str(v) if isinstance(v, _Name) else v for name, v in _flatten(encoded, "").items() if name}
+
+
+class _Name(str):
+    """Of a type, a function or an artifact, which is shown without quotes."""
+
+
+def _flatten(encoded: Any, path: str) -> dict[str, Any]:
     def under(name: object) -> str:
         return f"{path}.{name}" if path else str(name)
 
     parts: list[tuple[str, Any]]
     match encoded:
         case {"$code": name}:
-            return {path: f"{name} (code {encoded['hash'][:12]})" if "hash" in encoded else name}
+            return {path: _Name(f"{name} (code {encoded['hash'][:12]})" if "hash" in encoded else name)}
         case {"$artifact": label}:
-            return {path: f"{label}/{encoded['path']}" if "path" in encoded else label}
+            return {path: _Name(f"{label}/{encoded['path']}" if "path" in encoded else label)}
+        case {"$type": name}:
+            parts = [(path, _Name(name)), *((under(key), item) for key, item in encoded.items() if key != "$type")]
         case {"$tuple": items} | {"$set": items}:
-            return flatten(items, path)
+            return _flatten(items, path)
         case {"$dict": items}:
             parts = [(f"{path}[{', '.join(flatten(key).values())}]", item) for key, item in items]
         case dict() if encoded:
             parts = [(path if key.startswith("$") else under(key), item) for key, item in encoded.items()]
         case [item] if isinstance(item, dict):
-            return flatten(item, path)
+            return _flatten(item, path)
         case list() if any(isinstance(item, dict) for item in encoded):
             parts = [(f"{path}[{index}]", item) for index, item in enumerate(encoded)]
         case _:
-            return {path: json.dumps(encoded, ensure_ascii=False)}
-    return {name: text for part, item in parts for name, text in flatten(item, part).items()}
+            return {path: encoded}
+    return {name: value for part, item in parts for name, value in _flatten(item, part).items()}
 
 
 def field_changes(old: Any, new: Any, old_full: Any, new_full: Any) -> list[str]:

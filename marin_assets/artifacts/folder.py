@@ -49,6 +49,9 @@ class Folder:
         except UnreadableRecord:
             return None
 
+    def has_withdrawn(self) -> bool:
+        return storage.exists(self._private("withdrawn"))
+
     def was_started(self) -> bool:
         return storage.exists(self._private())
 
@@ -117,7 +120,7 @@ class Folder:
         storage.write_json(self._private(RECORD_FILE), record.to_json())
         storage.move(self._private(RECORD_FILE), storage.join(self.path, RECORD_FILE))
         attempt.finish("succeeded")
-        for leftover in (attempt.work, attempt.result, self._private("withdrawn")):
+        for leftover in (attempt.work, attempt.results, self._private("withdrawn")):
             storage.remove(leftover)
 
     def withdraw(self) -> None:

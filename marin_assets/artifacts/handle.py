@@ -15,6 +15,7 @@ from marin_assets.artifacts.names import DEV, check_name, check_version
 from marin_assets.artifacts.recipe import Recipe
 from marin_assets.artifacts.reference import ArtifactRef
 from marin_assets.artifacts.resources import ResourceConfig
+from marin_assets.artifacts.user_code import Analyses
 from marin_assets.errors import ConfigError
 from marin_assets.fields import normalize, reject
 
@@ -42,6 +43,8 @@ class ArtifactStep(ArtifactRef, Generic[Content]):
         check_version(self.version)
         if not isinstance(self.resources, ResourceConfig):
             reject("resources", self.resources, "a ResourceConfig")
+        if self.is_dev and DEV in self.name.split("/")[1:]:
+            reject("name", self.name, "free of a part 'dev' while its version is dev, or it would lie inside another")
         inputs = {id(ref): ref for ref in codec.references(self.recipe) if isinstance(ref, ArtifactStep)}
         normalize(self, "inputs", tuple(inputs.values()))
         for parent in self.inputs:
@@ -56,14 +59,19 @@ class ArtifactStep(ArtifactRef, Generic[Content]):
         return self.version == DEV
 
     @cached_property
+    def analyses(self) -> Analyses:
+        """The user's code, read once: the fingerprint, the worker's check and the record must all see one text."""
+        return Analyses()
+
+    @cached_property
     def canonical(self) -> dict[str, Any]:
         """The recipe without operational fields and defaults."""
-        return codec.encode(self.recipe, canonical=True)
+        return codec.encode(self.recipe, canonical=True, analyses=self.analyses)
 
     @cached_property
     def config(self) -> dict[str, Any]:
         """The whole recipe, from which a worker can rebuild it."""
-        return codec.encode(self.recipe, canonical=False)
+        return codec.encode(self.recipe, canonical=False, analyses=self.analyses)
 
     @cached_property
     def fingerprint(self) -> str:

@@ -96,6 +96,8 @@ def import_file(path: str, package: str = "") -> ModuleType:
     name = ".".join(filter(None, [package, filename.removesuffix(".py")]))
     if not all(part.isidentifier() for part in name.split(".")) or find_file(name) != path:
         name = "_script_" + hashlib.sha256(os.fsencode(path)).hexdigest()[:12]
+    elif package:
+        importlib.import_module(package)  # Its `__init__.py` may import this very module.
     if name in sys.modules:
         return sys.modules[name]
     loader = _SourceLoader(name, path)
@@ -112,4 +114,6 @@ def import_file(path: str, package: str = "") -> ModuleType:
         raise
     finally:
         _importing.pop()
+    if package and name.startswith(package + ".") and not hasattr(sys.modules[package], name.rpartition(".")[2]):
+        setattr(sys.modules[package], name.rpartition(".")[2], module)
     return module

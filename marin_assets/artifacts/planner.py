@@ -1,7 +1,7 @@
 """Deciding what is cached, what must be built and what must be refused. It reads the store and never writes to it."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -10,6 +10,7 @@ from marin_assets.artifacts.diff import field_changes
 from marin_assets.artifacts.folder import Folder
 from marin_assets.artifacts.handle import ArtifactStep, lineage
 from marin_assets.artifacts.record import Ancestor, Record, UnreadableRecord, size_faults
+from marin_assets.artifacts.resources import ResourceConfig
 from marin_assets.artifacts.secrets import redact
 from marin_assets.artifacts.sources import Source, SourceState, abridge, describe_change
 from marin_assets.artifacts.store import Store
@@ -32,7 +33,7 @@ class Decision:
     needs: tuple[str, ...] = ()
     """The inputs that must be in the store before this can go ahead."""
     absent: bool = False
-    """There is no trace of it: it was never started, or its folder was deleted."""
+    """It has no record, not even a withdrawn one: it was never finished, or its folder was deleted."""
     warnings: tuple[str, ...] = ()
 
     @property
@@ -60,7 +61,16 @@ def attempt_key(handle: ArtifactStep, inputs: Iterable[Record], sources: Mapping
 
 
 class Planner:
-    def __init__(self, store: Store, *, retry_failed: bool = True, known: Mapping[str, Decision] | None = None) -> None:
+    def __init__(
+        self,
+        store: Store,
+        *,
+        retry_failed: bool = True,
+        known: Mapping[str, Decision] | None = None,
+        check: Callable[[ResourceConfig], None] = lambda resources: None,
+    ) -> None:
+        """`check` raises if a build with such resources cannot run here."""
+        self._check = check
         self.store = store
         self.retry_failed = retry_failed
         self.decisions = dict(known or {})
@@ -139,15 +149,16 @@ class Planner:
         restorable: bool = False,
     ) -> Decision:
         needs = tuple(parent.name for parent in handle.inputs)
-        absent = previous is None and not reasons and not folder.was_started()
+        absent = previous is None and not reasons and not folder.has_withdrawn()
         reason = "; ".join(reasons) or ("not built yet" if previous is None else "it was withdrawn")
         decision = Decision(handle, folder, "build", reason, needs=needs, absent=absent)
         if blocked := self._blocked(decision):
             return blocked
-        last = None if absent else folder.last_attempt()
+        last = folder.last_attempt()
         known = last.known_sources() if last and last.fingerprint == handle.fingerprint else {}
         known |= previous.sources if previous and previous.fingerprint == handle.fingerprint else {}
         try:
+            self._check(handle.resources)
             sources = {s.label: self._observe(s, known.get(s.label), handle) for s in handle.recipe.sources()}
         except MarinError as error:
             return dataclasses.replace(decision, action="refused", reason=str(error), needs=())
@@ -160,7 +171,8 @@ class Planner:
         if last.key != attempt_key(handle, filter(None, inputs), sources):
             return decision if reasons else dataclasses.replace(decision, reason="changed since its last attempt")
         if last.status == "failed" and not self.retry_failed:
-            raise MarinError(f"it failed before, and force_run_failed is off: {last.error}\nLog: {last.log}")
+            reason = f"it failed before, and force_run_failed is off: {last.error}\nLog: {last.log}"
+            return dataclasses.replace(decision, action="refused", reason=reason, needs=())
         action: Action = "resume" if handle.recipe.resumable else "build"
         outcome = {"failed": "failed", "interrupted": "was interrupted"}.get(last.status, "has not finished")
         return dataclasses.replace(decision, action=action, reason=f"its last attempt {outcome}")

@@ -22,7 +22,7 @@ def describe_code(handle: ArtifactStep) -> dict[str, Any]:
             sources[os.path.abspath(file)] = text.read()
     folder = os.path.dirname(os.path.abspath(file)) if sources and "/site-packages/" not in file else os.getcwd()
     for code in codec.code_in(handle.recipe):
-        sources |= user_code.source_files(code)
+        sources |= user_code.source_files(code, handle.analyses)
     return {"defined_at": f"{file}:{line}", "directory": os.getcwd(), "git": _git_state(folder), "code": sources}
 
 

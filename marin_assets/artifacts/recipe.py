@@ -19,6 +19,25 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class Estimate:
+    """What a build would take, for `plan`."""
+
+    figures: dict[str, Any] = field(default_factory=dict)
+    lines: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Rank:
+    """A worker's place among those that build one artifact together."""
+
+    index: int = 0
+    count: int = 1
+    address: str = ""
+    """Where the first one listens for the others."""
+
+
+@dataclass(frozen=True)
 class Job:
     """One attempt at an artifact, as its worker sees it."""
 
@@ -30,6 +49,9 @@ class Job:
     sources: Mapping[str, SourceState]
     resources: ResourceConfig
     report: Callable[[Progress], None]
+    rank: Rank
+    config: dict[str, Any]
+    """The recipe as JSON."""
 
     def path(self, pointer: Pointer) -> str:
         path = as_path(pointer)
@@ -52,6 +74,8 @@ class Recipe:
     """Line-by-line logs that show in the artifact's folder while it is being built."""
     cores: ClassVar[float] = 1
     """The cores to set aside when the resources name no number."""
+    is_distributed: ClassVar[bool] = False
+    """Whether it runs in as many processes as its resources have replicas."""
     adopts: ClassVar[bool] = False
     """Whether the artifact's files are those of its only source, left where they are."""
 
@@ -67,6 +91,10 @@ class Recipe:
     def build(self, job: Job) -> dict[str, Any]:
         """Write the artifact under `job.output`, in a worker. Returns a JSON summary for the record."""
         raise NotImplementedError
+
+    def estimate(self, resources: ResourceConfig, inputs: Mapping[str, str]) -> Estimate:
+        """`inputs` has the paths of the inputs that are built already."""
+        return Estimate()
 
     def describe(self) -> str:
         """One sentence for the UI."""

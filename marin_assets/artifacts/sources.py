@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from marin_assets import storage
 from marin_assets.artifacts.secrets import redact_url
-from marin_assets.errors import Unavailable
+from marin_assets.errors import MarinError, Unavailable
 from marin_assets.globs import is_hidden, matching
 
 # File times are coarse, so a file that changed this recently could change again without its times moving.
@@ -89,7 +89,9 @@ class FileSource:
                 entries = pool.map(lambda name: _describe(storage.join(location, name), before.get(name)), names)
                 files = dict(zip(names, entries, strict=True))
         except OSError as error:
-            raise Unavailable(redact_url(f"cannot read {self.pattern}: {error}")) from error
+            # A store that is out of reach says nothing of its content. A local file that cannot be read has changed.
+            failure = MarinError if storage.is_local(self.pattern) else Unavailable
+            raise failure(redact_url(f"cannot read {self.pattern}: {error}")) from error
         return SourceState(storage.hash_json({name: file["sha256"] for name, file in files.items()}), location, files)
 
     def _explain_nothing(self, location: str) -> str:
@@ -123,6 +125,11 @@ def _size_and_stamp(path: str) -> tuple[int, str | None]:
     info = storage.filesystem(path).info(path)
     tag = info.get("generation") or info.get("ETag") or info.get("etag")
     return info["size"], f"{info['size']}-{tag}" if tag else None
+
+
+def changed_since(state: SourceState, timestamp: float) -> bool:
+    """Whether a local file of the source was written, even with the same content, after a time."""
+    return any(storage.is_local(path) and os.stat(path).st_ctime > timestamp for path in state.paths())
 
 
 def describe_change(label: str, before: SourceState, after: SourceState) -> str:

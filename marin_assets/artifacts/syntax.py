@@ -67,13 +67,16 @@ def bound_names(statement: ast.AST) -> set[str]:
 
 
 def changed_names(statement: ast.AST) -> set[str]:
-    """The names whose objects a statement may change in place: `x[k] = v`, `x.a = v` and a bare `x.method()`."""
+    """The names whose objects a statement may change in place: `x[k] = v`, `x.a = v`, a bare `x.f()` or `f(x)`."""
     targets: list[ast.expr] = []
     for node in same_scope(statement):
         if isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
             targets.append(node)
         elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
-            targets += [node.value.func] if isinstance(node.value.func, ast.Attribute) else []
+            call = node.value
+            targets += [call.func] if isinstance(call.func, ast.Attribute) else []
+            only_reads = isinstance(call.func, ast.Name) and call.func.id == "print"
+            targets += [] if only_reads else [*call.args, *(keyword.value for keyword in call.keywords)]
         elif isinstance(node, _DEFINITIONS):
             calls = [item.func if isinstance(item, ast.Call) else item for item in node.decorator_list]
             targets += [call for call in calls if isinstance(call, ast.Attribute)]
@@ -84,6 +87,39 @@ def changed_names(statement: ast.AST) -> set[str]:
         if isinstance(target, ast.Name):
             names.add(target.id)
     return names
+
+
+def written_globals(definition: ast.AST) -> set[str]:
+    """The globals that a function, or a class's methods, assign or change in place when they run."""
+    declared = {name for node in ast.walk(definition) if isinstance(node, ast.Global) for name in node.names}
+    inner = (node for node in ast.walk(definition) if isinstance(node, ast.stmt) and node is not definition)
+    return declared | (set().union(*map(changed_names, inner)) & {name[0] for name in free_names(definition)})
+
+
+def called_names(statement: ast.AST) -> set[str]:
+    """The plain names that a top-level statement calls as it runs, as decorators too."""
+    called: list[ast.expr] = []
+    for node in same_scope(statement):
+        called += (
+            node.decorator_list if isinstance(node, _DEFINITIONS) else [node] if isinstance(node, ast.Call) else []
+        )
+    functions = (item.func if isinstance(item, ast.Call) else item for item in called)
+    return {function.id for function in functions if isinstance(function, ast.Name)}
+
+
+def starts_blank(statement: ast.stmt) -> bool:
+    """Whether an assignment gives a value that owes nothing to the environment: a literal, or a new container."""
+    value = getattr(statement, "value", None)
+    if isinstance(value, ast.Call):
+        return (
+            not value.keywords
+            and all(isinstance(argument, ast.Name) for argument in value.args)
+            and (
+                ast.unparse(value.func).rpartition(".")[2]
+                in ("dict", "list", "set", "defaultdict", "OrderedDict", "Counter")
+            )
+        )
+    return value is not None and not any(isinstance(node, ast.Name) for node in ast.walk(value))
 
 
 def free_names(node: ast.AST) -> set[tuple[str, ...]]:
@@ -100,6 +136,9 @@ def free_names(node: ast.AST) -> set[tuple[str, ...]]:
         inside = list(node.body) if isinstance(node.body, list) else [node.body]
         local = {item.arg for item in same_scope(node.args) if isinstance(item, ast.arg)}
         local = local.union(*map(bound_names, inside))
+        # `try: import x` with `except ImportError: x = None` still uses the module.
+        imports = (item for item in ast.walk(node) if isinstance(item, ast.Import | ast.ImportFrom))
+        local -= {(alias.asname or alias.name).partition(".")[0] for item in imports for alias in item.names}
         local -= {name for item in ast.walk(node) if isinstance(item, ast.Global) for name in item.names}
     elif isinstance(node, _COMPREHENSIONS):
         inside = list(ast.iter_child_nodes(node))

@@ -10,6 +10,11 @@ from marin_assets.artifacts.modules import import_file, is_library_module, is_pr
 from marin_assets.errors import ConfigError, MarinError
 
 
+class Analyses(dict[Any, code_hash.Analysis]):
+    def __missing__(self, code: Any) -> code_hash.Analysis:
+        return self.setdefault(code, code_hash.analyze(code))
+
+
 def check(code: Any, where: str) -> None:
     """Refuse code that a worker could not find again by its name."""
     name = getattr(code, "__qualname__", None)
@@ -34,22 +39,23 @@ def _is_hashed(code: Any) -> bool:
     return is_project_file(file) or code.__module__.partition(".")[0] not in sys.stdlib_module_names
 
 
-def encode(code: Any, *, with_location: bool) -> dict[str, Any]:
+def encode(code: Any, analyses: Analyses, *, with_location: bool) -> dict[str, Any]:
     if not _is_hashed(code):
         return {"$code": f"{code.__module__}.{code.__qualname__}"}
     # A script is `__main__` when it runs and has another name when Dagster loads it, so its place is not in the recipe.
-    reference = {"$code": code.__qualname__, "hash": code_hash.analyze(code).hash}
+    reference: dict[str, Any] = {"$code": code.__qualname__, "hash": analyses[code].hash}
     if with_location:
         module = sys.modules[code.__module__]
+        reference["globals"] = analyses[code].values
         reference["file"] = os.path.abspath(module.__file__ or "")
         if module.__package__ and module.__spec__:
             reference["module"] = module.__spec__.name
     return reference
 
 
-def source_files(code: Any) -> dict[str, str]:
+def source_files(code: Any, analyses: Analyses) -> dict[str, str]:
     """The text of each file that the code's hash draws on."""
-    return code_hash.analyze(code).files if _is_hashed(code) else {}
+    return analyses[code].files if _is_hashed(code) else {}
 
 
 def load(reference: dict[str, Any]) -> Any:
@@ -67,10 +73,13 @@ def load(reference: dict[str, Any]) -> Any:
     if not hasattr(module, name):
         raise MarinError(f"importing {file} does not define {name}. Move it out of the `if __name__ == ...` block.")
     code = getattr(module, name)
-    if code_hash.analyze(code).hash != reference["hash"]:
+    if (analysis := code_hash.analyze(code)).hash == reference["hash"]:
+        return code
+    start = f"{name} in {file} is not what it was when the experiment was loaded"
+    differing = [key for key, value in reference["globals"].items() if analysis.values.get(key) != value]
+    if differing:
         raise MarinError(
-            f"{name} in {file} is not what it was when the experiment was loaded. Either a file was edited since "
-            "(run again, or reload the definitions in the UI), or it uses a global whose value is set after import "
-            "or differs from one import to the next (pass that value as an argument)."
+            f"{start}: the global {differing[0]} has another value when the file is imported again. "
+            "If you edited it, run again. If it is set after import, or differs each time, pass it as an argument."
         )
-    return code
+    raise MarinError(f"{start}: a file was edited since. Run again, or reload the definitions in the UI.")

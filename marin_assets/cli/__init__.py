@@ -1,5 +1,6 @@
 """The `marin-assets` command."""
 
+import io
 import sys
 
 import click
@@ -23,6 +24,8 @@ for _command in (launch.plan, launch.run, launch.ui, browse.ls, browse.show, ver
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A model's text need not fit the terminal's encoding.
     try:
         commands(prog_name="marin-assets")
     except (MarinError, OSError) as error:

@@ -100,7 +100,7 @@ def _sections(record: Record) -> dict[str, Mapping[str, Any]]:
     files = {name or str(record.location): format_size(file["size"]) for name, file in record.files.items()}
     return {
         "Results": record.summary,
-        "Config": {name: text for name, text in flatten(record.config).items() if not text.startswith('"') or name},
+        "Config": {name: text for name, text in flatten(record.config).items() if name},
         "Inputs": {f"{name}@{record.ancestors[name].version}": record.ancestors[name].digest for name in record.inputs},
         "Sources": {label: state.identity for label, state in record.sources.items()},
         f"Files ({len(files):,}, {format_size(record.size)})": dict(list(files.items())[:_FILES_SHOWN]),

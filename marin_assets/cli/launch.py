@@ -5,15 +5,17 @@ import shlex
 import shutil
 import sys
 import textwrap
+from collections import defaultdict
 from collections.abc import Sequence
 
 import click
 
 from marin_assets.artifacts.handle import ArtifactStep, lineage
 from marin_assets.artifacts.planner import Planner
+from marin_assets.artifacts.recipe import Estimate
 from marin_assets.artifacts.store import Store
 from marin_assets.cli.output import json_option, print_json, short_path
-from marin_assets.orchestration.display import format_plan, format_table, printable
+from marin_assets.orchestration.display import estimates, format_plan, format_table, printable
 from marin_assets.orchestration.experiments import load_experiments, named_experiments
 from marin_assets.orchestration.runner import StepRunner
 from marin_assets.orchestration.settings import dagster_home, open_store
@@ -32,6 +34,7 @@ def plan(experiment: Sequence[str], as_json: bool) -> None:
     store = open_store()
     decisions = Planner(store).plan(load_experiments(experiment))
     if as_json:
+        estimated = defaultdict(Estimate, estimates(decisions))
         print_json(
             [
                 {
@@ -39,7 +42,8 @@ def plan(experiment: Sequence[str], as_json: bool) -> None:
                     "version": decision.handle.version,
                     "action": decision.action,
                     "reason": decision.reason,
-                    "warnings": decision.warnings,
+                    "warnings": [*decision.warnings, *estimated[decision.handle.name].warnings],
+                    "estimate": estimated[decision.handle.name].figures,
                     "path": decision.path,
                     "fingerprint": decision.handle.fingerprint,
                 }
@@ -87,6 +91,7 @@ def _describe_checkpoint(handle: ArtifactStep, store: Store) -> str:
     rows += [
         ["trained", f"{figures['parameters']:,} parameters, {figures['tokens_per_second']:,} tokens/s"],
         ["model", short_path(f"{folder.path}/hf")],
+        *([["W&B", figures["wandb_url"]]] if "wandb_url" in figures else []),
         ["sample", printable(figures["sample"].strip())],
     ]
     return f"\n{handle}\n" + textwrap.indent(format_table(rows), "  ")

@@ -3,16 +3,18 @@
 import click
 
 from marin_assets import storage
-from marin_assets.artifacts.record import size_faults
+from marin_assets.artifacts import codec
+from marin_assets.artifacts.record import Record, size_faults
 from marin_assets.artifacts.sources import abridge
 from marin_assets.cli.output import json_option, print_json
 from marin_assets.errors import MarinError
 from marin_assets.orchestration.display import printable
 from marin_assets.orchestration.settings import open_store
+from marin_assets.steps.stored_types import STORED_TYPES
 from marin_assets.steps.train import HF_FOLDER
 
 
-def _model_folder(text: str) -> str:
+def _find_checkpoint(text: str) -> tuple[str, Record]:
     folders = open_store().find(text.rstrip("/").removesuffix(f"/{HF_FOLDER}"))
     for folder in reversed(folders):
         if (record := folder.record()) is None:
@@ -21,7 +23,7 @@ def _model_folder(text: str) -> str:
             raise MarinError(f"{folder} is not a checkpoint. `marin-assets ls` lists what there is.")
         if faults := size_faults(record.files, folder.sizes()):
             raise MarinError(f"{folder} is damaged: {abridge(faults)}. Run `marin-assets verify {folder} --repair`.")
-        return storage.join(folder.path, HF_FOLDER)
+        return storage.join(folder.path, HF_FOLDER), record
     raise MarinError(f"{folders[-1]} has not finished training. Run its experiment first.")
 
 
@@ -37,14 +39,12 @@ def sample(checkpoint: str, prompt: str, max_tokens: int, temperature: float, se
 
     CHECKPOINT is NAME@VERSION, a path, or a NAME alone for its newest finished version.
     """
-    folder = _model_folder(checkpoint)
-    from marin_assets.data.tokenizer import Tokenizer
-    from marin_assets.lm.hf import load_hf
-    from marin_assets.steps.sampling import continue_text
+    folder, record = _find_checkpoint(checkpoint)
+    from marin_assets.steps.training.writer import Writer
 
-    model, tokenizer = load_hf(folder), Tokenizer.from_folder(folder)
     prompt = prompt.encode(errors="replace").decode()
-    text = continue_text(model, tokenizer, prompt, max_tokens=max_tokens, temperature=temperature, seed=seed)
+    writer = Writer.load(folder, codec.decode(record.config["model"], STORED_TYPES), record.config["seq_len"])
+    text = writer.continue_text(prompt, max_tokens=max_tokens, temperature=temperature, seed=seed)
     if as_json:
         print_json({"prompt": prompt, "text": text})
     else:

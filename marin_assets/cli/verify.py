@@ -21,7 +21,7 @@ def _check(folder: Folder) -> tuple[list[str], list[str]]:
     try:
         record = folder.record()
     except UnreadableRecord as error:
-        return [str(error)], []
+        return ([str(error)], []) if folder.was_started() else ([], [RECORD_FILE])
     if record is None:
         return [], []
     foreign = folder.foreign_files(folder.sizes(), None if record.location else record)

@@ -2,23 +2,34 @@
 
 import contextlib
 import dataclasses
+import glob
 import io
 import json
+import math
 import os
 import pathlib
 import queue
 import signal
+import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
+from marin_assets.artifacts.resources import ResourceConfig
 from marin_assets.compute.protocol import Request
+from marin_assets.errors import MarinError
+
+Flag = Callable[[], bool]
 
 _POLL_SECONDS = 0.05
 _MAX_LINE_CHARACTERS = 1 << 16
+_PEER_GRACE_SECONDS = 3
+_DEVICE_FILES = {"gpu": ("/dev/nvidia[0-9]*", "/dev/dxg"), "tpu": ("/dev/accel[0-9]*", "/dev/vfio/[0-9]*")}
 
 
 class StopSignal:
@@ -35,8 +46,47 @@ def machine_means() -> tuple[int, int]:
     return cores, psutil.virtual_memory().total
 
 
-def run_worker(request: Request, on_line: Callable[[str], None], stop: StopSignal) -> int:
-    """Run a worker to its end, passing on each line that it prints. Returns its exit status."""
+def check_accelerators(resources: ResourceConfig) -> None:
+    """Refuse a request for a device that this machine plainly lacks, before any of its inputs are built."""
+    if resources.platform == "cpu":
+        return
+    patterns = _DEVICE_FILES[resources.platform]
+    if not any(glob.glob(pattern) for pattern in patterns):
+        raise MarinError(
+            f"it asks for a {resources.platform.upper()}, and this machine has none. Run it on one that does, "
+            "or set resources=ResourceConfig.with_cpu()."
+        )
+
+
+def run_workers(requests: Sequence[Request], on_line: Callable[[str], None], stop: StopSignal) -> list[int]:
+    """Run the ranks of one job to their end, and return their exit statuses. If one dies, the others are ended."""
+    if len(requests) == 1:
+        return [_run_worker(requests[0], on_line, stop.requested.is_set, stop.forced.is_set)]
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    lock, deadlines = threading.Lock(), [math.inf]
+
+    def pass_on(line: str) -> None:
+        with lock:
+            on_line(line)
+
+    def run_rank(index: int) -> int:
+        request = dataclasses.replace(
+            requests[index], rank={"index": index, "count": len(requests), "address": address}
+        )
+        status = _run_worker(
+            request, pass_on, stop.requested.is_set, lambda: stop.forced.is_set() or time.monotonic() > min(deadlines)
+        )
+        if status:
+            deadlines.append(time.monotonic() + _PEER_GRACE_SECONDS)
+        return status
+
+    with ThreadPoolExecutor(len(requests)) as pool:
+        return list(pool.map(run_rank, range(len(requests))))
+
+
+def _run_worker(request: Request, on_line: Callable[[str], None], should_stop: Flag, should_kill: Flag) -> int:
     environment = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_VERBOSITY": "error", **os.environ}
     package_parent = str(pathlib.Path(__file__).parents[2])
     # -P keeps a `random.py` in the working directory from hiding the real one before the request sets the path.
@@ -58,7 +108,7 @@ def run_worker(request: Request, on_line: Callable[[str], None], stop: StopSigna
         with contextlib.suppress(BrokenPipeError):
             process.stdin.write(json.dumps(dataclasses.asdict(request)).encode() + b"\n")
             process.stdin.flush()
-        _watch(process, lines, on_line, stop)
+        _watch(process, lines, on_line, should_stop, should_kill)
     finally:
         _kill_group(process)
         with contextlib.suppress(BrokenPipeError):
@@ -74,11 +124,15 @@ def _read_lines(output: io.TextIOWrapper, lines: "queue.SimpleQueue[str | None]"
 
 
 def _watch(
-    process: subprocess.Popen, lines: "queue.SimpleQueue[str | None]", on_line: Callable[[str], None], stop: StopSignal
+    process: subprocess.Popen,
+    lines: "queue.SimpleQueue[str | None]",
+    on_line: Callable[[str], None],
+    should_stop: Flag,
+    should_kill: Flag,
 ) -> None:
     was_asked = False
-    while not stop.forced.is_set():
-        if stop.requested.is_set() and not was_asked:
+    while not should_kill():
+        if should_stop() and not was_asked:
             was_asked = True
             process.terminate()
         has_exited = process.poll() is not None

@@ -28,6 +28,7 @@ class Request:
     python_path: list[str]
     arguments: list[str]
     """The coordinator's `sys.argv`, for scripts that read it when they are imported."""
+    rank: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

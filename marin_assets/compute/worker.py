@@ -1,7 +1,10 @@
 """The worker's entry point: `python -m marin_assets.compute.worker`, with a request on standard input."""
 
+import contextlib
 import dataclasses
 import errno
+import gc
+import io
 import json
 import os
 import signal
@@ -13,12 +16,14 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO
 
+import psutil
+
 from marin_assets import storage
 from marin_assets.artifacts import codec
 from marin_assets.artifacts.folder import PRIVATE, is_litter
 from marin_assets.artifacts.modules import import_projects_from_source, is_project_file
 from marin_assets.artifacts.provenance import describe_machine
-from marin_assets.artifacts.recipe import Job, Progress
+from marin_assets.artifacts.recipe import Job, Progress, Rank
 from marin_assets.artifacts.record import RECORD_FILE, Files
 from marin_assets.artifacts.secrets import redact
 from marin_assets.artifacts.sources import SourceState
@@ -51,9 +56,33 @@ def _build(request: Request) -> Result:
         sources={label: SourceState(**state) for label, state in request.sources.items()},
         resources=codec.decode(request.resources, STORED_TYPES),
         report=_reporter(),
+        rank=Rank(**request.rank),
+        config=request.config,
     )
     summary = recipe.build(job)
+    _close_files_under(request.output)
+    if job.rank.index:
+        return Result(status="succeeded")
     return Result(status="succeeded", files=_hash_files(request.output), summary=summary, machine=describe_machine())
+
+
+def _close_files_under(folder: str) -> None:
+    """Python would flush at exit what a step left open, and by then the files are hashed."""
+    root = os.path.realpath(folder) + "/"
+    if not any(file.path.startswith(root) for file in psutil.Process().open_files()):
+        return
+    gc.collect()
+    streams = [item for item in gc.get_objects() if issubclass(type(item), io.IOBase)]
+
+    def depth(stream: Any) -> int:
+        """Text sits on compression, which sits on a buffer, which sits on the file."""
+        layers = {io.TextIOBase: -1, io.BufferedWriter: 1, io.BufferedRandom: 1, io.RawIOBase: 2}
+        return next((number for kind, number in layers.items() if isinstance(stream, kind)), 0)
+
+    for stream in sorted(streams, key=depth):
+        with contextlib.suppress(AttributeError, TypeError, ValueError):
+            if os.path.realpath(stream.name).startswith(root):
+                stream.close()
 
 
 def _hash_files(folder: str) -> Files:
@@ -105,6 +134,7 @@ def main() -> None:
     threading.Thread(target=_die_with_coordinator, args=[lifeline], daemon=True).start()
     sys.path[:], sys.argv[:] = request.python_path, request.arguments
     import_projects_from_source()
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     try:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, _interrupt)

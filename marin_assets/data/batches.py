@@ -5,7 +5,7 @@ document's attention starts at its BOS or, for a tokenizer without one, at the E
 """
 
 import bisect
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -34,24 +34,21 @@ def split_windows(windows: np.ndarray, bos_id: int | None, eos_id: int) -> Array
 
 
 class TrainingBatches:
-    def __init__(
-        self, streams: Sequence[TokenStream], weights: Sequence[float], batch_size: int, seq_len: int, seed: int
-    ) -> None:
-        self._streams, self._batch_size, self._seq_len = streams, batch_size, seq_len
-        self.mixture = Mixture([count_windows(stream.num_tokens, seq_len) for stream in streams], weights, seed)
+    def __init__(self, streams: Sequence[TokenStream], mixture: Mixture, batch_size: int, seq_len: int) -> None:
+        self._streams, self._mixture, self._batch_size, self._seq_len = streams, mixture, batch_size, seq_len
 
-    def __call__(self, step: int) -> Arrays:
-        """The batch of a step, counted from 0."""
-        draws = (self.mixture.draw(step * self._batch_size + row) for row in range(self._batch_size))
+    def __call__(self, number: int, rows: Sequence[int]) -> Arrays:
+        """Some rows of a batch. Nothing is read for the others."""
+        draws = (self._mixture.draw(number * self._batch_size + row) for row in rows)
         windows = np.stack([_window(self._streams[source], index, self._seq_len) for source, index in draws])
         return split_windows(windows, self._streams[0].bos_id, self._streams[0].eos_id)
 
 
-class ValidationBatches:
+class ValidationSet:
     """A split in order, scoring each token of text once. With `max_batches`, the whole documents that fit."""
 
     def __init__(self, stream: TokenStream, batch_size: int, seq_len: int, max_batches: int | None) -> None:
-        self._stream, self._batch_size, self._seq_len = stream, batch_size, seq_len
+        self._stream, self._seq_len = stream, seq_len
         budget = stream.num_tokens if max_batches is None else max_batches * batch_size * seq_len
         fitting = bisect.bisect_right(range(stream.num_documents + 1), budget, key=lambda n: stream.end_of(n)[0]) - 1
         self.tokens, self.bytes = stream.end_of(fitting)
@@ -60,16 +57,14 @@ class ValidationBatches:
             tokens, text_bytes = stream.end_of(fitting + 1)
             self.tokens, self.bytes = budget, max(1, round(text_bytes * budget / tokens))
 
-    def __len__(self) -> int:
-        return count_windows(self.tokens, self._batch_size * self._seq_len)
+    def count_windows(self) -> int:
+        return count_windows(self.tokens, self._seq_len)
 
-    def __iter__(self) -> Iterator[Arrays]:
-        stream, shape = self._stream, (self._batch_size, self._seq_len)
+    def read(self, windows: Sequence[int]) -> Arrays:
+        """Windows past the end are padding, with no scored token."""
+        stream, seq_len = self._stream, self._seq_len
+        arrays = split_windows(np.stack([_window(stream, i, seq_len) for i in windows]), stream.bos_id, stream.eos_id)
+        positions = np.array(windows)[:, None] * seq_len + np.arange(seq_len)
         special = [id_ for id_ in (stream.bos_id, stream.eos_id) if id_ is not None]
-        for batch in range(len(self)):
-            rows = range(batch * self._batch_size, (batch + 1) * self._batch_size)
-            windows = np.stack([_window(stream, row, self._seq_len) for row in rows])
-            arrays = split_windows(windows, stream.bos_id, stream.eos_id)
-            positions = rows.start * self._seq_len + np.arange(shape[0] * shape[1]).reshape(shape)
-            is_scored = (positions < self.tokens) & ~np.isin(arrays["targets"], special)
-            yield arrays | {"weights": is_scored.astype(np.float32)}
+        is_scored = (positions < self.tokens) & ~np.isin(arrays["targets"], special)
+        return arrays | {"weights": is_scored.astype(np.float32)}

@@ -5,7 +5,6 @@ number of processes agree on the batches.
 """
 
 import hashlib
-import math
 from collections.abc import Sequence
 from fractions import Fraction
 
@@ -29,21 +28,34 @@ def permute(index: int, size: int, key: str) -> int:
             return index
 
 
-class Mixture:
-    """Sources take turns in exact proportion to their weights, so that even a tiny weight gets its share."""
+Stages = Sequence[tuple[int, Sequence[float]]]
+"""The draw at which each stage starts, the first at 0, and its weight for each source."""
 
-    def __init__(self, sizes: Sequence[int], weights: Sequence[float], seed: int) -> None:
+
+def _shares(weights: Sequence[float]) -> list[Fraction]:
+    """Each source takes its share of the draws that the sources before it left."""
+    exact = [Fraction(weight) for weight in weights]
+    return [weight / sum(exact[index:]) if weight else Fraction(0) for index, weight in enumerate(exact)]
+
+
+class Mixture:
+    """Sources take turns in exact proportion to their weights, so that even a tiny weight gets its share.
+
+    A source goes on from where it was when a new stage begins.
+    """
+
+    def __init__(self, sizes: Sequence[int], stages: Stages, seed: int) -> None:
         self._sizes, self._seed = sizes, seed
-        exact = [Fraction(weight) for weight in weights]
-        # Each source takes its share of the draws that the sources before it left.
-        self._shares = [weight / sum(exact[index:]) if weight else Fraction(0) for index, weight in enumerate(exact)]
+        self._stages = [(start, _shares(weights)) for start, weights in stages]
 
     def counts(self, draws: int) -> list[int]:
         """How many of the first `draws` draws go to each source."""
-        counts = []
-        for share in self._shares:
-            counts.append(math.floor(draws * share + Fraction(1, 2)))
-            draws -= counts[-1]
+        counts = [0] * len(self._sizes)
+        for start, shares in reversed(self._stages):
+            left, draws = max(draws - start, 0), min(draws, start)
+            for source, share in enumerate(shares):
+                taken = (2 * left * share.numerator + share.denominator) // (2 * share.denominator)
+                counts[source], left = counts[source] + taken, left - taken
         return counts
 
     def draw(self, number: int) -> tuple[int, int]:

@@ -75,7 +75,7 @@ class Tokenizer:
         folder = folder.removesuffix("/tokenizer.json")
         candidates = [storage.join(folder, inner) for inner in ("", "tokenizer", "hf")]
         root = next((path for path in candidates if storage.exists(storage.join(path, "tokenizer.json"))), folder)
-        return cls.load(lambda name: path if storage.exists(path := storage.join(root, name)) else None, folder)
+        return cls.load(lambda name: storage.locate(root, name), folder)
 
     def save(self, folder: str) -> None:
         """Write the files that `transformers` loads."""
@@ -87,6 +87,10 @@ class Tokenizer:
             **self._settings,
         }
         storage.write_json(storage.join(folder, "tokenizer_config.json"), settings)
+
+    def shares_ids_with(self, other: "Tokenizer") -> bool:
+        """Whether each of our ids means the same token to the other."""
+        return self._backend.get_vocab().items() <= other._backend.get_vocab().items()
 
     @cached_property
     def identity(self) -> str:

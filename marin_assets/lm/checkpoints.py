@@ -16,7 +16,7 @@ from marin_assets.lm.step import TrainState
 
 def _by_name(state: TrainState) -> dict[str, Any]:
     leaves = jax.tree.leaves_with_path(state)
-    return {jax.tree_util.keystr(path, simple=True, separator="-"): leaf for path, leaf in leaves}
+    return {jax.tree_util.keystr(path, simple=True, separator="-").replace(".", "-"): leaf for path, leaf in leaves}
 
 
 class Checkpoints:
@@ -38,9 +38,11 @@ class Checkpoints:
 
 
 @contextlib.contextmanager
-def open_checkpoints(folder: str) -> Iterator[Checkpoints]:
-    """Keeps the newest state alone, and waits for a save in flight on the way out."""
-    options = ocp.CheckpointManagerOptions(max_to_keep=1, cleanup_tmp_directories=True, save_root_metadata=False)
+def open_checkpoints(folder: str, keep_every: int | None) -> Iterator[Checkpoints]:
+    """Keeps the newest state and that of every `keep_every`th step. Waits for a save in flight on the way out."""
+    options = ocp.CheckpointManagerOptions(
+        max_to_keep=1, keep_period=keep_every, cleanup_tmp_directories=True, save_root_metadata=False
+    )
     with _plain_path(folder) as path, ocp.CheckpointManager(path, options=options) as manager:
         yield Checkpoints(manager)
 

@@ -1,5 +1,7 @@
-"""The training state, and one step of training or scoring."""
+"""The training state, and one step of training."""
 
+import contextlib
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -7,13 +9,13 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int
 
-from marin_assets.lm.config import TrainerConfig
-from marin_assets.lm.loss import Scalar, cross_entropy
-from marin_assets.lm.model import Llama
+from marin_assets.lm.config.optimizers import AdamConfig
+from marin_assets.lm.config.training import TrainerConfig
+from marin_assets.lm.custom import Model, create_model, model_shapes, with_shardings
+from marin_assets.lm.loss import Scalar, cross_entropy, cross_entropy_of_logits
 from marin_assets.lm.optimizer import build_optimizer, learning_rate_schedule
-
-_DTYPES = {"f32": jnp.float32, "bf16": jnp.bfloat16}
-_CPU_MICROBATCH_TOKENS = 1024
+from marin_assets.lm.routing import Balance
+from marin_assets.lm.sharding import Runtime
 
 
 class Batch(NamedTuple):
@@ -26,52 +28,126 @@ class Batch(NamedTuple):
 
 class TrainState(NamedTuple):
     step: Int[Array, ""]
-    model: Llama
+    model: Model
     optimizer: Any
 
 
-def initial_state(config: TrainerConfig, vocab_size: int) -> TrainState:
-    model = Llama(config.model, vocab_size, jax.random.key(config.seed))
-    return TrainState(
-        jnp.zeros((), jnp.int32), model, build_optimizer(config.optimizer, config.num_train_steps).init(model)
-    )
+def _trainable(model: Model) -> dict[str, Array]:
+    """The weights by path. Optax gets a plain dict, because it takes a callable tree of labels for a function."""
+    leaves = jax.tree.leaves_with_path(model)
+    return {weight_name(path): leaf for path, leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.inexact)}
 
 
-def summed_loss(model: Llama, batch: Batch, precision: str, z_loss_weight: float = 0.0) -> Scalar:
-    hidden = model(batch.inputs, batch.segments, _DTYPES[precision])
-    tokens = hidden.reshape(-1, hidden.shape[-1])
-    return cross_entropy(tokens, model.head, batch.targets.ravel(), batch.weights.ravel(), z_loss_weight)
+def _with_weights(model: Model, weights: dict[str, Array]) -> Model:
+    return jax.tree.map_with_path(lambda path, leaf: weights.get(weight_name(path), leaf), model)
 
 
-def _default_microbatch(rows: int, length: int) -> int:
-    """On a CPU, a small microbatch stays in the cache. That is faster, and keeps memory flat as the batch grows."""
-    if jax.default_backend() != "cpu":
-        return rows
-    return max(size for size in range(1, max(_CPU_MICROBATCH_TOKENS // length, 1) + 1) if rows % size == 0)
+def weight_name(path: tuple[Any, ...]) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".").removeprefix("arrays.")
 
 
-def loss_and_gradient(model: Llama, batch: Batch, config: TrainerConfig) -> tuple[Scalar, Llama]:
+def _start(config: TrainerConfig, model: Model | None = None) -> TrainState:
+    if model is None:
+        model = create_model(config.model, config.vocab_size, jax.random.key(config.seed))
+    optimizer = build_optimizer(config.optimizer, config.num_train_steps)
+    return TrainState(jnp.zeros((), jnp.int32), model, optimizer.init(_trainable(model)))
+
+
+def state_shapes(config: TrainerConfig, runtime: Runtime) -> TrainState:
+    """The state's shapes and shardings. Whatever an optimizer keeps for each weight is split like that weight."""
+    model = model_shapes(config.model, config.vocab_size, runtime)
+    state, weights = jax.eval_shape(partial(_start, config)), _trainable(model)
+
+    def sharding(path: tuple[Any, ...], leaf: Any) -> Any:
+        weight = weights.get(getattr(path[-1], "key", "")) if path else None
+        return weight.sharding if weight is not None and weight.shape == leaf.shape else runtime.sharding()
+
+    return with_shardings(state, jax.tree.map_with_path(sharding, state))._replace(model=model)
+
+
+def _shardings(shapes: Any) -> Any:
+    return jax.tree.map(lambda shape: shape.sharding, shapes)
+
+
+def initial_state(config: TrainerConfig, shapes: TrainState, model: Model | None = None) -> TrainState:
+    """Each device creates only its own part."""
+    return jax.jit(partial(_start, config), out_shardings=_shardings(shapes), donate_argnums=0)(model)
+
+
+def full_precision(runtime: Runtime) -> contextlib.AbstractContextManager[Any]:
+    """Left alone, GPUs and TPUs round the operands of an f32 product."""
+    is_needed = runtime.precision == "f32" and runtime.platform != "cpu"
+    return jax.default_matmul_precision("highest") if is_needed else contextlib.nullcontext()
+
+
+def summed_loss(model: Model, batch: Batch, runtime: Runtime, z_loss_weight: float = 0.0) -> tuple[Scalar, Balance]:
+    output, balance = model(batch.inputs, batch.segments, runtime)
+    output, targets, weights = output.reshape(-1, output.shape[-1]), batch.targets.ravel(), batch.weights.ravel()
+    if (head := model.output_head) is None:
+        return cross_entropy_of_logits(output, targets, weights, z_loss_weight), balance
+    return cross_entropy(output, head, targets, weights, z_loss_weight, runtime), balance
+
+
+def loss_and_gradient(
+    model: Model, batch: Batch, config: TrainerConfig, runtime: Runtime
+) -> tuple[Scalar, dict[str, Array]]:
     """The mean over the whole batch's scored tokens, however they fall into microbatches."""
     batch = batch._replace(weights=batch.weights / jnp.maximum(batch.weights.sum(), 1))
 
-    def of_part(part: Batch) -> tuple[Scalar, Llama]:
-        return jax.value_and_grad(summed_loss)(model, part, config.precision, config.z_loss_weight or 0.0)
+    def objective(weights: dict[str, Array], part: Batch) -> tuple[Scalar, Scalar]:
+        loss, balance = summed_loss(_with_weights(model, weights), part, runtime, config.z_loss_weight or 0.0)
+        return loss + balance.penalty / config.batch_size + balance.load_probe, loss
 
-    rows = config.microbatch_size or _default_microbatch(*batch.inputs.shape)
-    if rows == len(batch.inputs):
+    def of_part(part: Batch) -> tuple[Scalar, dict[str, Array]]:
+        gradient, loss = jax.grad(objective, has_aux=True)(_trainable(model), part)
+        return loss, gradient
+
+    rows = config.rows_per_pass(runtime.platform, runtime.shards("batch"))
+    if rows == config.batch_size:
         return of_part(batch)
-    parts = jax.tree.map(lambda array: array.reshape(-1, rows, array.shape[1]), batch)
-    zero = jnp.zeros(()), jax.tree.map(jnp.zeros_like, model)
-    return jax.lax.scan(lambda total, part: (jax.tree.map(jnp.add, total, of_part(part)), None), zero, parts)[0]
+
+    def split(array: Array) -> Array:
+        """A microbatch takes every so-manyth row, so that no row has to move to another device."""
+        return runtime.constrain(array.reshape(rows, -1, array.shape[1]).swapaxes(0, 1), "batch", None)
+
+    def accumulate(total: Any, part: Batch) -> tuple[Any, None]:
+        return jax.tree.map(jnp.add, total, of_part(part)), None
+
+    zero = jnp.zeros(()), jax.tree.map(jnp.zeros_like, _trainable(model))
+    return jax.lax.scan(accumulate, zero, jax.tree.map(split, batch))[0]
 
 
-def train_step(state: TrainState, batch: Batch, config: TrainerConfig) -> tuple[TrainState, dict[str, Scalar]]:
-    loss, gradient = loss_and_gradient(state.model, batch, config)
+_ROUTER_BIAS = "sparse.mlp.router_bias"
+
+
+def train_step(
+    state: TrainState, batch: Batch, config: TrainerConfig, runtime: Runtime
+) -> tuple[TrainState, dict[str, Scalar]]:
+    with full_precision(runtime):
+        loss, gradient = loss_and_gradient(state.model, batch, config, runtime)
+    metrics, weights = {"loss": loss}, _trainable(state.model)
+    # The routing bias is steered by the experts' loads, which arrive in the place of its gradient.
+    loads = gradient.get(_ROUTER_BIAS)
+    if loads is not None:
+        gradient[_ROUTER_BIAS] = jnp.zeros_like(loads)
     optimizer = build_optimizer(config.optimizer, config.num_train_steps)
-    updates, optimizer_state = optimizer.update(gradient, state.optimizer, state.model)
-    metrics = {
-        "loss": loss,
-        "grad_norm": optax.tree.norm(gradient),
-        "learning_rate": learning_rate_schedule(config.optimizer, config.num_train_steps)(state.step),
-    }
-    return TrainState(state.step + 1, optax.apply_updates(state.model, updates), optimizer_state), metrics
+    updates, optimizer_state = optimizer.update(gradient, state.optimizer, weights)
+    if loads is not None:
+        mean = loads.mean(axis=-1, keepdims=True)
+        updates[_ROUTER_BIAS] = state.model.config.balance_rate * jnp.sign(mean - loads)  # type: ignore[union-attr]
+        metrics["expert_overload"] = jnp.max(loads / mean)
+    metrics["grad_norm"] = optax.tree.norm(gradient)
+    if isinstance(config.optimizer, AdamConfig):
+        metrics["learning_rate"] = learning_rate_schedule(config.optimizer, config.num_train_steps)(state.step)
+    model = _with_weights(state.model, optax.apply_updates(weights, updates))
+    return TrainState(state.step + 1, model, optimizer_state), metrics
+
+
+def lower_step(config: TrainerConfig, runtime: Runtime, shapes: TrainState) -> jax.stages.Lowered:
+    """From shapes alone: this allocates nothing."""
+    shape = (config.batch_size, config.seq_len)
+    sharding = runtime.sharding(shape, "batch", None)
+    batch: list[Any] = [jax.ShapeDtypeStruct(shape, dtype, sharding=sharding) for dtype in ["int32"] * 3 + ["float32"]]
+    step = partial(train_step, config=config, runtime=runtime)
+    traced = jax.jit(step, donate_argnums=0, out_shardings=(_shardings(shapes), runtime.sharding()))
+    return traced.trace(shapes, Batch(*batch)).lower(lowering_platforms=(runtime.platform.replace("gpu", "cuda"),))

@@ -1,89 +1,116 @@
-"""The training loop. Its state is a function of the config and the step alone, so a resumed run is exact."""
+"""The training loop. Its state is a function of the config and the step alone, so a resumed run is exact.
 
+With several processes, each runs this same loop, and the first writes the metrics.
+"""
+
+import contextlib
 import math
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
 
 from marin_assets import storage
 from marin_assets.errors import Interrupted, MarinError
 from marin_assets.lm.checkpoints import Checkpoints, open_checkpoints
-from marin_assets.lm.config import TrainerConfig
+from marin_assets.lm.config.training import TrainerConfig
+from marin_assets.lm.custom import Model
 from marin_assets.lm.metrics import append_metrics
-from marin_assets.lm.model import Llama
-from marin_assets.lm.step import Batch, TrainState, initial_state, train_step
+from marin_assets.lm.sharding import Runtime
+from marin_assets.lm.step import Batch, TrainState, initial_state, lower_step, state_shapes
 
 STATE_FOLDER = "state"
 SAVE_SECONDS = 600
 
+Row = dict[str, Any]
+Batches = Callable[[int, list[int]], Batch]
+"""Gives some rows of the batch with a number. Batch 0 is that of step 1."""
 
-def train(
-    config: TrainerConfig,
-    vocab_size: int,
-    batches: Callable[[int], Batch],
-    folder: str,
-    *,
-    checkpoint_every: int | None = None,
-    evaluate: Callable[[Llama], dict[str, float]] = lambda model: {},
-    on_step: Callable[[dict[str, Any]], None] = lambda row: None,
-    should_stop: Callable[[], bool] = lambda: False,
-) -> Llama:
-    """Train, or go on from the state in `folder`. `batches(0)` is the batch of step 1.
 
-    The state is saved every `checkpoint_every` steps, or else every ten minutes. Once `should_stop` says so, it is
-    saved and `Interrupted` is raised.
-    """
-    advance = jax.jit(partial(train_step, config=config), donate_argnums=0)
-    with open_checkpoints(storage.join(folder, STATE_FOLDER)) as checkpoints:
-        state = _starting_state(config, vocab_size, checkpoints)
-        start = int(state.step)
-        batch = batches(start)
-        last_save = time.monotonic()
-        with append_metrics(folder, after_step=start) as append:
-            for step in range(start + 1, config.num_train_steps + 1):
-                began = time.perf_counter()
-                state, metrics = advance(state, batch)
-                batch = batches(step)  # The step is running meanwhile.
-                row = {"step": step, **{name: float(value) for name, value in jax.device_get(metrics).items()}}
-                row["tokens_per_second"] = round(config.batch_size * config.seq_len / (time.perf_counter() - began), 1)
-                is_last = step == config.num_train_steps
-                # A step's line is written before its state is saved, so no saved step lacks its line.
-                row |= evaluate(state.model) if is_last and math.isfinite(row["loss"]) else {}
-                _check_finite(row, step, checkpoints)
-                append(row)
-                on_step(row)
-                stopping = should_stop()
-                is_due = (
-                    step % checkpoint_every == 0 if checkpoint_every else time.monotonic() - last_save > SAVE_SECONDS
-                )
-                if is_last or is_due or stopping:
-                    _check_finite({"largest weight": float(_largest(state.model))}, step, checkpoints)
-                    checkpoints.save(step, state)
-                    last_save = time.monotonic()
-                if stopping:
-                    raise Interrupted(f"saved at step {step}")
+@dataclass(frozen=True, kw_only=True)
+class Hooks:
+    starting_weights: Callable[[Model], Model | None] = lambda shapes: None
+    """Called, with the model's shapes and shardings, only if there is no state to resume."""
+    more_figures: Callable[[Row, Model], Row] = lambda row, model: {}
+    on_step: Callable[[Row], None] = lambda row: None
+    should_stop: Callable[[], bool] = lambda: False
+    """Once this is true in any process, the state is saved and `Interrupted` is raised."""
+
+
+def train(config: TrainerConfig, batches: Batches, folder: str, runtime: Runtime, hooks: Hooks | None = None) -> Model:
+    """Train, or go on from the state in `folder`."""
+    hooks = hooks or Hooks()
+    shapes = state_shapes(config, runtime)
+
+    def load(number: int) -> tuple[Batch, float]:
+        began = time.thread_time()
+        return runtime.place_rows(
+            (config.batch_size, config.seq_len), partial(batches, number)
+        ), time.thread_time() - began
+
+    with contextlib.ExitStack() as stack:
+        checkpoints = stack.enter_context(
+            open_checkpoints(storage.join(folder, STATE_FOLDER), config.keep_checkpoint_every)
+        )
+        background = stack.enter_context(ThreadPoolExecutor(1))
+        compiling = background.submit(lower_step(config, runtime, shapes).compile)
+        if checkpoints.latest_step is None:
+            state = initial_state(config, shapes, hooks.starting_weights(shapes.model))
+        else:
+            state = checkpoints.restore(shapes)
+        start, advance = int(state.step), compiling.result()
+        append = stack.enter_context(append_metrics(folder, start)) if jax.process_index() == 0 else lambda row: None
+        loading, last_save = background.submit(load, start), time.monotonic()
+        for step in range(start + 1, config.num_train_steps + 1):
+            began = time.perf_counter()
+            (batch, data_seconds), loading = loading.result(), background.submit(load, step)
+            state, metrics = advance(state, batch)
+            row: Row = {"step": step, **{name: float(value) for name, value in jax.device_get(metrics).items()}}
+            row["tokens_per_second"] = round(config.batch_size * config.seq_len / (time.perf_counter() - began), 1)
+            row["data_seconds"] = round(data_seconds, 6)
+            _check_finite(row, step, checkpoints)
+            # A step's line is written before its state is saved, so no saved step lacks its line.
+            row |= hooks.more_figures(row, state.model)
+            _check_finite(row, step, checkpoints)
+            append(row)
+            hooks.on_step(row)
+            is_overdue = config.checkpoint_every is None and time.monotonic() - last_save > SAVE_SECONDS
+            is_stopping, is_overdue = _in_any_process(hooks.should_stop(), is_overdue)
+            if is_stopping or is_overdue or _is_scheduled(step, config):
+                _check_finite({"largest weight": float(_largest(state))}, step, checkpoints)
+                checkpoints.save(step, state)
+                last_save = time.monotonic()
+            if is_stopping:
+                raise Interrupted(f"saved at step {step}")
     return state.model
 
 
-def _starting_state(config: TrainerConfig, vocab_size: int, checkpoints: Checkpoints) -> TrainState:
-    create = partial(initial_state, config, vocab_size)
-    if checkpoints.latest_step is None:
-        return jax.jit(create)()
-    device = jax.sharding.SingleDeviceSharding(jax.devices()[0])
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=device), jax.eval_shape(create))
-    return checkpoints.restore(shapes)
+def _is_scheduled(step: int, config: TrainerConfig) -> bool:
+    periods = (config.num_train_steps, config.checkpoint_every, config.keep_checkpoint_every)
+    return any(step % period == 0 for period in periods if period)
+
+
+def _in_any_process(*flags: bool) -> list[bool]:
+    """Saving takes every process, so they must agree on when to do it."""
+    if jax.process_count() == 1:
+        return list(flags)
+    return multihost_utils.process_allgather(np.array(flags)).any(axis=0).tolist()
 
 
 @jax.jit
-def _largest(model: Llama) -> jax.Array:
-    return jnp.stack([jnp.where(jnp.isfinite(x), jnp.abs(x), jnp.inf).max() for x in jax.tree.leaves(model)]).max()
+def _largest(state: TrainState) -> jax.Array:
+    weights = [x for x in jax.tree.leaves(state.model) if jnp.issubdtype(x.dtype, jnp.floating)]
+    return jnp.stack([jnp.where(jnp.isfinite(x), jnp.abs(x), jnp.inf).max() for x in weights]).max()
 
 
-def _check_finite(figures: dict[str, Any], step: int, checkpoints: Checkpoints) -> None:
+def _check_finite(figures: Row, step: int, checkpoints: Checkpoints) -> None:
     for name, value in figures.items():
         if not math.isfinite(value):
             saved = checkpoints.latest_step

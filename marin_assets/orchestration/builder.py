@@ -11,19 +11,20 @@ from dataclasses import dataclass
 
 from marin_assets import storage
 from marin_assets.artifacts import codec
-from marin_assets.artifacts.attempt import Attempt, now
+from marin_assets.artifacts.attempt import Attempt, Status, now
 from marin_assets.artifacts.folder import Folder
 from marin_assets.artifacts.handle import ArtifactStep
 from marin_assets.artifacts.lease import Lease, hold_lease
 from marin_assets.artifacts.planner import BUILDS, Decision, Planner, attempt_key
 from marin_assets.artifacts.provenance import describe_code
 from marin_assets.artifacts.record import Record, payload_digest, size_faults
-from marin_assets.artifacts.sources import SourceState, abridge, describe_change
+from marin_assets.artifacts.sources import SourceState, abridge
 from marin_assets.artifacts.store import Store
-from marin_assets.compute.local import StopSignal, run_worker
+from marin_assets.compute.local import StopSignal, run_workers
 from marin_assets.compute.protocol import Request, Result
 from marin_assets.compute.worker import explain
-from marin_assets.errors import Interrupted, MarinError, Unavailable
+from marin_assets.errors import Interrupted, MarinError
+from marin_assets.orchestration.confirmation import input_changes, may_have_mixed, source_changes
 from marin_assets.orchestration.events import Event, Finished, Notice
 from marin_assets.orchestration.relay import Relay
 
@@ -82,6 +83,8 @@ class Builder:
         for parent in self.inputs:
             if not storage.exists(parent.path):
                 raise MarinError(f"its input {parent.handle} is gone from {parent.path}")
+        if changes := source_changes(decision, self.inputs, gone_counts=True):
+            raise MarinError(f"what it reads has changed ({abridge(changes)}). Run again.")
         attempt = Attempt(
             folder=self.folder.new_attempt_folder(),
             key=attempt_key(self.handle, [parent.record for parent in self.inputs if parent.record], decision.sources),
@@ -91,7 +94,9 @@ class Builder:
             dagster_run=self.dagster_run,
         )
         code = describe_code(self.handle)
-        resumes = self.folder.begin(attempt, self.handle.recipe.live_files, self.handle.recipe.resumable)
+        earlier = self.folder.last_attempt()
+        may_resume = self.handle.recipe.resumable and not (earlier and may_have_mixed(earlier, decision, self.inputs))
+        resumes = self.folder.begin(attempt, self.handle.recipe.live_files, may_resume)
         self.emit(Notice(self.handle, f"{'resuming' if resumes else 'building'}: {decision.reason}"))
         try:
             result = self._run_worker(attempt, decision)
@@ -101,19 +106,29 @@ class Builder:
                 raise MarinError(f"its files changed after the step had finished: {abridge(faults)}")
             if foreign := self.folder.foreign_files(self.folder.sizes(), None):
                 raise MarinError(f"something else wrote {abridge(foreign)} into {self.folder.path}. Move that away.")
-            sources = self._confirm_inputs(attempt, decision)
+            if changes := input_changes(self.inputs) + source_changes(decision, self.inputs, gone_counts=True):
+                storage.remove(attempt.work)
+                raise MarinError(f"what it reads changed while it was being built ({abridge(changes)}). Run again.")
+            # Files that were too fresh to be stamped at the start can be now, which spares hashing them on each run.
+            sources = {s.label: s.observe(decision.sources[s.label], pinned=True) for s in self.handle.recipe.sources()}
+            if any(state.identity != decision.sources[label].identity for label, state in sources.items()):
+                sources = decision.sources
             provenance = {"user": self.store.user, "dagster_run": self.dagster_run, **result.machine, **code}
             record = self._record(attempt, result, sources, provenance)
             self.folder.commit(attempt, record)
         except Interrupted as stop:
-            with contextlib.suppress(OSError):
-                attempt.finish("interrupted", str(stop) or None)
+            self._give_up(attempt, decision, "interrupted", str(stop) or None)
             raise
         except Exception as error:
-            with contextlib.suppress(OSError):
-                attempt.finish("failed", explain(error))
+            self._give_up(attempt, decision, "failed", explain(error))
             raise MarinError(f"{explain(error)}\nLog: {attempt.log}") from error
         return record
+
+    def _give_up(self, attempt: Attempt, decision: Decision, status: Status, error: str | None) -> None:
+        with contextlib.suppress(OSError):
+            if source_changes(decision, self.inputs, gone_counts=False):
+                storage.remove(attempt.work)
+            attempt.finish(status, error)
 
     def _run_worker(self, attempt: Attempt, decision: Decision) -> Result:
         request = Request(
@@ -124,45 +139,27 @@ class Builder:
             inputs={parent.handle.name: parent.path for parent in self.inputs},
             sources={label: dataclasses.asdict(state) for label, state in decision.sources.items()},
             output=attempt.work,
-            result=attempt.result,
+            result="",
             python_path=[os.path.abspath(entry) for entry in sys.path],
             arguments=sys.argv,
         )
+        ranks = range(self.handle.resources.replicas if self.handle.recipe.is_distributed else 1)
+        requests = [dataclasses.replace(request, result=storage.join(attempt.results, f"{i}.json")) for i in ranks]
         with contextlib.closing(Relay(self.handle, attempt, self.folder.path, self.emit)) as relay:
-            status = run_worker(request, relay.on_line, self.stop)
-            if storage.exists(attempt.result):
-                result = Result(**storage.read_json(attempt.result))
-            elif self.stop.requested.is_set() or status in (-signal.SIGTERM, -signal.SIGINT):
-                result = Result(status="interrupted")
-            else:
-                result = Result(status="failed", error=_explain_exit(status, relay.last_line))
+            statuses = run_workers(requests, relay.on_line, self.stop)
+            results = [Result(**storage.read_json(each.result)) for each in requests if storage.exists(each.result)]
+            for status in (s for each, s in zip(requests, statuses, strict=True) if not storage.exists(each.result)):
+                was_stopped = self.stop.requested.is_set() or status in (-signal.SIGTERM, -signal.SIGINT)
+                error = "" if was_stopped else _explain_exit(status, relay.last_line)
+                results.append(Result(status="interrupted" if was_stopped else "failed", error=error))
+            # A rank that could say what went wrong explains more than one that was ended because of it.
+            result = next((each for each in results if each.status != "succeeded"), results[0])
             relay.log(result.traceback or result.error)
         if result.status == "interrupted":
             raise Interrupted(result.error)
         if result.status == "failed":
             raise MarinError(result.error)
         return result
-
-    def _confirm_inputs(self, attempt: Attempt, decision: Decision) -> dict[str, SourceState]:
-        """The sources as they are now. If anything that the step read has changed, its work may be a mix, and goes."""
-        changes = []
-        for parent in self.inputs:
-            before, after = parent.record, parent.folder.record()
-            if before is None or after is None or after.attempt != before.attempt:
-                changes.append(f"input {parent.handle} was deleted or rebuilt")
-            elif before.location:
-                changes += _observe_again(parent)[1]
-            else:
-                changes += [
-                    f"input {parent.handle}: {fault}" for fault in size_faults(before.files, parent.folder.sizes())
-                ]
-        sources, source_changes = _observe_again(decision)
-        if changes or source_changes:
-            storage.remove(attempt.work)
-            raise MarinError(
-                f"what it reads changed while it was being built ({abridge(changes + source_changes)}). Run again."
-            )
-        return sources
 
     def _record(self, attempt: Attempt, result: Result, sources: dict[str, SourceState], provenance: dict) -> Record:
         recipe, files, location = self.handle.recipe, result.files, None
@@ -191,20 +188,6 @@ class Builder:
             attempt=attempt.id,
             provenance={"started": attempt.started, "finished": now(), **provenance},
         )
-
-
-def _observe_again(decision: Decision) -> tuple[dict[str, SourceState], list[str]]:
-    states, changes = {}, []
-    for source in decision.handle.recipe.sources():
-        before = decision.sources[source.label]
-        try:
-            states[source.label] = after = source.observe(before, pinned=True)
-        except Unavailable as error:
-            changes.append(str(error))
-            continue
-        if after.identity != before.identity:
-            changes.append(describe_change(source.label, before, after))
-    return states, changes
 
 
 def _explain_exit(status: int, last_line: str) -> str:

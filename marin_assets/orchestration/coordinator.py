@@ -12,7 +12,7 @@ from marin_assets.artifacts.handle import ArtifactStep, lineage
 from marin_assets.artifacts.planner import BUILDS, Planner
 from marin_assets.artifacts.resources import ram_bytes
 from marin_assets.artifacts.store import Store
-from marin_assets.compute.local import StopSignal, machine_means
+from marin_assets.compute.local import StopSignal, check_accelerators, machine_means
 from marin_assets.compute.worker import explain
 from marin_assets.errors import Interrupted
 from marin_assets.orchestration.builder import Builder
@@ -34,12 +34,12 @@ class Coordinator:
     ) -> None:
         self._store, self._targets, self._handles = store, targets, lineage(targets)
         self._retry_failed, self._dagster_run, self._is_cancelled = retry_failed, dagster_run, is_cancelled
-        self._planner = Planner(store, retry_failed=retry_failed)
+        self._planner = Planner(store, retry_failed=retry_failed, check=check_accelerators)
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._stop = StopSignal()
         self._running: dict[str, tuple[ArtifactStep, threading.Thread]] = {}
         self._ended: set[str] = set()
-        self._means = machine_means()
+        self._means = (*machine_means(), 1)
 
     def run(self) -> Generator[Event]:
         """Yields one `Finished` or `Failed` for each artifact that it reaches, inputs first.
@@ -76,10 +76,11 @@ class Coordinator:
                 if decision.action in BUILDS and not must_wait and self._can_start(handle):
                     self._start(handle)
 
-    def _demand(self, handle: ArtifactStep) -> tuple[float, float]:
-        """A step that asks for more than the machine has gets all of it."""
-        cores, memory = self._means
-        return min(handle.resources.cpu or handle.recipe.cores, cores), min(ram_bytes(handle.resources), memory)
+    def _demand(self, handle: ArtifactStep) -> list[float]:
+        """Cores, memory and the accelerators as a whole. A step that asks for more than there is gets all of it."""
+        resources, copies = handle.resources, handle.resources.replicas if handle.recipe.is_distributed else 1
+        wanted = (resources.cpu or handle.recipe.cores, ram_bytes(resources), resources.platform != "cpu")
+        return [min(copies * amount, limit) for amount, limit in zip(wanted, self._means, strict=True)]
 
     def _can_start(self, handle: ArtifactStep) -> bool:
         if handle.name in self._running:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from marin_assets.artifacts.planner import Decision
+from marin_assets.artifacts.recipe import Estimate
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -45,10 +46,18 @@ def format_table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(lines)
 
 
+def estimates(plan: Sequence[Decision]) -> dict[str, Estimate]:
+    """What each build in a plan would take."""
+    built = {decision.handle.name: decision.path for decision in plan if decision.record}
+    pending = (decision.handle for decision in plan if decision.action not in ("cached", "skip"))
+    return {handle.name: handle.recipe.estimate(handle.resources, built) for handle in pending}
+
+
 def format_plan(plan: Sequence[Decision]) -> str:
-    lines = []
+    lines, estimated = [], estimates(plan)
     for decision in plan:
-        lines.append(f"{decision.action:<8} {decision.handle}")
-        notes = [*([decision.reason] if decision.action != "cached" else []), *decision.warnings]
-        lines += [textwrap.indent(note, " " * 11) for note in notes]
+        estimate = estimated.get(decision.handle.name, Estimate())
+        notes = [*([decision.reason] if decision.action != "cached" else []), *estimate.lines]
+        notes += [f"warning: {warning}" for warning in (*decision.warnings, *estimate.warnings)]
+        lines += [f"{decision.action:<8} {decision.handle}", *(textwrap.indent(note, " " * 11) for note in notes)]
     return "\n".join(lines)

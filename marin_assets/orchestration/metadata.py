@@ -14,6 +14,10 @@ def as_markdown_text(text: str) -> str:
     return re.sub(r"([\\`*_\[\]<>&|~#!])", r"\\\1", redact(text))
 
 
+def _typed(name: str, value: Any) -> Any:
+    return dg.MetadataValue.url(value) if name.endswith("_url") else value
+
+
 def materialization_metadata(event: Finished) -> dict[str, Any]:
     record = event.decision.record
     assert record is not None
@@ -21,7 +25,7 @@ def materialization_metadata(event: Finished) -> dict[str, Any]:
         "cached": event.seconds is None,
         "path": dg.MetadataValue.path(redact(event.decision.path)),
         "version": record.version,
-        **redact(record.summary),
+        **{name: _typed(name, value) for name, value in redact(record.summary).items()},
         "bytes": record.size,
         **({} if event.seconds is None else {"seconds": round(event.seconds, 1)}),
         "config": dg.MetadataValue.json(redact(record.config)),

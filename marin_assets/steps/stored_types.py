@@ -1,16 +1,22 @@
 """The built-in classes that a stored config may name. Their names are part of the format."""
 
 from marin_assets.artifacts.resources import ResourceConfig
-from marin_assets.lm.config import AdamConfig, LlamaConfig
+from marin_assets.lm.config import models, optimizers
+from marin_assets.lm.config.training import MeshConfig
 from marin_assets.steps.adopt import Adopt
 from marin_assets.steps.corpus import HubSplit
 from marin_assets.steps.custom import CustomStep
 from marin_assets.steps.download import HubDownload, HubSplits
 from marin_assets.steps.tokenized import Tokenize
 from marin_assets.steps.tokenizer import TrainTokenizer
-from marin_assets.steps.train import TrainLm
+from marin_assets.steps.train import Stage, TrainLm
 
 _RECIPES = (Adopt, CustomStep, HubDownload, HubSplits, Tokenize, TrainLm, TrainTokenizer)
-_CONFIGS = (AdamConfig, HubSplit, LlamaConfig, ResourceConfig)
+_CONFIGS = (
+    *(HubSplit, MeshConfig, ResourceConfig, Stage),
+    *(models.LlamaConfig, models.Qwen2Config, models.Qwen3Config, models.GrugConfig, models.DeepSeekConfig),
+    *(models.Llama3RopeScaling, models.CustomModel),
+    *(optimizers.AdamConfig, optimizers.MuonConfig, optimizers.CustomOptimizer),
+)
 
 STORED_TYPES: dict[str, type] = {type_.__name__: type_ for type_ in (*_RECIPES, *_CONFIGS)}

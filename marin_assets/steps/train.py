@@ -1,20 +1,41 @@
-"""Checkpoints: the recipe of a training run. `training.py` carries it out."""
+"""Checkpoints: the recipe of a training run. The `training` package carries it out."""
 
-import dataclasses
+import itertools
 import math
+import os
+import posixpath
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from marin_assets.artifacts import codec
 from marin_assets.artifacts.handle import ArtifactStep, make_handle
-from marin_assets.artifacts.recipe import Job, Recipe
+from marin_assets.artifacts.recipe import Estimate, Job, Recipe
 from marin_assets.artifacts.reference import ArtifactRef, Pointer
 from marin_assets.artifacts.resources import ResourceConfig
-from marin_assets.fields import as_number, check_integers, check_text_list, check_texts, normalize, operational, reject
-from marin_assets.lm.config import AdamConfig, LlamaConfig, TrainerConfig
+from marin_assets.artifacts.sources import FileSource, Source
+from marin_assets.data.formats import TOKENIZER_FILES
+from marin_assets.errors import ConfigError
+from marin_assets.fields import (
+    as_number,
+    check_integers,
+    check_numbers,
+    check_steps_or_share,
+    check_text_list,
+    normalize,
+    operational,
+    reject,
+)
+from marin_assets.lm.config.models import ModelConfig, TransformerConfig
+from marin_assets.lm.config.optimizers import AdamConfig, OptimizerConfig
+from marin_assets.lm.config.training import MeshConfig, TrainingSettings
 from marin_assets.lm.metrics import METRICS_FILE
+from marin_assets.steps.corpus import path_text
+from marin_assets.steps.hub_source import HubSource, means_hub
 
 HF_FOLDER = "hf"
+
+Weights = Mapping[Any, float]
 
 
 class Checkpoint:
@@ -24,72 +45,154 @@ class Checkpoint:
 LevanterCheckpoint = Checkpoint
 
 
-def _check_cache(field: str, value: object) -> None:
-    kind = value.recipe.kind if isinstance(value, ArtifactStep) else "tokens"
-    if not isinstance(value, Pointer) or kind not in ("tokens", "adopted", "step"):
-        reject(field, value, "a token cache, such as a handle from `tokenized`")
+def _check_kind(field: str, value: object, kind: str, expected: str) -> None:
+    if not isinstance(value, Pointer) or (
+        isinstance(value, ArtifactStep) and value.recipe.kind not in (kind, "adopted", "step")
+    ):
+        reject(field, value, expected)
+
+
+def _checked_weights(datasets: object) -> dict[Pointer, float]:
+    """In the order of their names, so that the order in which they are written changes nothing."""
+    if not isinstance(datasets, Mapping) or not datasets:
+        reject("datasets", datasets, "a dict from token caches to weights, or a list of (start, dict) stages")
+    weights = {}
+    for cache in sorted(datasets, key=str):
+        _check_kind("each key of datasets", cache, "tokens", "a token cache, such as a handle from `tokenized`")
+        weights[cache] = as_number(f"datasets: the weight of {cache}", datasets[cache], zero=True)
+    if not any(weights.values()) or len(set(map(str, weights))) < len(weights):
+        reject("datasets", datasets, "distinct caches with at least one weight above zero")
+    return weights
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A later mixture, which takes over after `start` steps or, below 1, that share of the run."""
+
+    start: float
+    datasets: dict[Pointer, float]
+
+    def __post_init__(self) -> None:
+        check_steps_or_share(self, "start")
+        normalize(self, "datasets", _checked_weights(self.datasets))
+
+
+def _is_model_file(name: str) -> bool:
+    folder, file = posixpath.split(name)
+    return folder in ("", HF_FOLDER) and (file in TOKENIZER_FILES or ".safetensors" in file)
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainLm(TrainerConfig, Recipe):
+class TrainLm(TrainingSettings, Recipe):
     kind = "checkpoint"
     payload = HF_FOLDER + "/"
     live_files = (METRICS_FILE,)
     cores = math.inf
+    is_distributed = True
 
+    model: ModelConfig | None = None
+    init_from: str | Pointer | None = None
     datasets: dict[Pointer, float]
+    stages: tuple[Stage, ...] = ()
+    num_train_steps: int | None = None
+    num_train_epochs: float | None = None
     validation: tuple[Pointer, ...] | None = None
     max_eval_batches: int | None = None
-    checkpoint_every: int | None = operational()
     run_id: str | None = operational()
     tags: tuple[str, ...] = operational(())
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not isinstance(self.datasets, Mapping) or not self.datasets:
-            reject("datasets", self.datasets, "a dict from token caches to weights, such as {cache: 1.0}")
-        weights = {}
-        # In the order of their names, so that the order in which they are written changes nothing.
-        for cache in sorted(self.datasets, key=str):
-            _check_cache("each key of datasets", cache)
-            weights[cache] = as_number(f"datasets: the weight of {cache}", self.datasets[cache], zero=True)
-        if not any(weights.values()) or len(set(map(str, weights))) < len(weights):
-            reject("datasets", self.datasets, "distinct caches with at least one weight above zero")
-        normalize(self, "datasets", weights)
+        if self.model is not None or self.init_from is None:
+            self.check_model(self.model)
+        if not (self.init_from is None or (isinstance(self.init_from, str) and self.init_from)):
+            _check_kind("init_from", self.init_from, "checkpoint", "a Hub id, a folder or a checkpoint's handle")
+        if (self.num_train_steps is None) == (self.num_train_epochs is None):
+            raise ConfigError("give the run's length as either num_train_steps or num_train_epochs")
+        check_integers(self, "num_train_steps", "max_eval_batches", optional=True)
+        check_numbers(self, "num_train_epochs", optional=True)
+        normalize(self, "datasets", _checked_weights(self.datasets))
+        normalize(self, "stages", tuple(self.stages))
+        if self.num_train_steps:
+            self.stage_starts(self.num_train_steps)
         if self.validation is not None:
             caches = self.validation if isinstance(self.validation, list | tuple) else [self.validation]
             for cache in caches:
-                _check_cache("validation", cache)
+                _check_kind("validation", cache, "tokens", "token caches, such as handles from `tokenized`")
             normalize(self, "validation", tuple(sorted(caches, key=str)))
-        check_integers(self, "max_eval_batches", "checkpoint_every", optional=True)
-        check_texts(self, "run_id", optional=True)
+        is_valid_id = isinstance(self.run_id, str) and self.run_id.strip() and set(self.run_id).isdisjoint("/\\#?%:;,'")
+        if self.run_id is not None and not is_valid_id:
+            reject("run_id", self.run_id, "a W&B run id, without any of / \\ # ? % : ; , '")
         check_text_list(self, "tags")
 
+    def stage_starts(self, steps: int) -> list[int]:
+        starts = [0, *(round(stage.start * (1 if stage.start >= 1 else steps)) for stage in self.stages)]
+        if any(earlier >= later for earlier, later in itertools.pairwise([*starts, steps])):
+            reject("datasets: the steps at which stages start", starts, f"rising, and below the run's {steps} steps")
+        return starts
+
     @property
-    def trainer(self) -> TrainerConfig:
-        return TrainerConfig(**{field.name: getattr(self, field.name) for field in dataclasses.fields(TrainerConfig)})
+    def mixtures(self) -> list[dict[Pointer, float]]:
+        return [self.datasets, *(stage.datasets for stage in self.stages)]
+
+    @property
+    def caches(self) -> list[Pointer]:
+        """Those of every stage, each once."""
+        by_name = {str(cache): cache for mixture in self.mixtures for cache in mixture}
+        return [by_name[name] for name in sorted(by_name)]
+
+    def sources(self) -> list[Source]:
+        if not isinstance(self.init_from, str):
+            return []
+        if means_hub(self.init_from):
+            return [HubSource(self.init_from, "model")]
+        return [FileSource(self.init_from, _is_model_file, "config.json or safetensors")]
 
     def describe(self) -> str:
-        return (
-            f"A Llama of {self.model.num_layers} layers and width {self.model.hidden_dim}, trained for "
-            f"{self.num_train_steps:,} steps of {self.batch_size} x {self.seq_len} tokens."
-        )
+        if isinstance(self.model, TransformerConfig):
+            family = type(self.model).__name__.removesuffix("Config")
+            what = f"A {family} of {self.model.num_layers} layers and width {self.model.hidden_dim}"
+        else:
+            what = f"A {self.model.build.__name__}" if self.model else f"The model of {self.init_from}"
+        length = f"{self.num_train_steps:,} steps" if self.num_train_steps else f"{self.num_train_epochs:g} epochs"
+        return f"{what}, trained for {length} at {self.batch_size} x {self.seq_len} tokens a step."
+
+    def estimate(self, resources: ResourceConfig, inputs: Mapping[str, str]) -> Estimate:
+        from marin_assets.steps.training.forecast import forecast
+
+        return forecast(self, resources, inputs)
 
     def build(self, job: Job) -> dict[str, Any]:
-        from marin_assets.steps.training import run_training
+        from marin_assets.steps.training.devices import claim_devices
 
-        return run_training(self, job)
+        devices = claim_devices(job)
+        from marin_assets.steps.training.run import run_training
+
+        return run_training(self, job, devices)
+
+
+def _split_stages(datasets: Any) -> tuple[Any, tuple[Stage, ...]]:
+    if not isinstance(datasets, list | tuple):
+        return datasets, ()
+    are_pairs = all(isinstance(stage, list | tuple) and len(stage) == 2 for stage in datasets)
+    if not datasets or not are_pairs or datasets[0][0] != 0:
+        reject(
+            "datasets", datasets, "a dict of weights, or a list of (start, dict) stages of which the first starts at 0"
+        )
+    return datasets[0][1], tuple(Stage(*stage) for stage in datasets[1:])
 
 
 def train_lm(
     name: str,
     version: str,
     *,
-    model: LlamaConfig,
-    datasets: Mapping[Any, float],
+    datasets: Weights | Sequence[tuple[float, Weights]],
     batch_size: int,
-    num_train_steps: int,
-    optimizer: AdamConfig | None = None,
+    model: ModelConfig | None = None,
+    init_from: str | os.PathLike[str] | Pointer | None = None,
+    num_train_steps: int | None = None,
+    num_train_epochs: float | None = None,
+    optimizer: OptimizerConfig | None = None,
     seq_len: int | None = None,
     z_loss_weight: float | None = None,
     validation: ArtifactRef | Sequence[Pointer] | None = None,
@@ -98,7 +201,10 @@ def train_lm(
     seed: int = 0,
     microbatch_size: int | None = None,
     precision: str = "f32",
+    remat: bool | None = None,
+    mesh: MeshConfig | None = None,
     checkpoint_every: int | None = None,
+    keep_checkpoint_every: int | None = None,
     run_id: str | None = None,
     tags: Sequence[str] | None = None,
     resources: ResourceConfig | None = None,
@@ -106,20 +212,36 @@ def train_lm(
     """A model trained on a weighted mixture of token caches. docs/training.md explains each argument."""
     if evals is not None:
         reject("evals", evals, "None: task evaluations are not supported")
-    unchecked: dict[str, Any] = {"datasets": datasets, "validation": validation, "tags": tags}
+    if not isinstance(model, ModelConfig) and (model is not None or init_from is None):
+        reject("model", model, "a model's config, such as llama_nano, or a CustomModel")
+    if seq_len is None and not isinstance(model, TransformerConfig):
+        raise ConfigError("give seq_len: without a model's config there is no max_seq_len to take it from")
+    first, stages = _split_stages(datasets)
+    optimizer = AdamConfig() if optimizer is None else optimizer
+    unchecked: dict[str, Any] = {
+        "model": codec.snapshot(model, "model"),
+        "optimizer": codec.snapshot(optimizer, "optimizer") if isinstance(optimizer, OptimizerConfig) else optimizer,
+        "seq_len": getattr(model, "max_seq_len", None) if seq_len is None else seq_len,
+        "validation": validation,
+        "tags": tags,
+    }
     recipe = TrainLm(
-        model=model,
-        optimizer=AdamConfig() if optimizer is None else optimizer,
+        **unchecked,
+        init_from=path_text(init_from) if isinstance(init_from, os.PathLike) else init_from,
+        datasets=first,
+        stages=stages,
         batch_size=batch_size,
-        seq_len=getattr(model, "max_seq_len", 1) if seq_len is None else seq_len,
         num_train_steps=num_train_steps,
+        num_train_epochs=num_train_epochs,
         z_loss_weight=z_loss_weight,
         max_eval_batches=max_eval_batches,
         seed=seed,
         microbatch_size=microbatch_size,
         precision=precision,
+        remat=remat,
+        mesh=mesh,
         checkpoint_every=checkpoint_every,
+        keep_checkpoint_every=keep_checkpoint_every,
         run_id=run_id,
-        **unchecked,
     )
     return make_handle(name, version, recipe, resources)

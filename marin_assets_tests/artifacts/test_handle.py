@@ -8,7 +8,17 @@ import numpy as np
 import pytest
 
 import marin_assets
-from marin_assets import AdamConfig, LlamaConfig, MarinError, ResourceConfig, llama_nano, step, tokenized, train_lm
+from marin_assets import (
+    AdamConfig,
+    LlamaConfig,
+    MarinError,
+    MeshConfig,
+    ResourceConfig,
+    llama_nano,
+    step,
+    tokenized,
+    train_lm,
+)
 from marin_assets.artifacts import codec
 from marin_assets.artifacts.handle import lineage
 from marin_assets.steps.stored_types import STORED_TYPES
@@ -58,6 +68,7 @@ def test_fingerprints_are_a_stored_format():
     "changes",
     [
         {"resources": ResourceConfig.with_cpu(cpu=8)},
+        {"remat": True, "mesh": MeshConfig(tensor=2), "keep_checkpoint_every": 5},
         {"checkpoint_every": 5, "run_id": "x", "tags": ["y"]},
         {"seed": 0, "precision": "f32", "seq_len": 512, "optimizer": AdamConfig(learning_rate=6e-4)},
         {"datasets": {cache(): 1}, "batch_size": np.int64(4)},
@@ -77,6 +88,11 @@ def test_everything_else_counts():
         {"max_eval_batches": 1},
         {"validation": []},
         {"seq_len": 256},
+        {"init_from": "org/model"},
+        {"num_train_steps": None, "num_train_epochs": 10},
+        {"datasets": [(0, {cache(): 1}), (5, {cache(): 1})]},
+        {"optimizer": marin_assets.MuonConfig()},
+        {"model": marin_assets.GrugConfig(512, 32, 128, 2, 2, 2)},
         {"optimizer": AdamConfig(max_grad_norm=None)},
         {"model": dataclasses.replace(llama_nano, rope_theta=5e5)},
         {"datasets": {cache("tokenized/b"): 1.0}},
@@ -106,6 +122,16 @@ def test_the_order_of_a_mixture_does_not_count():
         (lambda: checkpoint(datasets={"a.jsonl": 1}), "token cache"),
         (lambda: checkpoint(datasets={cache(version="dev"): 1}), "cannot depend on tokenized/a@dev"),
         (lambda: checkpoint(resources="cpu"), "resources"),
+        (lambda: checkpoint(num_train_epochs=1), "either num_train_steps or num_train_epochs"),
+        (lambda: checkpoint(datasets=[(3, {cache(): 1})]), "the first starts at 0"),
+        (lambda: checkpoint(datasets=[(0, {cache(): 1}), (10, {cache(): 1})]), "below the run's 10 steps"),
+        (lambda: checkpoint(init_from=cache()), "init_from must be"),
+        (lambda: checkpoint(model=None, init_from="org/model"), "give seq_len"),
+        (lambda: checkpoint(optimizer=marin_assets.CustomOptimizer(lambda: None)), "not a lambda"),
+        (lambda: marin_assets.CustomModel(cache, {"name": "twice"}), "cache: "),
+        (lambda: AdamConfig(lr_schedule="step"), "lr_schedule .* not 'step'"),
+        (lambda: ResourceConfig.with_gpu("H1000"), "not 'H1000'"),
+        (lambda: ResourceConfig.with_tpu("v4-3"), "not 'v4-3'"),
         (lambda: AdamConfig(learning_rate=-1), "learning_rate .* not -1"),
         (lambda: LlamaConfig(8, 30, 8, 4, 4, 1), "hidden_dim .* not 30"),
         (lambda: LlamaConfig(8, 32, 8, 4, 3, 1), "num_kv_heads .* not 3"),
@@ -116,6 +142,7 @@ def test_the_order_of_a_mixture_does_not_count():
         (lambda: cache() / "../other", "stays inside"),
         (lambda: write(name="a", version="dev", colour="red"), "colour"),
         (lambda: shout(name="a", version="dev"), "source"),
+        (lambda: write(name="a/dev", version="dev"), "inside another"),
         (lambda: write(name="a", version="dev", text=[object()]), r"text=...\)\[0\] is a object"),
         (lambda: write(name="a", version="dev", text=lambda: 1), "not a lambda"),
         (lambda: step(lambda output: None), "not a lambda"),

@@ -184,6 +184,48 @@ def test_a_source_that_changed_behind_deleted_inputs_is_noticed(project, version
         assert "source in.txt" in project.error(last)
 
 
+def test_a_failed_rebuild_of_a_deleted_input_leaves_its_dependents_cached(project):
+    first = fail_while(name="a", version=VERSION, flag="flag")
+    last = write(name="b", version=VERSION, note=first)
+    project.build(last)
+    shutil.rmtree(project.path(first))
+    project.write("flag", "")
+    project.error(first)
+    assert project.build(last).cached == ["b"]
+
+
+def test_a_file_that_cannot_be_read_does_not_hide_a_changed_source(project):
+    project.write("corpus/a.txt", "one")
+    project.build(handle := adopt("raw", "corpus", VERSION))
+    (project.root / "corpus" / "b.txt").symlink_to("gone")
+    assert "b.txt" in project.error(handle)
+
+
+def test_an_adopted_input_is_found_from_another_directory(project, monkeypatch, tmp_path):
+    project.write("in.txt", "aaa")
+    middle, _ = sourced_chain(VERSION)
+    project.build(middle.inputs[0])
+    monkeypatch.chdir(tmp_path)
+    assert project.build(middle).built == ["a"]
+    project.write("in.txt", "bbb")
+    assert "has changed" in project.error(shout(name="c", version=VERSION, source=middle.inputs[0]))
+
+
+@pytest.mark.parametrize("ending", ["failed", "killed"])
+def test_work_is_not_resumed_if_a_source_changed_meanwhile_and_changed_back(project, monkeypatch, ending):
+    source = project.write("in.txt", "one")
+    flag = project.write("flag", "")
+    handle = count_tries(name="a", version=VERSION, flag="flag", note=adopt("raw", "in.txt", VERSION), spoil="in.txt")
+    with monkeypatch.context() as patch:
+        if ending == "killed":
+            patch.setattr("marin_assets.orchestration.builder.Builder._give_up", lambda *_: None)
+        project.error(handle)
+    source.write_text("one")
+    flag.unlink()
+    project.build(handle)
+    assert (project.path(handle) / "tries.txt").read_text() == "x"
+
+
 def test_a_deleted_folder_is_built_again_when_it_is_needed(project):
     first, last = chain(VERSION)
     project.build(last)

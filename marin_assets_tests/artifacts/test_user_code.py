@@ -1,6 +1,7 @@
 """Which edits to a project change a step's fingerprint, and that the worker runs the code that was hashed."""
 
 import ast
+import gzip
 import os
 import shutil
 import sys
@@ -100,6 +101,92 @@ def test_an_edit_to_what_the_step_uses_is_noticed(experiment, name, old, new):
     assert fingerprint(experiment) != before
 
 
+TRICKY = {
+    "global statement": "def setup():\n    global N\n    N = 1\nsetup()\ndef use(): return N",
+    "registered lambda": "R = {}\ndef add(k, f): R[k] = f\nadd('a', lambda: 1)\ndef use(): return R",
+    "registered and cached": "import functools\nR = []\ndef add(f): R.append(f)\n"
+    "@add\n@functools.cache\ndef g(): return 1\ndef use(): return R",
+    "changed by a call": "import array\nW = array.array('i')\ndef put(w, n): w.append(n)\n"
+    "put(W, 1)\ndef use(): return W",
+    "seed": "import random\nrandom.seed(1)\ndef use(): return random.random()",
+    "another module's registry": "import other\nother.R['a'] = lambda: 1\nfrom other import use",
+    "another module's class": "import other\nother.C.n = 1\nfrom other import use",
+    "default": "import os\ndef use(n=os.environ['N']): return n",
+    "class attribute": "import os\nclass use: n = os.environ['N']",
+    "partial": "import functools, os\nuse = functools.partial(print, os.environ['N'])",
+    "closure": "import os\ndef make(n): return lambda: n\nuse = make(os.environ['N'])",
+}
+STEP = """
+    from marin_assets import step
+    {top}
+    @step
+    def make(output):
+        {inside}
+        tricky.use()
+    print(make(name="a", version="dev").fingerprint)
+"""
+OPTIONAL_IMPORT = "try: import tricky\n        except ImportError: tricky = None"
+
+
+@pytest.mark.parametrize(
+    ("case", "is_lazy"), [*((case, False) for case in TRICKY), *((case, True) for case in list(TRICKY)[:5])]
+)
+def test_roundabout_ways_to_change_a_step_are_noticed(project, monkeypatch, case, is_lazy):
+    project.write("other.py", "R = {}\nclass C: pass\ndef use(): return R, C")
+    project.write(
+        "exp.py", STEP.format(top="" if is_lazy else "import tricky", inside=OPTIONAL_IMPORT if is_lazy else "")
+    )
+    fingerprints = []
+    for number in "112":
+        monkeypatch.setenv("N", number)
+        project.write("tricky.py", TRICKY[case].replace("1", number))
+        fingerprints.append(fingerprint(project))
+    assert fingerprints[0] == fingerprints[1] != fingerprints[2]
+
+
+def test_ordinary_code_that_a_worker_must_accept(project):
+    project.write("pkg/__init__.py", "from .steps import clean")
+    project.write("pkg/helpers.py", "_MEMO = {}\ndef square(n):\n    _MEMO[n] = n * n\n    return _MEMO[n]")
+    steps = """
+        import dataclasses, gzip, multiprocessing
+        from marin_assets import step
+        from .helpers import square
+
+        LEFT_OPEN = []
+
+        @dataclasses.dataclass
+        class Options:
+            percent: float
+            extra: int = dataclasses.field(init=False, default=0)
+
+            def __post_init__(self):
+                self.percent /= 100
+
+        @step
+        def clean(output, *, options):
+            with multiprocessing.get_context("fork").Pool(2) as pool:
+                squares = pool.map(square, [3])
+            LEFT_OPEN.append(gzip.open(output + "/out.gz", "wt"))
+            print(options.percent, options.extra, *squares, file=LEFT_OPEN[0])
+    """
+    project.write("pkg/steps.py", steps)
+    script = """
+        import pkg
+        def build():
+            options = pkg.steps.Options(50)
+            options.extra = pkg.helpers.square(2)
+            return pkg.clean(name="a", version="dev", options=options)
+    """
+    project.write("exp.py", script)
+    project.cli("run", "exp.py")
+    assert gzip.decompress((project.root / "store/users/tester/a/dev/out.gz").read_bytes()) == b"0.5 4 9\n"
+
+
+def test_a_global_that_is_set_after_import_is_named(experiment):
+    edit(experiment, "exp.py", "print(build().fingerprint)", "COPIES = 5; StepRunner().run([build()])")
+    assert "the global COPIES has another value" in experiment.command(sys.executable, "exp.py", status=1)
+
+
 def test_a_constant_from_the_environment_is_noticed(experiment, monkeypatch):
     before = fingerprint(experiment)
     monkeypatch.setenv("COPIES", "2")
@@ -137,7 +224,7 @@ def test_the_worker_runs_an_edit_that_cached_bytecode_would_hide(experiment, mon
 
 
 def test_the_worker_refuses_code_that_changed_after_it_was_hashed(experiment):
-    script = """handle = build(); handle.fingerprint, handle.config
+    script = """handle = build(); handle.fingerprint
     Path("lazy.py").write_text("def suffix(): return 'new'")
     StepRunner().run([handle])"""
     edit(experiment, "exp.py", "print(build().fingerprint)", script)

@@ -40,6 +40,12 @@ def test_plan_run_verify_and_repair(project):
     assert [entry["status"] for entry in project.cli_json("verify")] == ["ok", "ok"]
 
 
+def test_repair_leaves_a_foreign_file_called_artifact_json_alone(project):
+    theirs = project.write(f"store/mine/{VERSION}/artifact.json", '{"mine": 1}')
+    assert "not written by marin-assets" in project.cli("verify", "--repair", status=1)
+    assert list(theirs.parent.iterdir()) == [theirs]
+
+
 def test_ls_and_show(project):
     first = write(name="raw/a", version=VERSION, text="hi \x1b[31m")
     project.build(shout(name="text/b", version="dev", source=first))

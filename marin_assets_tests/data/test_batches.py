@@ -3,7 +3,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from marin_assets.data.batches import TrainingBatches, ValidationBatches, split_windows
+from marin_assets.data.batches import TrainingBatches, ValidationSet, split_windows
 from marin_assets.data.mixture import Mixture, permute
 from marin_assets.data.token_cache import TokenStream
 from marin_assets.data.tokenizer import Tokenizer
@@ -13,18 +13,29 @@ from marin_assets_tests.support.text import sentences
 
 @pytest.mark.parametrize("weights", [(0.9999, 0.0001), (0.0001, 0.9999)])
 def test_a_tiny_weight_gets_its_share(weights):
-    mixture = Mixture([1000, 1000], weights, seed=0)
+    mixture = Mixture([1000, 1000], [(0, weights)], seed=0)
     sources = Counter(mixture.draw(number)[0] for number in range(100_000))
     assert sources[weights.index(0.0001)] == 10
 
 
 def test_every_stretch_of_draws_follows_the_weights():
     weights = [3.8, 0.0, 0.25, 0.055, 1.0, 0.0]
-    mixture = Mixture([50] * 6, weights, seed=0)
+    mixture = Mixture([50] * 6, [(0, weights)], seed=0)
     for start in (0, 777, 10**12):
         sources = Counter(mixture.draw(number)[0] for number in range(start, start + 500))
         assert all(abs(sources[index] - 500 * weight / sum(weights)) < 3 for index, weight in enumerate(weights))
         assert sources[1] == sources[5] == 0
+
+
+def test_weights_change_by_stage_and_each_source_goes_on_where_it_was():
+    mixture = Mixture([160, 140], [(0, [1, 0]), (100, [1, 3]), (260, [1, 1])], seed=0)
+    draws = [mixture.draw(number) for number in range(300)]
+    assert [sum(source for source, _ in draws[start:end]) for start, end in [(0, 100), (100, 260), (260, 300)]] == [
+        0,
+        120,
+        20,
+    ]
+    assert len(set(draws)) == 300
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 16, 17, 1000])
@@ -34,7 +45,7 @@ def test_a_permutation_takes_each_value_once(size):
 
 def test_sorted_data_looks_random_and_each_epoch_and_seed_differs():
     def epoch(number, seed=0):
-        mixture = Mixture([4000], [1.0], seed)
+        mixture = Mixture([4000], [(0, [1.0])], seed)
         return np.array([mixture.draw(number * 4000 + draw)[1] for draw in range(4000)])
 
     first, second = epoch(0), epoch(1)
@@ -67,9 +78,9 @@ def corpus(tmp_path, small_tokenizer):
 
 def test_an_epoch_has_every_token_as_a_target(corpus):
     _, cache, stream = corpus
-    batches = TrainingBatches([stream], [1.0], batch_size=1, seq_len=16, seed=0)
+    batches = TrainingBatches([stream], Mixture([-(-stream.num_tokens // 16)], [(0, [1])], 0), batch_size=1, seq_len=16)
     seen = Counter(
-        np.concatenate([batches(step)["targets"][0] for step in range(-(-stream.num_tokens // 16))]).tolist()
+        np.concatenate([batches(step, [0])["targets"][0] for step in range(-(-stream.num_tokens // 16))]).tolist()
     )
     stored = Counter(np.concatenate(list(cache)).tolist())
     assert seen >= stored
@@ -79,8 +90,9 @@ def test_an_epoch_has_every_token_as_a_target(corpus):
 @pytest.mark.parametrize("max_batches", [None, 1, 3, 1000])
 def test_validation_scores_each_token_of_whole_documents_once(corpus, max_batches):
     texts, cache, stream = corpus
-    batches = ValidationBatches(stream, batch_size=4, seq_len=32, max_batches=max_batches)
-    scored = np.concatenate([batch["targets"][batch["weights"] > 0] for batch in batches]).tolist()
+    batches = ValidationSet(stream, batch_size=4, seq_len=32, max_batches=max_batches)
+    batch = batches.read(range(batches.count_windows() + 3))
+    scored = batch["targets"][batch["weights"] > 0].tolist()
     ends = np.cumsum([len(ids) for ids in cache])
     documents = int((ends <= 128 * (max_batches or 1000)).sum())
     assert scored == [token for index in range(documents) for token in cache[index][:-1]]

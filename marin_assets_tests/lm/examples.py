@@ -1,24 +1,136 @@
+import dataclasses
+
+import equinox as eqx
 import jax
 import numpy as np
+import optax
 
-from marin_assets.lm.config import AdamConfig, LlamaConfig, TrainerConfig
-from marin_assets.lm.step import Batch
+from marin_assets import (
+    AdamConfig,
+    DeepSeekConfig,
+    GrugConfig,
+    Llama3RopeScaling,
+    LlamaConfig,
+    Qwen2Config,
+    Qwen3Config,
+)
+from marin_assets.lm.config.training import TrainerConfig
+from marin_assets.lm.custom import model_shapes
+from marin_assets.lm.sharding import Runtime
+from marin_assets.lm.step import Batch, initial_state, lower_step, state_shapes
 
 VOCAB = 97
-TINY = LlamaConfig(max_seq_len=16, hidden_dim=16, intermediate_dim=24, num_heads=4, num_kv_heads=2, num_layers=2)
+SHAPE = {
+    "max_seq_len": 300,
+    "hidden_dim": 16,
+    "intermediate_dim": 24,
+    "num_heads": 4,
+    "num_kv_heads": 2,
+    "num_layers": 2,
+}
+TINY = LlamaConfig(**SHAPE)
+SPARSE = DeepSeekConfig(
+    **SHAPE | {"num_kv_heads": 4, "num_layers": 3},
+    num_experts=8,
+    experts_per_token=2,
+    expert_dim=8,
+    kv_rank=8,
+    rope_dim=4,
+)
+FAMILIES = {
+    "llama3": dataclasses.replace(
+        TINY, head_dim=16, rope_theta=500_000, rope_scaling=Llama3RopeScaling(original_max_position_embeddings=256)
+    ),
+    "llama-tied": dataclasses.replace(TINY, tie_word_embeddings=True, num_layers=5),
+    "qwen2": Qwen2Config(**SHAPE, layer_norm_epsilon=1e-6),
+    "qwen3": Qwen3Config(**SHAPE, head_dim=10, tie_word_embeddings=True),
+    "grug": GrugConfig(**SHAPE),
+    "deepseek": SPARSE,
+    "deepseek-grouped": dataclasses.replace(
+        SPARSE,
+        query_rank=12,
+        head_dim=6,
+        value_dim=10,
+        num_dense_layers=0,
+        num_shared_experts=2,
+        num_groups=4,
+        groups_per_token=2,
+        experts_per_token=3,
+        normalize_routing=False,
+        routed_scale=2.5,
+    ),
+}
 
 
 def trainer_config(**changes):
     settings = {"model": TINY, "optimizer": AdamConfig(learning_rate=1e-2), "batch_size": 4, "seq_len": 16}
-    return TrainerConfig(**{**settings, "num_train_steps": 8, **changes})
+    return TrainerConfig(**{**settings, "vocab_size": VOCAB, "num_train_steps": 8, **changes})
 
 
-def random_batch(seed, rows=4, length=16):
-    generator = np.random.default_rng(seed)
-    tokens = generator.integers(VOCAB, size=(rows, length + 1), dtype=np.int32)
-    segments = np.cumsum(generator.random((rows, length)) < 0.2, axis=1, dtype=np.int32)
-    return Batch(tokens[:, :-1], tokens[:, 1:], segments, np.ones((rows, length), np.float32))
+def random_batch(seed, rows=range(4), length=16):
+    """A row depends on its number alone, and not on which other rows are asked for."""
+    draws = np.stack(
+        [np.random.default_rng([seed, row]).integers(VOCAB, size=length + 1, dtype=np.int32) for row in rows]
+    )
+    segments = np.cumsum(draws[:, :-1] % 5 == 0, axis=1, dtype=np.int32)
+    return Batch(draws[:, :-1], draws[:, 1:], segments, np.ones((len(draws), length), np.float32))
+
+
+def random_model(config, scale=0.4):
+    """Large weights, and no gain or bias at its neutral value, so that a misplaced one shows."""
+    generator = np.random.default_rng(0)
+
+    def fill(path, shape):
+        centre = 1.0 if path[-1].name.endswith("norm") else 0.0
+        return jax.numpy.asarray(generator.normal(centre, scale, shape.shape).astype(np.float32))
+
+    return jax.tree.map_with_path(fill, model_shapes(config, VOCAB, Runtime()))
+
+
+def run_steps(config, runtime, batches=random_batch, model=None):
+    """The final state and each step's metrics, without the loop's files."""
+    shapes = state_shapes(config, runtime)
+    state, step, rows = initial_state(config, shapes, model), lower_step(config, runtime, shapes).compile(), []
+    for number in range(config.num_train_steps):
+        shape = (config.batch_size, config.seq_len)
+        state, metrics = step(state, runtime.place_rows(shape, lambda rows, number=number: batches(number, rows)))
+        rows.append({name: float(value) for name, value in metrics.items()})
+    return state, rows
 
 
 def assert_trees_close(actual, expected, **tolerances):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, **tolerances), actual, expected)
+
+
+class Bigram(eqx.Module):
+    """A user's model with a head, a leaf that is no array, and an array that is no weight."""
+
+    embedding: jax.Array
+    mlp: eqx.nn.MLP
+    head: jax.Array
+    order: jax.Array
+
+    def __init__(self, vocab_size, key, width=8):
+        keys = jax.random.split(key, 3)
+        self.embedding, self.head = (0.1 * jax.random.normal(key, (vocab_size, width)) for key in keys[:2])
+        self.mlp = eqx.nn.MLP(width, width, 2 * width, depth=1, activation=jax.nn.gelu, key=keys[2])
+        self.order = jax.numpy.arange(width)[::-1]
+
+    def __call__(self, tokens, segments):
+        return jax.vmap(jax.vmap(self.mlp))(self.embedding[tokens])[..., self.order]
+
+
+class Table(eqx.Module):
+    """A user's model that returns logits."""
+
+    logits: jax.Array
+
+    def __init__(self, vocab_size, key):
+        self.logits = jax.numpy.zeros((vocab_size, vocab_size))
+
+    def __call__(self, tokens, segments):
+        return self.logits[tokens]
+
+
+def fading_lion(num_train_steps, rate):
+    return optax.lion(optax.linear_schedule(rate, 0, num_train_steps))

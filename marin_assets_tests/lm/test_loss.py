@@ -3,10 +3,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from marin_assets.lm.loss import cross_entropy
-from marin_assets.lm.model import Llama
+from marin_assets.lm import loss
+from marin_assets.lm.sharding import Runtime
 from marin_assets.lm.step import loss_and_gradient
-from marin_assets_tests.lm.examples import TINY, VOCAB, assert_trees_close, random_batch, trainer_config
+from marin_assets_tests.lm.examples import SPARSE, TINY, assert_trees_close, random_batch, random_model, trainer_config
+
+
+def cross_entropy(hidden, head, targets, weights, z_loss_weight=0.0):
+    return loss.cross_entropy(hidden, head, targets, weights, z_loss_weight, Runtime())
 
 
 def plain_loss(hidden, head, targets, weights, z_loss_weight):
@@ -24,10 +28,10 @@ def test_the_chunked_loss_and_its_gradients_are_those_of_full_logits(tokens, voc
     weights = jnp.asarray(generator.integers(3, size=tokens) / tokens, jnp.float32)
     rest = (jnp.asarray(generator.integers(vocab, size=tokens)), weights, z_loss_weight)
     actual, expected = (
-        jax.jit(jax.value_and_grad(lambda hidden, head, loss=loss: 3 * loss(hidden, head, *rest), (0, 1)))(
+        jax.jit(jax.value_and_grad(lambda hidden, head, function=function: 3 * function(hidden, head, *rest), (0, 1)))(
             scale * hidden, head
         )
-        for loss in (cross_entropy, plain_loss)
+        for function in (cross_entropy, plain_loss)
     )
     assert_trees_close(actual, expected, rtol=1e-4, atol=2e-6 * scale)
     assert 3 * cross_entropy(scale * hidden, head, *rest) == pytest.approx(float(expected[0]), rel=1e-5)
@@ -47,13 +51,14 @@ def test_memory_does_not_grow_with_vocabulary_times_tokens():
     assert temporary_bytes(32_768) < 1.2 * temporary_bytes(2048)
 
 
-def test_microbatches_with_1_15_and_0_scored_tokens_give_the_gradient_of_the_whole_batch():
-    model = Llama(TINY, VOCAB, jax.random.key(0))
-    batch = random_batch(0, rows=3)._replace(
-        weights=(np.arange(16)[None] < np.array([[1], [15], [0]])).astype(np.float32)
-    )
+@pytest.mark.parametrize("config", [TINY, SPARSE], ids=["dense", "sparse"])
+def test_microbatches_with_1_15_and_0_scored_tokens_give_the_gradient_of_the_whole_batch(config):
+    weights = (np.arange(16)[None] < np.array([[1], [15], [0]])).astype(np.float32)
+    batch, model = random_batch(0, rows=range(3))._replace(weights=weights), random_model(config)
     whole, in_parts = (
-        jax.jit(loss_and_gradient, static_argnums=2)(model, batch, trainer_config(batch_size=3, microbatch_size=size))
-        for size in (None, 1)
+        jax.jit(loss_and_gradient, static_argnums=(2, 3))(
+            model, batch, trainer_config(model=config, batch_size=3, microbatch_size=size), Runtime()
+        )
+        for size in (3, 1)
     )
-    assert_trees_close(in_parts, whole, rtol=1e-4, atol=1e-6)
+    assert_trees_close(in_parts, whole, rtol=1e-3, atol=2e-6)

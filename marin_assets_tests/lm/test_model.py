@@ -1,69 +1,115 @@
 import dataclasses
+import sys
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 
-from marin_assets.lm.config import AdamConfig, llama_30m, llama_nano
-from marin_assets.lm.hf import load_hf, save_hf
-from marin_assets.lm.model import Llama
-from marin_assets.lm.optimizer import build_optimizer, learning_rate_schedule
-from marin_assets.lm.sampling import generate
-from marin_assets_tests.lm.examples import TINY, VOCAB, assert_trees_close
+import marin_assets
+from marin_assets import AdamConfig, CustomModel, CustomOptimizer, MarinError
+from marin_assets.lm.config.estimates import count_parameters, training_flops_per_token
+from marin_assets.lm.custom import model_shapes
+from marin_assets.lm.sharding import Runtime
+from marin_assets_tests.lm import examples
+from marin_assets_tests.lm.examples import (
+    FAMILIES,
+    SPARSE,
+    TINY,
+    VOCAB,
+    random_batch,
+    random_model,
+    run_steps,
+    trainer_config,
+)
+
+PRESETS = {
+    "llama_nano": 8_241_312,
+    "llama_30m": 33_784_960,
+    "llama_75m": 73_273_600,
+    "llama_150m": 154_147_328,
+    "llama_300m": 299_649_792,
+    "llama_1b": 2_136_049_664,
+    "llama_8b": 8_030_261_248,
+}
 
 
-@pytest.mark.parametrize(("config", "count"), [(llama_nano, 8_241_312), (llama_30m, 33_784_960)])
-def test_presets_have_marins_parameter_counts(config, count):
-    shapes = jax.eval_shape(lambda: Llama(config, 128_256, jax.random.key(0)))
-    assert sum(leaf.size for leaf in jax.tree.leaves(shapes)) == count
+def test_presets_have_the_published_parameter_counts_and_flops():
+    assert {name: count_parameters(getattr(marin_assets, name), 128_256) for name in PRESETS} == PRESETS
+    assert 786_432_000 * training_flops_per_token(marin_assets.llama_30m, 128_256, 1024) == 8.6953760391168e16
+    assert 3_145_728_000 * training_flops_per_token(marin_assets.llama_75m, 128_256, 1024) == 8.43291058765824e17
+
+
+@pytest.mark.parametrize("config", FAMILIES.values(), ids=FAMILIES)
+def test_the_estimate_counts_the_parameters_that_the_model_has(config):
+    leaves = jax.tree.leaves(model_shapes(config, VOCAB, Runtime()))
+    assert sum(leaf.size for leaf in leaves) == count_parameters(config, VOCAB)
 
 
 def test_attention_is_causal_and_stays_inside_a_document():
-    model = Llama(dataclasses.replace(TINY, max_seq_len=600), VOCAB, jax.random.key(0))
-    tokens = np.random.default_rng(0).integers(VOCAB, size=(1, 600))
-    hidden = jax.jit(Llama.__call__)
-    packed = hidden(model, tokens, (np.arange(600)[None] >= 200).astype(np.int32))
+    model, tokens = random_model(TINY, scale=0.2), np.random.default_rng(0).integers(VOCAB, size=(1, 600))
+    hidden = jax.jit(lambda tokens, segments: model(tokens, segments, Runtime())[0])
+    packed = hidden(tokens, (np.arange(600)[None] >= 200).astype(np.int32))
     for start, end in [(0, 150), (200, 600)]:
-        alone = hidden(model, tokens[:, start:end], np.zeros((1, end - start), np.int32))
+        alone = hidden(tokens[:, start:end], np.zeros((1, end - start), np.int32))
         np.testing.assert_allclose(packed[:, start:end], alone, atol=2e-4)
 
 
-def test_transformers_gives_our_logits_and_our_greedy_text(tmp_path):
-    import torch
-    from transformers import AutoModelForCausalLM
+def test_rematerialization_changes_nothing_and_bf16_little():
+    def run(**options):
+        state, rows = run_steps(
+            trainer_config(model=dataclasses.replace(SPARSE, num_layers=1, num_dense_layers=0), num_train_steps=4),
+            Runtime(**options),
+            lambda _, r: random_batch(0, r),
+        )
+        assert {leaf.dtype.name for leaf in jax.tree.leaves(state.model)} == {"float32"}
+        return [row["loss"] for row in rows]
 
-    model = Llama(dataclasses.replace(TINY, max_seq_len=300, rope_theta=500_000), VOCAB, jax.random.key(0))
-    generator = np.random.default_rng(0)
-    model = jax.tree.map(lambda x: x + generator.normal(0, 0.2, x.shape).astype(np.float32), model)
-    save_hf(model, str(tmp_path), bos_id=None, eos_id=0)
-    theirs, problems = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
-    assert not any(problems.values())
-    tokens = generator.integers(VOCAB, size=(2, 300))
-    np.testing.assert_allclose(model.logits(tokens), theirs(torch.tensor(tokens)).logits.detach(), atol=1e-4)
-    expected = theirs.generate(torch.tensor([[5, 6]]), max_new_tokens=12, do_sample=False)[0, 2:].tolist()
-    assert generate(model, [5, 6], max_tokens=12, temperature=0, seed=0, stop_id=0) == [id_ for id_ in expected if id_]
-    assert_trees_close(load_hf(str(tmp_path)), model, rtol=0)
-
-
-def test_norm_gains_and_embeddings_get_no_weight_decay_although_layers_are_stacked():
-    model = Llama(TINY, VOCAB, jax.random.key(0))
-    optimizer = build_optimizer(AdamConfig(learning_rate=1.0, weight_decay=0.5, warmup=0), steps=10)
-    updates, _ = optimizer.update(jax.tree.map(jnp.zeros_like, model), optimizer.init(model), model)
-    after = optax.apply_updates(model, updates)
-    assert after.blocks.mlp_norm.ndim == 2
-    for pick in (
-        lambda m: m.blocks.mlp_norm,
-        lambda m: m.blocks.attention_norm,
-        lambda m: m.final_norm,
-        lambda m: m.embedding,
-    ):
-        np.testing.assert_array_equal(pick(after), pick(model))
-    np.testing.assert_allclose(after.blocks.up, model.blocks.up / 2)
-    np.testing.assert_allclose(after.head, model.head / 2)
+    plain, narrow = run(), run(precision="bf16")
+    assert plain[-1] < plain[0] - 0.3
+    assert run(remat=True) == pytest.approx(plain, abs=1e-5)
+    assert narrow == pytest.approx(plain, abs=0.05)
+    assert narrow != plain
 
 
-def test_the_default_schedule_warms_up_for_one_percent_and_ends_at_a_tenth():
-    rates = learning_rate_schedule(AdamConfig(learning_rate=1.0), 1000)
-    assert [float(rates(step)) for step in (0, 10, 505, 1000)] == pytest.approx([1 / 11, 1, 0.55, 0.1])
+@pytest.mark.slow
+def test_the_routing_bias_evens_out_the_experts():
+    def overloads(rate):
+        model = dataclasses.replace(SPARSE, num_layers=2, balance_rate=rate)
+        config = trainer_config(
+            model=model,
+            optimizer=AdamConfig(learning_rate=1e-9),
+            batch_size=32,
+            microbatch_size=16,
+            num_train_steps=150,
+        )
+        _, rows = run_steps(config, Runtime(), model=random_model(model))
+        return np.mean([row["expert_overload"] for row in rows[-10:]])
+
+    assert overloads(0.01) < 1.3 < 1.5 < overloads(0.0)
+
+
+@pytest.mark.parametrize("model", [CustomModel(examples.Bigram, {"width": 16}), CustomModel(examples.Table)])
+def test_a_users_model_and_optimizer_learn(model):
+    optimizer = CustomOptimizer(examples.fading_lion, {"rate": 0.1})
+    config = trainer_config(model=model, optimizer=optimizer, num_train_steps=20)
+    _, rows = run_steps(config, Runtime(), lambda _, rows: random_batch(0, rows))
+    assert rows[0]["loss"] == pytest.approx(np.log(VOCAB), abs=0.05)
+    assert rows[-1]["loss"] < rows[0]["loss"] - 1
+
+
+def small_table(vocab_size, key):
+    return examples.Table(5, key)
+
+
+def test_a_users_model_of_the_wrong_shape_is_explained():
+    with pytest.raises(MarinError, match=r"returned \(4, 16, 5\) where \(4, 16, 97\) was expected"):
+        run_steps(trainer_config(model=CustomModel(small_table)), Runtime())
+
+
+def test_training_needs_only_jax_and_its_libraries(project):
+    code = """
+        import sys
+        import marin_assets.lm.setup, marin_assets.lm.trainer, marin_assets.lm.sampling, marin_assets.lm.scoring
+        print({"dagster", "tokenizers", "pyarrow", "huggingface_hub", "safetensors", "wandb"} & set(sys.modules))
+    """
+    assert project.command(sys.executable, project.write("load.py", code)) == "set()\n"

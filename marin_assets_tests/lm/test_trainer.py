@@ -1,3 +1,4 @@
+import dataclasses
 import shutil
 
 import numpy as np
@@ -5,8 +6,9 @@ import pytest
 
 from marin_assets.errors import Interrupted, MarinError
 from marin_assets.lm.metrics import read_metrics
-from marin_assets.lm.trainer import train
-from marin_assets_tests.lm.examples import VOCAB, assert_trees_close, random_batch, trainer_config
+from marin_assets.lm.sharding import Runtime
+from marin_assets.lm.trainer import Hooks, train
+from marin_assets_tests.lm.examples import assert_trees_close, random_batch, trainer_config
 
 CONFIG = trainer_config()
 
@@ -15,8 +17,10 @@ class Crash(Exception):
     pass
 
 
-def run(folder, batches=random_batch, **options):
-    return train(CONFIG, VOCAB, batches, str(folder), evaluate=lambda model: {"check": 1.0}, **options)
+def run(folder, batches=random_batch, checkpoint_every=None, keep_checkpoint_every=None, **hooks):
+    config = dataclasses.replace(CONFIG, checkpoint_every=checkpoint_every, keep_checkpoint_every=keep_checkpoint_every)
+    hooks = Hooks(more_figures=lambda row, model: {"check": 1.0} if row["step"] == 8 else {}, **hooks)
+    return train(config, batches, str(folder), Runtime(), hooks)
 
 
 def curve(folder):
@@ -43,6 +47,7 @@ def test_stopping_after_every_step_gives_the_same_weights_bit_for_bit(tmp_path, 
         with pytest.raises(Interrupted, match=f"saved at step {step}"):
             run(folder, should_stop=lambda: True)
     assert_trees_close(run(folder), unbroken[0], rtol=0)
+    assert [path.name for path in (folder / "state").iterdir()] == ["8"]
     assert curve(folder) == unbroken[1]
 
 
@@ -54,15 +59,17 @@ def test_a_crash_in_the_middle_of_a_save_and_of_a_line_loses_only_the_steps_sinc
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"step": 7, "lo')
     steps = []
-    assert_trees_close(run(tmp_path, on_step=lambda row: steps.append(row["step"])), unbroken[0], rtol=0)
+    assert_trees_close(
+        run(tmp_path, keep_checkpoint_every=3, on_step=lambda row: steps.append(row["step"])), unbroken[0], rtol=0
+    )
     assert steps == [4, 5, 6, 7, 8]
     assert curve(tmp_path) == unbroken[1]
-    assert [path.name for path in (tmp_path / "state").iterdir()] == ["8"]
+    assert sorted(path.name for path in (tmp_path / "state").iterdir()) == ["3", "6", "8"]
 
 
 def test_a_nan_fails_and_keeps_the_last_good_state(tmp_path, unbroken):
-    def poisoned(step):
-        batch = random_batch(step)
+    def poisoned(step, rows):
+        batch = random_batch(step, rows)
         return batch._replace(weights=batch.weights * np.nan) if step == 5 else batch
 
     with pytest.raises(MarinError, match=r"NaN at step 6\. The state of step 4 is kept"):

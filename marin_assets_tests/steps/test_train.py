@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from marin_assets import AdamConfig, LlamaConfig, TokenizedCache, tokenized, train_lm
-from marin_assets.lm.hf import load_hf
+from marin_assets.lm.hf.weights import load_hf
 from marin_assets.lm.metrics import read_metrics
 from marin_assets_tests.support.project import VERSION, wait_until
 from marin_assets_tests.support.steps import shout
@@ -17,16 +17,9 @@ from marin_assets_tests.support.text import jsonl, sentences
 MODEL = LlamaConfig(max_seq_len=128, hidden_dim=32, intermediate_dim=64, num_heads=4, num_kv_heads=2, num_layers=2)
 
 
-@pytest.fixture
-def cache(project, small_tokenizer):
-    project.write("train.jsonl", jsonl(sentences(400)))
-    project.write("valid.jsonl", jsonl(["The cat sees 🙂 一."]))
-    return tokenized("tokenized/a", "train.jsonl", small_tokenizer, VERSION, validation="valid.jsonl")
-
-
-def checkpoint(datasets, version=VERSION, **changes):
+def checkpoint(datasets, name="checkpoints/a", **changes):
     settings = {"model": MODEL, "batch_size": 4, "num_train_steps": 40, "optimizer": AdamConfig(learning_rate=1e-2)}
-    return train_lm("checkpoints/a", version, datasets=datasets, **{**settings, **changes})
+    return train_lm(name, VERSION, datasets=datasets, **{**settings, **changes})
 
 
 def test_a_checkpoint_learns_and_transformers_agrees_with_its_logits_and_figures(project, cache):
@@ -114,6 +107,7 @@ def train_past(project, folder, step):
     return run, worker
 
 
+@pytest.mark.slow
 def test_signals_save_within_a_step_or_two_and_kills_resume_bit_for_bit(project, experiment, monkeypatch):
     folder, saved = project.store.folder("run", "dev"), 0
     for victim, number in [("worker", signal.SIGTERM), ("terminal", signal.SIGINT)]:

@@ -26,10 +26,12 @@ def fail_while(output, *, flag, text="done"):
 
 
 @step(resume=True)
-def count_tries(output, *, flag, note=""):
+def count_tries(output, *, flag, note="", spoil=None):
     with Path(output, "tries.txt").open("a") as file:
         file.write("x")
     if os.path.exists(flag):
+        if spoil:
+            Path(spoil).write_text("spoiled")
         raise ValueError("the flag is up")
 
 

@@ -3,12 +3,11 @@
 import contextlib
 import json
 import shutil
-import socket
 import urllib.request
 
 import pytest
 
-from marin_assets_tests.support.project import wait_until
+from marin_assets_tests.support.project import free_port, wait_until
 
 _QUIET_BROWSER = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
@@ -16,9 +15,7 @@ _QUIET_BROWSER = ["--disable-background-networking", "--disable-component-update
 class Webserver:
     def __init__(self, project, *command):
         """`{port}` in the command stands for a free port."""
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
+        port = free_port()
         self.url, self.log = f"http://127.0.0.1:{port}", project.root / "webserver.log"
         with self.log.open("w") as log:
             self.process = project.start(*(part.replace("{port}", str(port)) for part in command), stdout=log)

@@ -1,0 +1,90 @@
+"""A user's Equinox module behind the interface of our own model."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+from jaxtyping import Array, PRNGKeyArray
+
+from marin_assets.errors import MarinError
+from marin_assets.lm.config.models import CustomModel, ModelConfig
+from marin_assets.lm.model import Transformer
+from marin_assets.lm.routing import Balance, no_balance
+from marin_assets.lm.sharding import Runtime
+
+
+class UserModel(eqx.Module):
+    """Holds the module's arrays by their paths, apart from its other leaves, which `jax.jit` cannot take."""
+
+    arrays: dict[str, Array]
+    vocab_size: int = eqx.field(static=True)
+    config: Any = eqx.field(static=True)
+
+    def __init__(self, config: CustomModel, vocab_size: int, key: PRNGKeyArray) -> None:
+        self.vocab_size, self.config = vocab_size, _ByIdentity(config)
+        leaves = jax.tree.leaves_with_path(self._build(key))
+        self.arrays = {_name(path): jax.numpy.asarray(leaf) for path, leaf in leaves if eqx.is_array(leaf)}
+
+    def _build(self, key: PRNGKeyArray) -> Any:
+        config = self.config.value
+        return config.build(self.vocab_size, key, **(config.arguments or {}))
+
+    def module(self, dtype: Any = None) -> Any:
+        def fill(path: tuple[Any, ...], leaf: Any) -> Any:
+            leaf = self.arrays.get(_name(path), leaf)
+            return leaf.astype(dtype) if dtype and eqx.is_inexact_array(leaf) else leaf
+
+        return jax.tree.map_with_path(fill, eqx.filter_eval_shape(self._build, jax.random.key(0)))
+
+    @property
+    def output_head(self) -> Array | None:
+        head = getattr(self.module(), "head", None)
+        return head if eqx.is_array(head) else None
+
+    def __call__(self, tokens: Array, segments: Array, runtime: Runtime) -> tuple[Array, Balance]:
+        output, head = self.module(runtime.dtype)(tokens, segments), self.output_head
+        expected = (*tokens.shape, self.vocab_size if head is None else head.shape[-1])
+        if getattr(output, "shape", None) != expected or (head is not None and head.shape[:-1] != (self.vocab_size,)):
+            raise MarinError(
+                f"the model returned {getattr(output, 'shape', type(output).__name__)} where {expected} was expected. "
+                "It must return logits or, if it has a `head` array of shape [vocab, width], hidden states."
+            )
+        return runtime.constrain(output, "batch", None, None), no_balance()
+
+
+class _ByIdentity:
+    """A static field must be hashable, and the user's arguments need not be."""
+
+    def __init__(self, value: CustomModel) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ByIdentity) and other.value is self.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+Model = Transformer | UserModel
+
+
+def create_model(config: ModelConfig, vocab_size: int, key: PRNGKeyArray) -> Model:
+    return (
+        UserModel(config, vocab_size, key) if isinstance(config, CustomModel) else Transformer(config, vocab_size, key)
+    )
+
+
+def model_shapes(config: ModelConfig, vocab_size: int, runtime: Runtime) -> Model:
+    """The model with a shape and a sharding in the place of each array."""
+    shapes = jax.eval_shape(lambda: create_model(config, vocab_size, jax.random.key(0)))
+    return with_shardings(shapes, runtime.weight_shardings(shapes, by_name=isinstance(shapes, Transformer)))
+
+
+def with_shardings(shapes: Any, shardings: Any) -> Any:
+    return jax.tree.map(
+        lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), shapes, shardings
+    )

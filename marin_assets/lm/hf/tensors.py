@@ -1,0 +1,83 @@
+"""safetensors files, sharded or not, one tensor at a time.
+
+The library's own reader needs a local file, or a whole shard in memory. The format is a JSON header and raw bytes.
+"""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+
+from marin_assets import storage
+from marin_assets.errors import MarinError
+
+WEIGHTS_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+Locate = Callable[[str], str | None]
+"""Gives the path of a model's file, or None if it has no such file."""
+
+_MAX_HEADER_BYTES = 100 << 20
+_DTYPES = {"BF16": jnp.bfloat16, "BOOL": "?", "F16": "<f2", "F32": "<f4", "F64": "<f8"} | {
+    f"{kind}{bits}": f"<{kind.lower()}{bits // 8}" for kind in "IU" for bits in (8, 16, 32, 64)
+}
+
+
+class TensorReader:
+    def __init__(self, locate: Locate, label: str) -> None:
+        self._entries: dict[str, tuple[str, int, dict[str, Any]]] = {}
+        files = [WEIGHTS_FILE]
+        if locate(WEIGHTS_FILE) is None and (index := locate(INDEX_FILE)):
+            files = sorted(set(storage.read_json(index)["weight_map"].values()))
+        for name in files:
+            if (path := locate(name)) is None:
+                raise MarinError(f"{label} has no {name}. Its weights must be saved as safetensors.")
+            self._read_header(path)
+        self.shapes = {name: tuple(entry["shape"]) for name, (_, _, entry) in self._entries.items()}
+
+    def _read_header(self, path: str) -> None:
+        length = min(int.from_bytes(storage.read_bytes(path, 0, 8), "little"), _MAX_HEADER_BYTES)
+        try:
+            header = json.loads(storage.read_bytes(path, 8, 8 + length))
+            header.pop("__metadata__", None)
+            is_whole = 8 + length + max(entry["data_offsets"][1] for entry in header.values()) == storage.size(path)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            is_whole = False
+        if not is_whole:
+            raise MarinError(f"{path} is cut short, or is not a safetensors file")
+        self._entries |= {name: (path, 8 + length, entry) for name, entry in header.items()}
+
+    def read(self, name: str) -> np.ndarray:
+        path, base, entry = self._entries[name]
+        if entry["dtype"] not in _DTYPES:
+            raise MarinError(f"{name} in {path} has the type {entry['dtype']}, which is not supported")
+        start, end = entry["data_offsets"]
+        content = storage.read_bytes(path, base + start, base + end)
+        return np.frombuffer(content, _DTYPES[entry["dtype"]]).reshape(entry["shape"])
+
+
+def write_tensors(
+    tensors: Mapping[str, tuple[int, Callable[[], np.ndarray]]], folder: str | None, shard_bytes: int
+) -> None:
+    """Write tensors, given as their sizes and a way to fetch each. With no folder, they are only fetched."""
+    shards: list[list[str]] = []
+    room = -1
+    for name, (size, _) in tensors.items():
+        if size > room:
+            shards.append([])
+            room = shard_bytes
+        shards[-1].append(name)
+        room -= size
+    files: dict[str, str] = {}
+    for number, names in enumerate(shards, start=1):
+        file = WEIGHTS_FILE if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        files |= dict.fromkeys(names, file)
+        arrays = {name: np.asarray(tensors[name][1](), order="C") for name in names}
+        if folder is not None:
+            storage.write_bytes(storage.join(folder, file), safetensors.numpy.save(arrays, metadata={"format": "pt"}))
+    if folder is not None and len(shards) > 1:
+        total = sum(size for size, _ in tensors.values())
+        storage.write_json(storage.join(folder, INDEX_FILE), {"metadata": {"total_size": total}, "weight_map": files})

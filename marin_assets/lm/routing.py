@@ -1,0 +1,76 @@
+"""Sending each token to its experts, and keeping their loads even. No token is ever dropped."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from marin_assets.lm.config.models import DeepSeekConfig
+from marin_assets.lm.sharding import Runtime
+
+
+class Balance(NamedTuple):
+    """What a layer adds to the training objective."""
+
+    penalty: Float[Array, ""]
+    """The loss for uneven routing, summed over sequences."""
+    load_probe: Float[Array, ""]
+    """Always zero, but its gradient for an expert's routing bias is that expert's number of tokens.
+
+    As a gradient, the count adds up over microbatches and devices by itself.
+    """
+
+
+def no_balance() -> Balance:
+    return Balance(jnp.zeros(()), jnp.zeros(()))
+
+
+def route(
+    logits: Float[Array, "batch seq experts"], bias: Float[Array, " experts"], config: DeepSeekConfig
+) -> tuple[Int[Array, "batch seq chosen"], Float[Array, "batch seq chosen"], Balance]:
+    """Each token's experts and their weights. The bias sways the choice, and never the weights."""
+    scores = jax.nn.sigmoid(logits)
+    preferences = scores + bias[None, None]
+    if config.groups_per_token < config.num_groups:
+        grouped = preferences.reshape(*scores.shape[:2], config.num_groups, -1)
+        _, groups = jax.lax.top_k(jax.lax.top_k(grouped, 2)[0].sum(axis=-1), config.groups_per_token)
+        is_open = jax.nn.one_hot(groups, config.num_groups).sum(axis=-2) > 0
+        preferences = jnp.where(is_open[..., None], grouped, -jnp.inf).reshape(scores.shape)
+    _, chosen = jax.lax.top_k(preferences, config.experts_per_token)
+    weights = jnp.take_along_axis(scores, chosen, axis=-1)
+    if config.normalize_routing:
+        weights /= weights.sum(axis=-1, keepdims=True) + 1e-20
+
+    counts = jax.nn.one_hot(chosen, config.num_experts).sum(axis=(1, 2))
+    relative_load = counts / counts.mean(axis=-1, keepdims=True)
+    mean_score = jnp.mean(scores / (scores.sum(axis=-1, keepdims=True) + 1e-20), axis=1)
+    penalty = config.balance_loss_weight * jnp.sum(relative_load * mean_score)
+    probe = jnp.sum((bias - jax.lax.stop_gradient(bias)) * counts.sum(axis=0))
+    return chosen, config.routed_scale * weights, Balance(penalty, probe)
+
+
+def apply_experts(
+    x: Float[Array, "batch seq width"],
+    chosen: Array,
+    weights: Array,
+    experts: tuple[Array, Array, Array],
+    runtime: Runtime,
+) -> Float[Array, "batch seq width"]:
+    """The weighted sum of each token's SwiGLU experts. Each device sorts its own tokens by expert."""
+    gate, up, down = (weight.astype(x.dtype) for weight in experts)
+    is_split = gate.shape[-1] % runtime.shards("mlp") == 0
+
+    def on_device(x: Array, chosen: Array, weights: Array, gate: Array, up: Array, down: Array) -> Array:
+        order = jnp.argsort(chosen.ravel())
+        sizes = jnp.bincount(chosen.ravel(), length=len(gate))
+        inputs = x.reshape(-1, x.shape[-1])[order // chosen.shape[-1]]
+        hidden = jax.nn.silu(jax.lax.ragged_dot(inputs, gate, sizes)) * jax.lax.ragged_dot(inputs, up, sizes)
+        outputs = jax.lax.ragged_dot(hidden, down, sizes)[jnp.argsort(order)].reshape(*chosen.shape, -1)
+        mixed = jnp.sum(outputs * weights[..., None].astype(x.dtype), axis=-2)
+        return runtime.sum_over("mlp", mixed) if is_split else mixed
+
+    tokens = runtime.spec(x.shape, "batch", None, None)
+    inward, outward = runtime.spec(gate.shape, "mlp"), runtime.spec(down.shape, "mlp", None)
+    specs = (tokens, tokens, tokens, inward, inward, outward)
+    return runtime.per_device(on_device, specs, tokens)(x, chosen, weights, gate, up, down)

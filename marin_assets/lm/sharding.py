@@ -1,0 +1,111 @@
+"""One mesh and one table for data, fully sharded and tensor parallelism, within and across slices."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+MESH_AXES = ("slice", "data", "fsdp", "tensor")
+
+# Logical axis to mesh axes. Nothing but the batch crosses slices, so only gradients travel on the slow links.
+SHARDING = {
+    "batch": ("slice", "data", "fsdp"),
+    "width": ("fsdp",),
+    "heads": ("tensor",),
+    "mlp": ("tensor",),
+    "vocab": ("tensor",),
+}
+
+# The logical axes of each weight's last two dimensions. Layers, experts, norms and biases are not split.
+WEIGHT_AXES: dict[str, tuple[str | None, ...]] = {
+    **dict.fromkeys(["embedding", "head"], ("vocab", "width")),
+    **dict.fromkeys(["query", "key", "value", "query_up", "latent_up"], ("width", "heads")),
+    **dict.fromkeys(["query_down", "latent_down", "router"], ("width", None)),
+    **dict.fromkeys(["gate", "up"], ("width", "mlp")),
+    "output": ("heads", "width"),
+    "down": ("mlp", "width"),
+}
+
+
+def make_mesh(shape: Sequence[int], devices: Sequence[Any]) -> Mesh:
+    if devices[0].platform != "tpu":
+        arranged = np.array(devices).reshape(shape)
+    elif shape[0] > 1:
+        arranged = mesh_utils.create_hybrid_device_mesh((1, *shape[1:]), (shape[0], 1, 1, 1), devices)
+    else:
+        arranged = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    return Mesh(arranged, MESH_AXES)
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """Where and how a model computes. By default: on one device, in f32, with plain attention."""
+
+    mesh: Mesh = field(default_factory=lambda: make_mesh((1, 1, 1, 1), jax.local_devices()[:1]))
+    platform: str = field(default_factory=jax.default_backend)
+    precision: str = "f32"
+    attention: str = "xla"
+    remat: bool = False
+
+    @property
+    def dtype(self) -> Any:
+        return jnp.float32 if self.precision == "f32" else jnp.bfloat16
+
+    def shards(self, axis: str) -> int:
+        return math.prod(self.mesh.shape[name] for name in SHARDING[axis])
+
+    def spec(self, shape: Sequence[int], *axes: str | None) -> PartitionSpec:
+        """`axes` name the last dimensions. One that its devices do not divide stays whole."""
+        names = [*[None] * (len(shape) - len(axes)), *axes]
+        is_split = [name is not None and size % self.shards(name) == 0 for name, size in zip(names, shape, strict=True)]
+        return PartitionSpec(
+            *(SHARDING[name] if name and split else None for name, split in zip(names, is_split, strict=True))
+        )
+
+    def sharding(self, shape: Sequence[int] = (), *axes: str | None) -> NamedSharding:
+        return NamedSharding(self.mesh, self.spec(shape, *axes))
+
+    def constrain(self, x: jax.Array, *axes: str | None) -> jax.Array:
+        return x if self.mesh.size == 1 else jax.lax.with_sharding_constraint(x, self.sharding(x.shape, *axes))
+
+    def per_device(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+        """Run `function` on each device's own part of its arguments."""
+        if self.mesh.size == 1:
+            return function
+        return jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+    def sum_over(self, axis: str, x: Any) -> Any:
+        """Inside `per_device`: the sum over the devices that share out a logical axis."""
+        return x if self.shards(axis) == 1 else jax.lax.psum(x, SHARDING[axis])
+
+    def weight_shardings(self, model: Any, *, by_name: bool) -> Any:
+        """A model of the user's own has other names, so each of its matrices is split along its longest dimension."""
+
+        def of_weight(path: tuple[Any, ...], weight: Any) -> NamedSharding:
+            if by_name:
+                return self.sharding(weight.shape, *WEIGHT_AXES.get(path[-1].name, ()))
+            sizes = [size if size % self.shards("width") == 0 else 0 for size in weight.shape]
+            longest = int(np.argmax(sizes)) if weight.ndim > 1 else None
+            return self.sharding(weight.shape, *("width" if axis == longest else None for axis in range(weight.ndim)))
+
+        return jax.tree.map_with_path(of_weight, model)
+
+    def place_rows(self, shape: tuple[int, int], read: Callable[[list[int]], Any]) -> Any:
+        """A tree of arrays that are split by batch. `read` is asked only for the rows of this process's devices."""
+        sharding, every_row = self.sharding(shape, "batch", None), range(shape[0])
+        indices = sharding.addressable_devices_indices_map(shape).values()
+        rows = sorted({row for index in indices if index for row in every_row[index[0]]})
+
+        def place(local: np.ndarray) -> jax.Array:
+            def part(index: Any) -> np.ndarray:
+                return local[np.searchsorted(rows, every_row[index[0]])]
+
+            return jax.make_array_from_callback(shape, sharding, part)
+
+        return jax.tree.map(place, read(rows))
