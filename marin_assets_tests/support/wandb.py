@@ -52,7 +52,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         body = gzip.decompress(body) if self.headers.get("Content-Encoding") == "gzip" else body
-        request, data = json.loads(body) if body.startswith(b"{") else {}, {}
+        request, data = json.loads(body) if self.command == "POST" and body.startswith(b"{") else {}, {}
         self.server.history += map(
             json.loads, request.get("files", {}).get("wandb-history.jsonl", {}).get("content", [])
         )
@@ -60,6 +60,9 @@ class _Handler(BaseHTTPRequestHandler):
             project = {"id": "p", "name": "marin", "entity": {"id": "e", "name": "team"}}
             bucket = {"id": "b", "name": request["variables"].get("name"), "project": project}
             data = {"upsertBucket": {"bucket": bucket, "inserted": True}}
+        elif "createRunFiles" in request.get("query", ""):
+            files = [{"name": name, "uploadUrl": f"{self.server.url}/upload"} for name in request["variables"]["files"]]
+            data = {"createRunFiles": {"runID": "b", "uploadHeaders": [], "files": files}}
         elif "viewer" in request.get("query", ""):
             data = {"viewer": {"id": "v", "entity": "team", "username": "me", "flags": "{}", "teams": {"edges": []}}}
         reply = json.dumps({"data": data}).encode()
@@ -67,3 +70,5 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(reply)))
         self.end_headers()
         self.wfile.write(reply)
+
+    do_PUT = do_POST

@@ -74,7 +74,7 @@ class Tracker:
         try:
             action()
         except Exception as error:
-            print(f"W&B failed, and training goes on without it: {error}")
+            print(f"W&B failed, and training goes on without it: {type(error).__name__}: {error}")
             self._run = None
 
 
@@ -93,7 +93,13 @@ def _start(job: Job, mode: str, run_id: str, tags: Sequence[str], facts: dict[st
         "reinit": "create_new",
         "settings": wandb.Settings(silent=True, console="off", init_timeout=timeout),
     }
-    return _within(timeout + _PATIENCE_SECONDS / 2, lambda: wandb.init(**options))
+    try:
+        return _within(timeout + _PATIENCE_SECONDS / 2, lambda: wandb.init(**options))
+    except Exception:
+        # Otherwise the client holds on to the id, and refuses to log under it offline.
+        with contextlib.suppress(Exception):
+            _within(_PATIENCE_SECONDS, wandb.teardown)
+        raise
 
 
 def _run_id(job: Job) -> str:
