@@ -142,18 +142,16 @@ class _Walker:
 
     def visit_code(self, code: Any) -> None:
         """Cover a function or class that turned up as a value. One without a name is found by its line."""
-        module = code.__module__
+        module, name = code.__module__, code.__qualname__
         if not isinstance(module, str) or not self.is_project(module):
             return
-        if getattr(sys.modules.get(module), code.__qualname__, None) is code:
-            self.visit(module, (code.__qualname__,), imported=True)
+        if getattr(sys.modules.get(module), name, None) is code:
+            self.visit(module, (name,), imported=True)
             return
         line = code.__code__.co_firstlineno if inspect.isfunction(code) else 0
         for statement in self._source(module)[0].body:
             start = min(node.lineno for node in [statement, *getattr(statement, "decorator_list", ())])
-            is_its = start <= line <= (statement.end_lineno or 0) or code.__qualname__.split(".")[
-                0
-            ] in syntax.bound_names(statement)
+            is_its = start <= line <= (statement.end_lineno or 0) or name.split(".")[0] in syntax.bound_names(statement)
             if is_its and (module, f"line {start}", True) not in self._visited:
                 self._visited.add((module, f"line {start}", True))
                 self._add(module, "", "source", syntax.canonical(statement))

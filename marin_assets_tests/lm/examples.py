@@ -41,7 +41,7 @@ FAMILIES = {
     "llama3": dataclasses.replace(
         TINY, head_dim=16, rope_theta=500_000, rope_scaling=Llama3RopeScaling(original_max_position_embeddings=256)
     ),
-    "llama-tied": dataclasses.replace(TINY, tie_word_embeddings=True, num_layers=5),
+    "llama-tied": dataclasses.replace(TINY, tie_word_embeddings=True, num_layers=3),
     "qwen2": Qwen2Config(**SHAPE, layer_norm_epsilon=1e-6),
     "qwen3": Qwen3Config(**SHAPE, head_dim=10, tie_word_embeddings=True),
     "grug": GrugConfig(**SHAPE),
