@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from marin_assets.artifacts.automation import automate as automate
     from marin_assets.artifacts.handle import ArtifactStep as ArtifactStep
     from marin_assets.artifacts.resources import ResourceConfig as ResourceConfig
     from marin_assets.data.token_cache import TokenizedCache as TokenizedCache
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from marin_assets.steps.adopt import adopt as adopt
     from marin_assets.steps.custom import step as step
     from marin_assets.steps.download import hf_download as hf_download
+    from marin_assets.steps.sweep import sweep as sweep
     from marin_assets.steps.tokenized import marin_tokenizer as marin_tokenizer
     from marin_assets.steps.tokenized import tokenized as tokenized
     from marin_assets.steps.tokenizer import train_tokenizer as train_tokenizer
@@ -43,6 +45,7 @@ if TYPE_CHECKING:
     from marin_assets.steps.train import train_lm as train_lm
 
 _EXPORTS = {
+    "artifacts.automation": ["automate"],
     "artifacts.handle": ["ArtifactStep"],
     "artifacts.resources": ["ResourceConfig"],
     "data.token_cache": ["TokenizedCache"],
@@ -70,6 +73,7 @@ _EXPORTS = {
     "steps.adopt": ["adopt"],
     "steps.custom": ["step"],
     "steps.download": ["hf_download"],
+    "steps.sweep": ["sweep"],
     "steps.tokenized": ["marin_tokenizer", "tokenized"],
     "steps.tokenizer": ["train_tokenizer"],
     "steps.train": ["Checkpoint", "LevanterCheckpoint", "train_lm"],

@@ -3,15 +3,21 @@
 import dagster as dg
 
 from marin_assets.orchestration.assets import build_assets
-from marin_assets.orchestration.experiments import load_experiments, named_experiments
+from marin_assets.orchestration.automation import schedules_and_sensors, store_sensor
+from marin_assets.orchestration.experiments import load_declarations, named_experiments
 from marin_assets.orchestration.selection import accept_folder_globs
 from marin_assets.orchestration.settings import open_store
 
 accept_folder_globs()
 
 _store = open_store()
+_targets, _automations = load_declarations(named_experiments())
+_schedules, _sensors = schedules_and_sensors(_automations, _store)
+
 defs = dg.Definitions(
-    assets=[build_assets(load_experiments(named_experiments()), _store)],
+    assets=[build_assets(_targets, _store)],
+    schedules=_schedules,
+    sensors=[*_sensors, store_sensor(_targets, _store)],
     # The work happens in workers, so a process for the step would only add start-up time.
     executor=dg.in_process_executor,
 )

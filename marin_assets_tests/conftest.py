@@ -10,6 +10,7 @@ os.environ.update(
     JAX_PLATFORMS=os.environ.get("TEST_JAX_PLATFORMS", "cpu"),
     TPU_SKIP_MDS_QUERY="1",
     DAGSTER_DISABLE_TELEMETRY="1",
+    DAGSTER_DG_UPDATE_CHECK_ENABLED="0",
     HF_HUB_DISABLE_TELEMETRY="1",
     WANDB_MODE="disabled",
     WANDB_ERROR_REPORTING="false",

@@ -8,6 +8,7 @@ import ast
 import importlib.util
 import inspect
 import os
+import pathlib
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -24,6 +25,9 @@ from marin_assets.artifacts.modules import find_file, is_library_module, is_proj
 class Analysis:
     hash: str
     files: dict[str, str]
+    """The text of all the project files that it takes to import the code."""
+    roots: list[str]
+    """The folders from which those are imported."""
     values: dict[str, str]
     """A short hash of each global's value, to tell the user which one differs."""
 
@@ -76,10 +80,16 @@ class _Walker:
         self.parts: set[str] = set()
         self.files: dict[str, str] = {}
         self.values: dict[str, str] = {}
+        self._is_project: dict[str, bool] = {}
         self._visited: set[tuple[str, str, bool]] = set()
         self._sources: dict[str, tuple[_Source, str]] = {}
 
     def is_project(self, module: str) -> bool:
+        if module not in self._is_project:
+            self._is_project[module] = self._belongs(module)
+        return self._is_project[module]
+
+    def _belongs(self, module: str) -> bool:
         if is_library_module(module):
             return False
         file = find_file(module) or ""
@@ -95,6 +105,21 @@ class _Walker:
             self._sources[module] = _parse(storage.read_bytes(file), package), package
             self.files[file] = self._sources[module][0].text
         return self._sources[module]
+
+    def gather_imports(self) -> list[str]:
+        """Read the project modules that the visited ones import, used or not, and return their import roots."""
+        pending, roots = list(self._sources), set()
+        for module in pending:
+            source, package = self._source(module)
+            file = os.path.abspath(find_file(module) or "")
+            roots.add(str(pathlib.Path(file).parents[len(package.split(".")) if package else 0]))
+            imports = ast.walk(ast.Module(source.body, []))
+            names = [package, *(origin for _, origin in _imports(imports, package))]
+            names += [alias.name for item in source.body if isinstance(item, ast.Import) for alias in item.names]
+            for parts in (name.split(".") for name in names if name):
+                prefixes = (".".join(parts[:length]) for length in range(1, len(parts) + 1))
+                pending += [name for name in prefixes if name not in pending and self.is_project(name)]
+        return sorted(roots)
 
     def _add(self, module: str, name: str, *description: Any) -> None:
         is_entry = os.path.abspath(find_file(module) or "") == self.entry_file
@@ -188,4 +213,5 @@ class _Walker:
 def analyze(code: Any) -> Analysis:
     walker = _Walker(code.__module__)
     walker.visit(code.__module__, (code.__qualname__,), imported=True)
-    return Analysis(storage.hash_json(sorted(walker.parts)), walker.files, walker.values)
+    roots = walker.gather_imports()
+    return Analysis(storage.hash_json(sorted(walker.parts)), walker.files, roots, walker.values)

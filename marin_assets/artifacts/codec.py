@@ -164,11 +164,15 @@ def _encode_dataclass(value: Any, canonical: bool, inner: Callable[[Any], Any]) 
     return encoded
 
 
-def decode(encoded: Any, types: Mapping[str, type]) -> Any:
+def _unloaded(*arguments: Any, **keywords: Any) -> None:
+    """Code from a record."""
+
+
+def decode(encoded: Any, types: Mapping[str, type], *, with_code: bool = True) -> Any:
     """The reverse of `encode`, with references in the place of handles. Imports the user's code and checks its hash."""
 
     def inner(item: Any) -> Any:
-        return decode(item, types)
+        return decode(item, types, with_code=with_code)
 
     def fields() -> dict[str, Any]:
         return {key: inner(item) for key, item in encoded.items() if not key.startswith("$")}
@@ -180,6 +184,8 @@ def decode(encoded: Any, types: Mapping[str, type]) -> Any:
             if name not in types:
                 raise MarinError(f"this release of marin-assets knows no {name}; upgrade it")
             return types[name](**fields())
+        case {"$instance": _} | {"$code": _} | {"$enum": _} if not with_code:
+            return _unloaded
         case {"$instance": code}:
             return _restore(inner(code), fields())
         case {"$code": _}:

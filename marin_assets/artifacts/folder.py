@@ -137,6 +137,12 @@ class Folder:
         self._move_files([RECORD_FILE, *names], self.path, self._private("withdrawn"))
         storage.remove_empty_folders(self.path)
 
+    def delete(self) -> None:
+        """The record goes first, so that a deletion that is cut short leaves nothing that counts as built."""
+        self.withdraw()
+        self._clear()
+        storage.remove(self.path)
+
     def reinstate(self, record: Record) -> bool:
         """Put the withdrawn artifact back, if every byte of it is intact."""
         if record.location or content_faults(record.files, self._private("withdrawn")):

@@ -1,7 +1,7 @@
 """Lazy handles, and the graph that they form."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import FrameType
@@ -15,6 +15,7 @@ from marin_assets.artifacts.names import DEV, check_name, check_version
 from marin_assets.artifacts.recipe import Recipe
 from marin_assets.artifacts.reference import ArtifactRef
 from marin_assets.artifacts.resources import ResourceConfig
+from marin_assets.artifacts.sources import Source
 from marin_assets.artifacts.user_code import Analyses
 from marin_assets.errors import ConfigError
 from marin_assets.fields import normalize, reject
@@ -59,6 +60,10 @@ class ArtifactStep(ArtifactRef, Generic[Content]):
         return self.version == DEV
 
     @cached_property
+    def sources(self) -> Sequence[Source]:
+        return self.recipe.sources()
+
+    @cached_property
     def analyses(self) -> Analyses:
         """The user's code, read once: the fingerprint, the worker's check and the record must all see one text."""
         return Analyses()
@@ -86,7 +91,10 @@ def make_handle(name: str, version: str, recipe: Recipe, resources: ResourceConf
 
 
 def as_handles(value: object, what: str) -> list[ArtifactStep]:
-    items: list[Any] = list(value) if isinstance(value, Iterable) and not isinstance(value, str | dict) else [value]
+    def members(group: Any) -> list[Any]:
+        return list(group) if isinstance(group, Iterable) and not isinstance(group, str | dict) else [group]
+
+    items = [item for group in members(value) for item in members(group)]
     if not items or not all(isinstance(item, ArtifactStep) for item in items):
         reject(what, value, "a handle or a non-empty list of handles")
     return items

@@ -14,6 +14,10 @@ from marin_assets.artifacts.folder import Folder
 from marin_assets.errors import MarinError
 
 
+class Busy(MarinError):
+    pass
+
+
 @dataclass(frozen=True)
 class Lease:
     path: str
@@ -43,6 +47,23 @@ def hold_lease(folder: Folder, wait: Callable[[], None]) -> Iterator[Lease]:
         yield Lease(folder.lock, descriptor)
     finally:
         os.close(descriptor)
+
+
+def try_lease(folder: Folder) -> contextlib.AbstractContextManager[Lease]:
+    """Take the lease, or raise `Busy` at once."""
+
+    def give_up() -> None:
+        raise Busy(f"{folder} is being built right now. Try again afterwards.")
+
+    return hold_lease(folder, give_up)
+
+
+def is_leased(folder: Folder) -> bool:
+    try:
+        with try_lease(folder) if os.path.exists(folder.lock) else contextlib.nullcontext():
+            return False
+    except Busy:
+        return True
 
 
 def _try_lock(descriptor: int) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from marin_assets import storage
+from marin_assets.artifacts.checks import FILES_INTACT, CheckFailure, CheckResults, failures
 from marin_assets.artifacts.diff import field_changes
 from marin_assets.artifacts.folder import Folder
 from marin_assets.artifacts.handle import ArtifactStep, lineage
@@ -35,6 +36,8 @@ class Decision:
     absent: bool = False
     """It has no record, not even a withdrawn one: it was never finished, or its folder was deleted."""
     warnings: tuple[str, ...] = ()
+    checks: CheckResults = field(default_factory=dict)
+    """Those that it was refused for."""
 
     @property
     def path(self) -> str:
@@ -68,9 +71,13 @@ class Planner:
         retry_failed: bool = True,
         known: Mapping[str, Decision] | None = None,
         check: Callable[[ResourceConfig], None] = lambda resources: None,
+        follow_branches: bool = False,
     ) -> None:
-        """`check` raises if a build with such resources cannot run here."""
-        self._check = check
+        """`check` raises if a build with such resources cannot run here.
+
+        With `follow_branches`, a new Hub commit counts as a change for a calendar version too.
+        """
+        self._check, self._follow_branches = check, follow_branches
         self.store = store
         self.retry_failed = retry_failed
         self.decisions = dict(known or {})
@@ -107,14 +114,15 @@ class Planner:
         try:
             return self._decide(handle, folder)
         except (MarinError, OSError) as error:
-            return Decision(handle, folder, "refused", str(error))
+            return Decision(handle, folder, "refused", str(error), checks=getattr(error, "results", {}))
 
     def _decide(self, handle: ArtifactStep, folder: Folder) -> Decision:
         record, faults = _inspect(folder)
         if faults and not handle.is_dev:
-            raise MarinError(
+            raise CheckFailure(
                 f"it is damaged: {abridge(faults)}. "
-                f"Run `marin-assets verify {folder} --repair`, and the next run builds it again."
+                f"Run `marin-assets verify {folder} --repair`, and the next run builds it again.",
+                FILES_INTACT.result(False, abridge(faults)),
             )
         # A calendar version that was withdrawn for repair must come back as what it was.
         previous = record or folder.withdrawn_record()
@@ -131,7 +139,7 @@ class Planner:
             reason = f"{fate} only if {' or '.join(comparison.pending)} comes out different"
             waiting = Decision(handle, folder, "wait", reason, needs=tuple(comparison.pending))
             return self._blocked(waiting) or waiting
-        warnings = tuple(comparison.warnings)
+        warnings = (*comparison.warnings, *failures(record.checks).values())
         return Decision(handle, folder, "cached", "up to date", record, comparison.sources, warnings=warnings)
 
     def _blocked(self, decision: Decision) -> Decision | None:
@@ -159,7 +167,7 @@ class Planner:
         known |= previous.sources if previous and previous.fingerprint == handle.fingerprint else {}
         try:
             self._check(handle.resources)
-            sources = {s.label: self._observe(s, known.get(s.label), handle) for s in handle.recipe.sources()}
+            sources = {s.label: self._observe(s, known.get(s.label), handle) for s in handle.sources}
         except MarinError as error:
             return dataclasses.replace(decision, action="refused", reason=str(error), needs=())
         decision = dataclasses.replace(decision, sources=sources)
@@ -178,7 +186,7 @@ class Planner:
         return dataclasses.replace(decision, action=action, reason=f"its last attempt {outcome}")
 
     def _observe(self, source: Source, known: SourceState | None, handle: ArtifactStep) -> SourceState:
-        pinned = known is not None and not handle.is_dev
+        pinned = known is not None and not (handle.is_dev or self._follow_branches)
         key = (source, known.identity if known and pinned else None)
         if key not in self._observed:
             try:
@@ -208,6 +216,8 @@ class Planner:
             before, decision = record.ancestors[parent.name], self.decisions[parent.name]
             if decision.record is not None:
                 comparison.changes += _input_changes(decision.record, before, strict=not handle.is_dev)
+                if handle.is_dev and handle.recipe.reads_logs and decision.record.attempt != before.attempt:
+                    comparison.changes.append(f"input {parent.name} was rebuilt")
                 continue
             changes = self._deleted_input_changes(parent, record.ancestors) if decision.absent else []
             if changes and not handle.is_dev:
@@ -217,7 +227,7 @@ class Planner:
         return comparison
 
     def _compare_sources(self, handle: ArtifactStep, known: Mapping[str, SourceState], into: _Comparison) -> None:
-        for source in handle.recipe.sources():
+        for source in handle.sources:
             before = known[source.label]
             try:
                 state = into.sources[source.label] = self._observe(source, before, handle)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from marin_assets import storage
+from marin_assets.artifacts.checks import Check, CheckResults
 from marin_assets.artifacts.reference import Pointer, as_path
 from marin_assets.artifacts.resources import ResourceConfig
 from marin_assets.artifacts.sources import Source, SourceState
@@ -76,6 +77,8 @@ class Recipe:
     """The cores to set aside when the resources name no number."""
     is_distributed: ClassVar[bool] = False
     """Whether it runs in as many processes as its resources have replicas."""
+    reads_logs: ClassVar[bool] = False
+    """Whether it reads more of its inputs than their digests cover. Then any rebuild of one outdates a dev version."""
     adopts: ClassVar[bool] = False
     """Whether the artifact's files are those of its only source, left where they are."""
 
@@ -91,6 +94,13 @@ class Recipe:
     def build(self, job: Job) -> dict[str, Any]:
         """Write the artifact under `job.output`, in a worker. Returns a JSON summary for the record."""
         raise NotImplementedError
+
+    def checks(self) -> tuple[Check, ...]:
+        return ()
+
+    def run_checks(self, job: Job) -> CheckResults:
+        """Read back what `build` wrote, in the same worker, and give a result for each of `checks`."""
+        return {}
 
     def estimate(self, resources: ResourceConfig, inputs: Mapping[str, str]) -> Estimate:
         """`inputs` has the paths of the inputs that are built already."""

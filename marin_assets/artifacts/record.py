@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from marin_assets import storage
+from marin_assets.artifacts.checks import CheckResults
 from marin_assets.artifacts.secrets import redact, redact_url
 from marin_assets.artifacts.sources import SourceState
 from marin_assets.errors import MarinError
@@ -30,6 +31,8 @@ class Ancestor:
     fingerprint: str
     digest: str
     sources: dict[str, str]
+    inputs: list[str]
+    attempt: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +52,7 @@ class Record:
     """Where the files of an adopted artifact are."""
     files: Files
     summary: dict[str, Any]
+    checks: CheckResults
     attempt: str
     provenance: dict[str, Any]
 
@@ -58,7 +62,7 @@ class Record:
 
     def as_ancestor(self) -> Ancestor:
         sources = {label: state.identity for label, state in self.sources.items()}
-        return Ancestor(self.version, self.fingerprint, self.digest, sources)
+        return Ancestor(self.version, self.fingerprint, self.digest, sources, self.inputs, self.attempt)
 
     def to_json(self) -> dict[str, Any]:
         content = {"format": FORMAT, **dataclasses.asdict(self)}

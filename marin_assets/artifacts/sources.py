@@ -84,21 +84,39 @@ class FileSource:
             location, names = find_files(self.pattern, self.folder_filter)
             if not names:
                 raise Unavailable(f"{self._explain_nothing(location)}. {self.hint}".strip())
-            before = known.files if known and known.location == location else {}
-            with ThreadPoolExecutor() as pool:
-                entries = pool.map(lambda name: _describe(storage.join(location, name), before.get(name)), names)
-                files = dict(zip(names, entries, strict=True))
+            return observe_files(location, names, known)
         except OSError as error:
             # A store that is out of reach says nothing of its content. A local file that cannot be read has changed.
             failure = MarinError if storage.is_local(self.pattern) else Unavailable
             raise failure(redact_url(f"cannot read {self.pattern}: {error}")) from error
-        return SourceState(storage.hash_json({name: file["sha256"] for name, file in files.items()}), location, files)
+
+    def last_change(self) -> float:
+        """When one of its files was last written, added or, on a local disk, removed. This hashes nothing."""
+        location, names = find_files(self.pattern, self.folder_filter)
+        paths = [storage.join(location, name) for name in names]
+        if not storage.is_local(location):
+            return max((storage.filesystem(path).modified(path).timestamp() for path in paths), default=0)
+        # A folder's own time also moves for files that are none of ours, so only a folder that was named counts.
+        folders = (
+            {os.path.dirname(path) for path in paths}
+            if location == storage.absolute(self.pattern) and names != [""]
+            else set()
+        )
+        return max((os.stat(path).st_ctime for path in [*paths, *folders] if os.path.exists(path)), default=0)
 
     def _explain_nothing(self, location: str) -> str:
         if location == storage.absolute(self.pattern) and storage.is_folder(location):
             return f"the folder {self.label} holds no {self.wanted}"
         is_relative = storage.is_local(self.pattern) and not self.pattern.startswith(("/", "~", "file:"))
         return f"{self.label} matches no file" + (f" (looking from {os.getcwd()})" if is_relative else "")
+
+
+def observe_files(location: str, names: list[str], known: SourceState | None) -> SourceState:
+    before = known.files if known and known.location == location else {}
+    with ThreadPoolExecutor() as pool:
+        entries = pool.map(lambda name: _describe(storage.join(location, name), before.get(name)), names)
+        files = dict(zip(names, entries, strict=True))
+    return SourceState(storage.hash_json({name: file["sha256"] for name, file in files.items()}), location, files)
 
 
 def _describe(path: str, before: dict[str, Any] | None) -> dict[str, Any]:

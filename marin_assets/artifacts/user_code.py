@@ -47,6 +47,7 @@ def encode(code: Any, analyses: Analyses, *, with_location: bool) -> dict[str, A
     if with_location:
         module = sys.modules[code.__module__]
         reference["globals"] = analyses[code].values
+        reference["roots"] = analyses[code].roots
         reference["file"] = os.path.abspath(module.__file__ or "")
         if module.__package__ and module.__spec__:
             reference["module"] = module.__spec__.name
@@ -64,6 +65,7 @@ def load(reference: dict[str, Any]) -> Any:
         module_name, _, name = name.rpartition(".")
         return getattr(importlib.import_module(module_name), name)
     file = reference["file"]
+    sys.path[:0] = [root for root in reference["roots"] if root not in sys.path]
     if "module" in reference and not is_project_file(file):
         module = importlib.import_module(reference["module"])
     else:

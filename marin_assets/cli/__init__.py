@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from marin_assets.cli import browse, launch, sample, verify
+from marin_assets.cli import browse, gc, history, launch, report, reproduce, sample, verify
 from marin_assets.errors import MarinError
 from marin_assets.orchestration.display import printable
 
@@ -19,7 +19,10 @@ def commands() -> None:
     """
 
 
-for _command in (launch.plan, launch.run, launch.ui, browse.ls, browse.show, verify.verify, sample.sample):
+for _command in (
+    *(launch.plan, launch.run, launch.ui, browse.ls, browse.show, verify.verify, sample.sample),
+    *(history.diff, history.lineage, history.logs, gc.gc, reproduce.reproduce, report.report),
+):
     commands.add_command(_command)
 
 

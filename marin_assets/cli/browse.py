@@ -7,12 +7,13 @@ from typing import Any
 
 import click
 
+from marin_assets import exhibits
 from marin_assets.artifacts.diff import flatten
 from marin_assets.artifacts.folder import Folder
 from marin_assets.artifacts.record import Record, UnreadableRecord, size_faults
 from marin_assets.cli.output import json_option, print_json, short_path
 from marin_assets.globs import matching
-from marin_assets.orchestration.display import format_size, format_table, format_value, printable
+from marin_assets.orchestration.display import format_size, format_table, printable
 from marin_assets.orchestration.settings import open_store
 
 _FILES_SHOWN = 12
@@ -99,7 +100,8 @@ def _sections(record: Record) -> dict[str, Mapping[str, Any]]:
     provenance, git = record.provenance, record.provenance["git"]
     files = {name or str(record.location): format_size(file["size"]) for name, file in record.files.items()}
     return {
-        "Results": record.summary,
+        "Results": {name: value for name, value in record.summary.items() if not exhibits.kind_of(value)},
+        "Checks": {name: ("" if r["passed"] else "FAILED: ") + r["message"] for name, r in record.checks.items()},
         "Config": {name: text for name, text in flatten(record.config).items() if name},
         "Inputs": {f"{name}@{record.ancestors[name].version}": record.ancestors[name].digest for name in record.inputs},
         "Sources": {label: state.identity for label, state in record.sources.items()},
@@ -117,5 +119,5 @@ def _sections(record: Record) -> dict[str, Mapping[str, Any]]:
 
 def _print_section(title: str, fields: Mapping[str, Any]) -> None:
     if fields:
-        rows = [[printable(name), format_value(value)] for name, value in fields.items()]
+        rows = [[printable(name), printable(exhibits.format_value(value))] for name, value in fields.items()]
         click.echo(f"\n{title}\n" + textwrap.indent(format_table(rows), "  "))

@@ -15,6 +15,7 @@ from marin_assets.artifacts.planner import Planner
 from marin_assets.artifacts.recipe import Estimate
 from marin_assets.artifacts.store import Store
 from marin_assets.cli.output import json_option, print_json, short_path
+from marin_assets.exhibits import format_value
 from marin_assets.orchestration.display import estimates, format_plan, format_table, printable
 from marin_assets.orchestration.experiments import load_experiments, named_experiments
 from marin_assets.orchestration.runner import StepRunner
@@ -70,19 +71,24 @@ def run(experiment: Sequence[str]) -> None:
         click.echo("Stopped. Run the same command to go on from here.", err=True)
         sys.exit(_INTERRUPTED_STATUS)
     checkpoints = [handle for handle in lineage(targets) if handle.recipe.kind == "checkpoint"]
-    for handle in checkpoints:
-        click.echo(_describe_checkpoint(handle, store))
+    comparisons = [handle for handle in lineage(targets) if handle.recipe.kind == "comparison"]
+    compared = {run.name for handle in comparisons for run in handle.inputs}
+    for handle in [*(each for each in checkpoints if each.name not in compared), *comparisons]:
+        click.echo(_describe(handle, store))
     command = "marin-assets" if shutil.which("marin-assets") else short_path(sys.argv[0])
     rows = [["Artifacts:", short_path(store.prefix)], ["Open the UI:", shlex.join([command, "ui", *experiment])]]
     rows += [["Sample more:", shlex.join([command, "sample", str(handle)])] for handle in checkpoints[-1:]]
     click.echo("\n" + format_table(rows))
 
 
-def _describe_checkpoint(handle: ArtifactStep, store: Store) -> str:
+def _describe(handle: ArtifactStep, store: Store) -> str:
     folder = store.folder(handle.name, handle.version)
     if (record := folder.record()) is None:
         return f"\n{handle} was deleted"
     figures = record.summary
+    if record.kind == "comparison":
+        cells = [list(map(format_value, row)) for row in [figures["results"]["columns"], *figures["results"]["rows"]]]
+        return f"\n{handle}\n" + textwrap.indent(printable(format_table(cells)), "  ")
     rows = [["loss", f"{figures['first_loss']:.2f} before training, {figures['final_loss']:.2f} after"]]
     if "validation_loss" in figures:
         rows.append(
@@ -114,6 +120,7 @@ def ui(experiment: Sequence[str], port: int, host: str) -> None:
         **{name: value for name, value in os.environ.items() if name != "DAGSTER_MODULE_NAME"},
         "DAGSTER_HOME": dagster_home(),
         "MARIN_PREFIX": store.prefix,
+        "MARIN_USER": store.user,
         "MARIN_EXPERIMENTS": ",".join(names),
     }
     click.echo(f"Starting the UI at http://{host}:{port}/asset-groups (Ctrl-C stops it)")

@@ -6,6 +6,11 @@ from typing import Any
 
 import click
 
+from marin_assets.artifacts.folder import Folder
+from marin_assets.artifacts.record import Record
+from marin_assets.artifacts.store import Store
+from marin_assets.errors import MarinError
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
@@ -16,3 +21,12 @@ def print_json(value: Any) -> None:
 def short_path(path: str) -> str:
     """Relative to the working directory, if it is inside."""
     return path.removeprefix(os.getcwd().rstrip("/") + "/")
+
+
+def built_record(store: Store, text: str) -> tuple[Folder, Record]:
+    """The newest finished version of what a command's argument names."""
+    folders = store.find(text)
+    for folder in reversed(folders):
+        if (record := folder.record()) is not None:
+            return folder, record
+    raise MarinError(f"{folders[-1]} is not built. `marin-assets logs {folders[-1]}` shows its attempts.")

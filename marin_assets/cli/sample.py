@@ -6,7 +6,7 @@ from marin_assets import storage
 from marin_assets.artifacts import codec
 from marin_assets.artifacts.record import Record, size_faults
 from marin_assets.artifacts.sources import abridge
-from marin_assets.cli.output import json_option, print_json
+from marin_assets.cli.output import built_record, json_option, print_json
 from marin_assets.errors import MarinError
 from marin_assets.orchestration.display import printable
 from marin_assets.orchestration.settings import open_store
@@ -15,16 +15,12 @@ from marin_assets.steps.train import HF_FOLDER
 
 
 def _find_checkpoint(text: str) -> tuple[str, Record]:
-    folders = open_store().find(text.rstrip("/").removesuffix(f"/{HF_FOLDER}"))
-    for folder in reversed(folders):
-        if (record := folder.record()) is None:
-            continue
-        if record.kind != "checkpoint":
-            raise MarinError(f"{folder} is not a checkpoint. `marin-assets ls` lists what there is.")
-        if faults := size_faults(record.files, folder.sizes()):
-            raise MarinError(f"{folder} is damaged: {abridge(faults)}. Run `marin-assets verify {folder} --repair`.")
-        return storage.join(folder.path, HF_FOLDER), record
-    raise MarinError(f"{folders[-1]} has not finished training. Run its experiment first.")
+    folder, record = built_record(open_store(), text.rstrip("/").removesuffix(f"/{HF_FOLDER}"))
+    if record.kind != "checkpoint":
+        raise MarinError(f"{folder} is not a checkpoint. `marin-assets ls` lists what there is.")
+    if faults := size_faults(record.files, folder.sizes()):
+        raise MarinError(f"{folder} is damaged: {abridge(faults)}. Run `marin-assets verify {folder} --repair`.")
+    return storage.join(folder.path, HF_FOLDER), record
 
 
 @click.command()

@@ -2,16 +2,14 @@
 
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
 
 import click
 
 from marin_assets import storage
 from marin_assets.artifacts.folder import Folder
-from marin_assets.artifacts.lease import hold_lease
+from marin_assets.artifacts.lease import try_lease
 from marin_assets.artifacts.record import RECORD_FILE, UnreadableRecord, content_faults
 from marin_assets.cli.output import json_option, print_json
-from marin_assets.errors import MarinError
 from marin_assets.orchestration.display import printable
 from marin_assets.orchestration.settings import open_store
 
@@ -29,10 +27,7 @@ def _check(folder: Folder) -> tuple[list[str], list[str]]:
 
 
 def _repair(folder: Folder) -> None:
-    def give_up() -> NoReturn:
-        raise MarinError(f"{folder} is being built right now. Verify it again afterwards.")
-
-    with hold_lease(folder, give_up):
+    with try_lease(folder):
         if _check(folder)[0]:
             folder.withdraw()
 

@@ -9,6 +9,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from marin_assets.artifacts.checks import CheckResults
 from marin_assets.artifacts.recipe import Progress
 from marin_assets.artifacts.record import Files
 
@@ -38,6 +39,7 @@ class Result:
     traceback: str = ""
     files: Files = field(default_factory=dict)
     summary: dict[str, Any] = field(default_factory=dict)
+    checks: CheckResults = field(default_factory=dict)
     machine: dict[str, Any] = field(default_factory=dict)
 
 

@@ -63,7 +63,13 @@ def _build(request: Request) -> Result:
     _close_files_under(request.output)
     if job.rank.index:
         return Result(status="succeeded")
-    return Result(status="succeeded", files=_hash_files(request.output), summary=summary, machine=describe_machine())
+    return Result(
+        status="succeeded",
+        files=_hash_files(request.output),
+        summary=summary,
+        checks=recipe.run_checks(job),
+        machine=describe_machine(),
+    )
 
 
 def _close_files_under(folder: str) -> None:

@@ -99,6 +99,13 @@ class TokenStream:
         token_end, byte_end = self._read(self._shards[shard]["name"] + ".index", INDEX_TYPE, offset - 1, offset).item()
         return self._starts["tokens"][shard] + token_end, self._starts["bytes"][shard] + byte_end
 
+    def documents(self) -> Iterator[np.ndarray]:
+        """Every document in order, a shard at a time."""
+        for shard in self._shards:
+            tokens = self._read(shard["name"] + ".tokens", self._dtype, 0, shard["tokens"])
+            ends = self._read(shard["name"] + ".index", INDEX_TYPE, 0, shard["documents"])["token_end"].tolist()
+            yield from (tokens[start:end] for start, end in itertools.pairwise([0, *ends]))
+
     def blocks(self, size: int = 1 << 20) -> Iterator[np.ndarray]:
         for start in range(0, self.num_tokens, size):
             yield self.tokens(start, min(size, self.num_tokens - start))

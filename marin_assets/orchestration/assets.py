@@ -5,8 +5,11 @@ under the in-process executor, build ancestors that were not selected, and it co
 """
 
 import contextlib
+import json
+import os
 import re
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,16 +17,24 @@ from typing import Any
 import dagster as dg
 
 from marin_assets import storage
+from marin_assets.artifacts.checks import FILES_INTACT
+from marin_assets.artifacts.dating import with_versions
 from marin_assets.artifacts.handle import ArtifactStep, lineage
+from marin_assets.artifacts.record import content_faults
+from marin_assets.artifacts.sources import abridge
 from marin_assets.artifacts.store import Store
 from marin_assets.errors import Interrupted
-from marin_assets.orchestration.console import Console, ProgressLog
+from marin_assets.orchestration.console import Console
 from marin_assets.orchestration.coordinator import Coordinator
-from marin_assets.orchestration.events import Advanced, Event, Failed, Finished, Notice, Output
-from marin_assets.orchestration.metadata import as_markdown_text, materialization_metadata
+from marin_assets.orchestration.events import Failed, Finished
+from marin_assets.orchestration.metadata import as_markdown_text
+from marin_assets.orchestration.results import asset_key, check_events, check_specs, materialization
+from marin_assets.orchestration.run_log import RunLog
+
+VERSIONS_TAG = "marin/versions"
+"""A run with this tag builds the artifacts that it names at other versions than the experiment gives."""
 
 _CANCEL_POLL_SECONDS = 2
-_LOG_FLUSH_SECONDS = 1
 
 
 @dataclass
@@ -32,10 +43,6 @@ class Outcome:
 
     paths: dict[str, str] = field(default_factory=dict)
     failures: list[str] = field(default_factory=list)
-
-
-def asset_key(handle: ArtifactStep) -> dg.AssetKey:
-    return dg.AssetKey(handle.name.split("/"))
 
 
 def code_versions(handles: Sequence[ArtifactStep]) -> dict[str, str]:
@@ -50,13 +57,18 @@ def code_versions(handles: Sequence[ArtifactStep]) -> dict[str, str]:
 
 def _spec(handle: ArtifactStep, code_version: str) -> dg.AssetSpec:
     folder, _, rest = handle.name.partition("/")
+    file, line = handle.defined_at
+    link = dg.LocalFileCodeReference(file_path=os.path.abspath(file), line_number=line)
     return dg.AssetSpec(
         asset_key(handle),
         description=as_markdown_text(handle.recipe.describe()),
         group_name=re.sub(r"\W", "_", folder) if rest else "artifacts",
         kinds={handle.recipe.kind},
         code_version=code_version,
-        metadata={"version": handle.version, "fingerprint": handle.fingerprint},
+        metadata={
+            "version": handle.version,
+            "dagster/code_references": dg.CodeReferencesMetadataValue(code_references=[link]),
+        },
     )
 
 
@@ -67,20 +79,26 @@ def build_assets(
     versions = code_versions(handles)
     # Left to Dagster, `lr-0.1` and `lr_0_1` would get the same output name.
     outputs = {re.sub(r"\W", "_", h.name) + "_" + storage.hash_json(h.name)[:6]: h for h in handles}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", dg.BetaWarning)  # Code references are in beta.
+        specs = {output: _spec(handle, versions[handle.name]) for output, handle in outputs.items()}
 
     @dg.multi_asset(
         name="build",
         description="Builds the selected artifacts and their missing ancestors, or finds them in the store.",
-        outs={
-            output: dg.AssetOut.from_spec(_spec(handle, versions[handle.name]), dg.Nothing, is_required=False)
-            for output, handle in outputs.items()
-        },
+        outs={output: dg.AssetOut.from_spec(spec, dg.Nothing, is_required=False) for output, spec in specs.items()},
         internal_asset_deps={output: set(map(asset_key, handle.inputs)) for output, handle in outputs.items()},
+        check_specs=[spec for handle in handles for spec in check_specs(handle)],
         can_subset=True,
     )
     def build(context: dg.AssetExecutionContext) -> Iterator[Any]:
-        selected_keys = context.selected_asset_keys
-        selected = [handle for handle in handles if asset_key(handle) in selected_keys]
+        keys, checks = context.selected_asset_keys, context.selected_asset_check_keys
+        only_checked = {check.asset_key for check in checks} - keys
+        for handle in (handle for handle in handles if asset_key(handle) in only_checked):
+            yield from _check_again(handle, store, checks)
+        selected = [handle for handle in handles if asset_key(handle) in keys]
+        if other_versions := context.run.tags.get(VERSIONS_TAG):
+            selected = with_versions(selected, json.loads(other_versions))
         coordinator = Coordinator(
             store,
             selected,
@@ -91,6 +109,15 @@ def build_assets(
         yield from _report(context, coordinator, versions, outcome or Outcome())
 
     return build
+
+
+def _check_again(handle: ArtifactStep, store: Store, selected: Any) -> Iterator[Any]:
+    """Checks by themselves build nothing. If every byte is as it was, so are the results in the record."""
+    folder = store.folder(handle.name, handle.version)
+    record = folder.record()
+    faults = content_faults(record.files, record.location or folder.path) if record else ["it is not built"]
+    results = FILES_INTACT.result(not faults, abridge(faults) or "every byte matches the record")
+    yield from check_events(handle, record.checks | results if record and not faults else results, selected)
 
 
 def _cancel_poll(context: dg.AssetExecutionContext) -> Callable[[], bool]:
@@ -111,11 +138,11 @@ def _cancel_poll(context: dg.AssetExecutionContext) -> Callable[[], bool]:
 def _report(
     context: dg.AssetExecutionContext, coordinator: Coordinator, versions: dict[str, str], outcome: Outcome
 ) -> Iterator[Any]:
-    selected_keys = context.selected_asset_keys
+    keys, checks = context.selected_asset_keys, context.selected_asset_check_keys
     digests: dict[str, str] = {}
     with (
         contextlib.closing(Console()) as console,
-        contextlib.closing(_RunLog(context)) as run_log,
+        contextlib.closing(RunLog(context)) as run_log,
         contextlib.closing(coordinator.run()) as events,
     ):
         try:
@@ -124,62 +151,15 @@ def _report(
                 run_log.add(event)
                 if isinstance(event, Failed):
                     outcome.failures.append(f"{event.handle}: {event.message}")
-                elif isinstance(event, Finished):
-                    outcome.paths[event.handle.name] = event.decision.path
-                    is_selected = asset_key(event.handle) in selected_keys
-                    yield _materialization(event, versions[event.handle.name], digests, is_selected)
+                    yield from check_events(event.handle, event.checks, checks)
+                elif isinstance(event, Finished) and (record := event.decision.record):
+                    name, is_selected = event.handle.name, asset_key(event.handle) in keys
+                    outcome.paths[name], digests[name] = event.decision.path, record.digest
+                    yield materialization(
+                        event.decision, versions[name], digests, seconds=event.seconds, is_selected=is_selected
+                    )
+                    yield from check_events(event.handle, record.checks, checks)
         except Interrupted:
             raise dg.DagsterExecutionInterruptedError from None
     if outcome.failures:
         raise dg.Failure("\n\n".join(outcome.failures))
-
-
-def _materialization(event: Finished, code_version: str, digests: dict[str, str], is_selected: bool) -> Any:
-    handle, record = event.handle, event.decision.record
-    assert record is not None
-    digests[handle.name] = record.digest
-    # Dagster read the inputs' versions when the step began, before any of them was built here.
-    tags = {}
-    for parent in (parent.name for parent in handle.inputs if parent.name in digests):
-        tags[f"dagster/input_data_version/{parent}"] = digests[parent]
-    metadata = materialization_metadata(event)
-    if is_selected:
-        version = dg.DataVersion(record.digest)
-        return dg.MaterializeResult(asset_key=asset_key(handle), metadata=metadata, data_version=version, tags=tags)
-    for parent in (parent.name for parent in handle.inputs):
-        tags.setdefault(f"dagster/input_data_version/{parent}", "INITIAL")
-        tags[f"dagster/input_event_pointer/{parent}"] = "NULL"
-    tags |= {
-        "dagster/code_version": code_version,
-        "dagster/data_version": record.digest,
-        "dagster/data_version_is_user_provided": "true",
-    }
-    return dg.AssetMaterialization(asset_key(handle), metadata=metadata, tags=tags)
-
-
-class _RunLog:
-    """Workers' output and progress in Dagster's event log. Each entry is a database write, so lines go in batches."""
-
-    def __init__(self, context: dg.AssetExecutionContext) -> None:
-        self._context = context
-        self._lines: list[str] = []
-        self._progress: dict[str, ProgressLog] = {}
-        self._last_flush = 0.0
-
-    def add(self, event: Event) -> None:
-        match event:
-            case Notice(handle, text) | Output(handle, text):
-                self._lines.append(f"{handle.name}: {text}")
-            case Advanced(handle, progress):
-                if line := self._progress.setdefault(handle.name, ProgressLog()).line(progress):
-                    self._lines.append(f"{handle.name}: {line}")
-            case Finished(handle, decision):
-                for warning in decision.warnings:
-                    self._context.log.warning(f"{handle}: {warning}")
-        if not isinstance(event, Output | Advanced) or time.monotonic() - self._last_flush > _LOG_FLUSH_SECONDS:
-            self.close()
-
-    def close(self) -> None:
-        if self._lines:
-            self._context.log.info("\n".join(self._lines))
-            self._lines, self._last_flush = [], time.monotonic()

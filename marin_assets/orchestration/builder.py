@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from marin_assets import storage
 from marin_assets.artifacts import codec
 from marin_assets.artifacts.attempt import Attempt, Status, now
+from marin_assets.artifacts.checks import FILES_INTACT, CheckFailure, failures
 from marin_assets.artifacts.folder import Folder
 from marin_assets.artifacts.handle import ArtifactStep
 from marin_assets.artifacts.lease import Lease, hold_lease
@@ -62,7 +63,15 @@ class Builder:
             if decision.action not in BUILDS:
                 raise MarinError(decision.reason)
             record = self._build(decision, lease)
-            done = Decision(self.handle, self.folder, "cached", "up to date", record, record.sources)
+            done = Decision(
+                self.handle,
+                self.folder,
+                "cached",
+                "up to date",
+                record,
+                record.sources,
+                warnings=tuple(failures(record.checks).values()),
+            )
             return Finished(self.handle, done, time.monotonic() - started)
 
     def _decide(self) -> Decision:
@@ -102,18 +111,18 @@ class Builder:
             result = self._run_worker(attempt, decision)
             if not lease.is_held():
                 raise MarinError(f"its lock file {lease.path} was deleted while it was being built")
-            if faults := size_faults(result.files, storage.list_files(attempt.work)):
-                raise MarinError(f"its files changed after the step had finished: {abridge(faults)}")
+            result = self._checked(attempt, result)
             if foreign := self.folder.foreign_files(self.folder.sizes(), None):
                 raise MarinError(f"something else wrote {abridge(foreign)} into {self.folder.path}. Move that away.")
             if changes := input_changes(self.inputs) + source_changes(decision, self.inputs, gone_counts=True):
                 storage.remove(attempt.work)
                 raise MarinError(f"what it reads changed while it was being built ({abridge(changes)}). Run again.")
             # Files that were too fresh to be stamped at the start can be now, which spares hashing them on each run.
-            sources = {s.label: s.observe(decision.sources[s.label], pinned=True) for s in self.handle.recipe.sources()}
+            sources = {s.label: s.observe(decision.sources[s.label], pinned=True) for s in self.handle.sources}
             if any(state.identity != decision.sources[label].identity for label, state in sources.items()):
                 sources = decision.sources
             provenance = {"user": self.store.user, "dagster_run": self.dagster_run, **result.machine, **code}
+            provenance["resources"] = codec.encode(self.handle.resources, canonical=False)
             record = self._record(attempt, result, sources, provenance)
             self.folder.commit(attempt, record)
         except Interrupted as stop:
@@ -121,8 +130,22 @@ class Builder:
             raise
         except Exception as error:
             self._give_up(attempt, decision, "failed", explain(error))
-            raise MarinError(f"{explain(error)}\nLog: {attempt.log}") from error
+            raise CheckFailure(f"{explain(error)}\nLog: {attempt.log}", getattr(error, "results", {})) from error
         return record
+
+    def _checked(self, attempt: Attempt, result: Result) -> Result:
+        """Add the coordinator's own check to the worker's, and raise if a blocking one has failed."""
+        faults = size_faults(result.files, storage.list_files(attempt.work))
+        message = (
+            f"changed after the step had finished: {abridge(faults)}" if faults else "every file has its recorded size"
+        )
+        checks = FILES_INTACT.result(not faults, message) | result.checks
+        failed = failures(checks)
+        for check in (FILES_INTACT, *self.handle.recipe.checks()):
+            if check.blocking and (check.name in failed or check.name not in checks):
+                storage.remove(attempt.work)
+                raise CheckFailure(failed.get(check.name, f"check {check.name} gave no result"), checks)
+        return dataclasses.replace(result, checks=checks)
 
     def _give_up(self, attempt: Attempt, decision: Decision, status: Status, error: str | None) -> None:
         with contextlib.suppress(OSError):
@@ -185,6 +208,7 @@ class Builder:
             location=location,
             files=files,
             summary=result.summary,
+            checks=result.checks,
             attempt=attempt.id,
             provenance={"started": attempt.started, "finished": now(), **provenance},
         )

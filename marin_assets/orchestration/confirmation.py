@@ -12,7 +12,7 @@ from marin_assets.errors import MarinError, Unavailable
 
 def _sources(decision: Decision, inputs: Sequence[Decision]) -> list[tuple[Source, SourceState]]:
     """The step's own sources, and those of its adopted inputs, each with the state that the step relies on."""
-    pairs = [(source, decision.sources[source.label]) for source in decision.handle.recipe.sources()]
+    pairs = [(source, decision.sources[source.label]) for source in decision.handle.sources]
     for parent in inputs:
         if parent.record and parent.record.location:
             (state,) = (parent.sources or parent.record.sources).values()

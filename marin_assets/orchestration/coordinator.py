@@ -16,7 +16,7 @@ from marin_assets.compute.local import StopSignal, check_accelerators, machine_m
 from marin_assets.compute.worker import explain
 from marin_assets.errors import Interrupted
 from marin_assets.orchestration.builder import Builder
-from marin_assets.orchestration.events import Event, Failed, Finished
+from marin_assets.orchestration.events import Event, Failed, Finished, Idle
 
 STOP_GRACE_SECONDS = 300
 _POLL_SECONDS = 1
@@ -70,7 +70,9 @@ class Coordinator:
             must_wait = any(parent.name in unsettled for parent in handle.inputs)
             if decision.action == "refused" or (decision.action == "cached" and not must_wait):
                 self._ended.add(handle.name)
-                yield Finished(handle, decision) if decision.record else Failed(handle, decision.reason)
+                yield (
+                    Finished(handle, decision) if decision.record else Failed(handle, decision.reason, decision.checks)
+                )
             elif must_wait or decision.action != "skip" or handle.name in self._running:
                 unsettled.add(handle.name)
                 if decision.action in BUILDS and not must_wait and self._can_start(handle):
@@ -101,19 +103,19 @@ class Coordinator:
                 note = f" ({stop})" if str(stop) else ""
                 self._events.put(Failed(handle, f"its worker was stopped{note}. Run again to go on."))
             except BaseException as error:
-                self._events.put(Failed(handle, explain(error)))
+                self._events.put(Failed(handle, explain(error), getattr(error, "results", {})))
 
         thread = threading.Thread(target=build, name=handle.name, daemon=True)
         self._running[handle.name] = handle, thread
         thread.start()
 
     def _next_event(self) -> Event:
-        while not self._is_cancelled():
-            try:
-                return self._events.get(timeout=_POLL_SECONDS)
-            except queue.Empty:
-                continue
-        raise Interrupted
+        if self._is_cancelled():
+            raise Interrupted
+        try:
+            return self._events.get(timeout=_POLL_SECONDS)
+        except queue.Empty:
+            return Idle()
 
     def _settle(self, event: Finished | Failed) -> None:
         name = event.handle.name

@@ -12,3 +12,17 @@ compute_logs:
 
 nux:
   enabled: false
+
+# A run that crashed is tried again, and resumes. One whose step failed is not: that would only fail the same way.
+run_retries:
+  enabled: true
+  max_retries: 2
+  retry_on_asset_or_op_failure: false
+
+# Each run may fill the machine, so runs that nobody asked for by hand take turns.
+concurrency:
+  runs:
+    max_concurrent_runs: 8
+    tag_concurrency_limits:
+      - key: marin/automation
+        limit: 1

@@ -3,7 +3,6 @@
 import re
 import textwrap
 from collections.abc import Sequence
-from typing import Any
 
 from marin_assets.artifacts.planner import Decision
 from marin_assets.artifacts.recipe import Estimate
@@ -28,12 +27,6 @@ def format_duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.1f} s"
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
-
-
-def format_value(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:.4g}"
-    return f"{value:,}" if type(value) is int else printable(str(value))
 
 
 def format_table(rows: Sequence[Sequence[str]]) -> str:

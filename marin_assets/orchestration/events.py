@@ -1,7 +1,8 @@
 """What the coordinator tells of a run while it goes on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from marin_assets.artifacts.checks import CheckResults
 from marin_assets.artifacts.handle import ArtifactStep
 from marin_assets.artifacts.planner import Decision
 from marin_assets.artifacts.recipe import Progress
@@ -39,6 +40,12 @@ class Finished:
 class Failed:
     handle: ArtifactStep
     message: str
+    checks: CheckResults = field(default_factory=dict)
 
 
-Event = Notice | Output | Advanced | Finished | Failed
+@dataclass(frozen=True)
+class Idle:
+    """Nothing has happened for a moment, so whatever was held back can be written."""
+
+
+Event = Notice | Output | Advanced | Finished | Failed | Idle

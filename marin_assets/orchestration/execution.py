@@ -12,7 +12,8 @@ import dagster as dg
 from marin_assets.artifacts.handle import ArtifactStep
 from marin_assets.artifacts.store import Store
 from marin_assets.errors import MarinError
-from marin_assets.orchestration.assets import Outcome, asset_key, build_assets
+from marin_assets.orchestration.assets import Outcome, build_assets
+from marin_assets.orchestration.results import asset_key
 from marin_assets.orchestration.settings import dagster_home
 
 # The console shows the run in a few lines. Dagster's own events still go to its database.

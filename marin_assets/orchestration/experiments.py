@@ -4,9 +4,11 @@ import importlib
 import os
 import pkgutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import ModuleType
+from typing import Any
 
+from marin_assets.artifacts.automation import Automation
 from marin_assets.artifacts.handle import ArtifactStep, as_handles
 from marin_assets.artifacts.modules import find_file, import_file, import_projects_from_source
 from marin_assets.compute.worker import explain
@@ -27,15 +29,24 @@ def named_experiments() -> list[str]:
 
 
 def load_experiments(names: Sequence[str]) -> list[ArtifactStep]:
-    return [handle for name in names for handle in _load(name)]
+    return load_declarations(names)[0]
 
 
-def _load(name: str) -> list[ArtifactStep]:
+def load_declarations(names: Sequence[str]) -> tuple[list[ArtifactStep], list[Automation]]:
+    declared = [item for name in names for item in _load(name)]
+    handles = [handle for item in declared for handle in as_handles(item, "a step")]
+    return handles, [item for item in declared if isinstance(item, Automation)]
+
+
+def _load(name: str) -> list[Any]:
     try:
         module = _import(name)
         if not callable(getattr(module, "build", None)):
             raise MarinError("it has no build() function. Define one that returns a handle or a list of handles.")
-        return as_handles(module.build(), "what build() returns")
+        result = module.build()
+        items = list(result) if isinstance(result, list | tuple | Iterator) else [result]
+        as_handles(items if len(items) != 1 else items[0], "what build() returns")
+        return items
     except Exception as error:
         raise MarinError(f"experiment {name}: {explain(error)}") from error
 

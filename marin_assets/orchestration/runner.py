@@ -37,8 +37,7 @@ class StepRunner:
         """
         if is_importing():
             raise StopImport
-        groups = list(steps) if isinstance(steps, Iterable) and not isinstance(steps, str) else [steps]
-        targets = [handle for group in groups for handle in as_handles(group, "each step")]
+        targets = [] if steps in ([], ()) else as_handles(steps, "steps")
         if dry_run:
             plan = Planner(self._store, retry_failed=force_run_failed).plan(targets)
             print(format_plan(plan))

@@ -9,6 +9,7 @@ from marin_assets.artifacts.recipe import Job, Recipe
 from marin_assets.artifacts.sources import FileSource
 from marin_assets.errors import MarinError
 from marin_assets.fields import check_texts
+from marin_assets.steps.preview import preview_files
 from marin_assets.storage import absolute
 
 
@@ -29,11 +30,12 @@ class Adopt(Recipe):
         return [FileSource(self.source)]
 
     def build(self, job: Job) -> dict[str, Any]:
-        if job.source(self.sources()[0]).location != absolute(self.source):
+        state = job.source(self.sources()[0])
+        if os.path.basename(state.location) != os.path.basename(absolute(self.source)):
             raise MarinError(
                 f'adopt takes a file or a folder, not the glob {self.source}. Use `handle / "glob"` on it.'
             )
-        return {}
+        return preview_files(state.paths())
 
 
 def adopt(name: str, source: str | os.PathLike[str], version: str) -> ArtifactStep[Any]:

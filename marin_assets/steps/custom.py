@@ -12,6 +12,7 @@ from marin_assets.artifacts.handle import ArtifactStep, make_handle
 from marin_assets.artifacts.recipe import Job, Recipe
 from marin_assets.artifacts.resources import ResourceConfig
 from marin_assets.errors import ConfigError
+from marin_assets.steps.preview import preview_folder
 
 _RESERVED = ("name", "version", "resources")
 
@@ -38,7 +39,7 @@ class CustomStep(Recipe):
     def build(self, job: Job) -> dict[str, Any]:
         arguments = codec.snapshot(self.arguments, "arguments", replace=job.path)
         getattr(self.function, "step_body", self.function)(job.output, **arguments)
-        return {}
+        return preview_folder(job.output)
 
 
 @overload

@@ -14,6 +14,7 @@ from marin_assets.errors import MarinError
 from marin_assets.fields import check_choice, check_integers, check_text_list, check_texts, reject
 from marin_assets.globs import is_hidden, matching
 from marin_assets.steps.hub_source import HubSource, is_repository_id
+from marin_assets.steps.preview import preview_folder
 
 if TYPE_CHECKING:
     from marin_assets.data.hub import HubFile, Repository
@@ -48,7 +49,7 @@ class _Download(Recipe):
         download(
             repository, files, job.output, sample_count, lambda done, total: job.report(Progress(done, total, "B"))
         )
-        return {"commit": repository.revision, "downloaded_files": len(files)}
+        return {"commit": repository.revision, **preview_folder(job.output)}
 
 
 @dataclass(frozen=True, kw_only=True)

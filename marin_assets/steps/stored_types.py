@@ -7,11 +7,12 @@ from marin_assets.steps.adopt import Adopt
 from marin_assets.steps.corpus import HubSplit
 from marin_assets.steps.custom import CustomStep
 from marin_assets.steps.download import HubDownload, HubSplits
+from marin_assets.steps.sweep import Comparison
 from marin_assets.steps.tokenized import Tokenize
 from marin_assets.steps.tokenizer import TrainTokenizer
 from marin_assets.steps.train import Stage, TrainLm
 
-_RECIPES = (Adopt, CustomStep, HubDownload, HubSplits, Tokenize, TrainLm, TrainTokenizer)
+_RECIPES = (Adopt, Comparison, CustomStep, HubDownload, HubSplits, Tokenize, TrainLm, TrainTokenizer)
 _CONFIGS = (
     *(HubSplit, MeshConfig, ResourceConfig, Stage),
     *(models.LlamaConfig, models.Qwen2Config, models.Qwen3Config, models.GrugConfig, models.DeepSeekConfig),

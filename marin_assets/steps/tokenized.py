@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from marin_assets.artifacts.checks import Check, CheckResults
 from marin_assets.artifacts.handle import ArtifactStep, make_handle
 from marin_assets.artifacts.names import check_name
 from marin_assets.artifacts.recipe import Job, Progress, Recipe
@@ -16,12 +17,17 @@ from marin_assets.data.formats import TOKENIZER_FILES
 from marin_assets.fields import check_integers, check_texts, normalize, reject
 from marin_assets.steps import corpus
 from marin_assets.steps.hub_source import HubSource, means_hub
+from marin_assets.steps.preview import CHARACTERS, preview
 
 if TYPE_CHECKING:
     from marin_assets.data.token_cache import TokenizedCache
     from marin_assets.data.tokenizer import Tokenizer
 
 marin_tokenizer = "marin-community/marin-tokenizer"
+
+
+IDS_IN_RANGE = Check("ids_in_range", "Every token id is within the tokenizer's vocabulary.", blocking=True)
+NO_LEAK = Check("validation_held_out", "No validation document is also in the training split.", blocking=False)
 
 
 def _is_tokenizer_file(name: str) -> bool:
@@ -80,6 +86,7 @@ class Tokenize(Recipe):
 
     def build(self, job: Job) -> dict[str, Any]:
         from marin_assets.data.cache_writer import CacheWriter
+        from marin_assets.data.token_cache import TokenStream
 
         def report(files_done: int, files: int, tokens: int) -> None:
             job.report(Progress(files_done, files, "files", {"tokens": f"{tokens:,}"}))
@@ -87,14 +94,39 @@ class Tokenize(Recipe):
         splits = {"train": corpus.resolve_files(self.source, job)}
         if validation := corpus.resolve_files(self.validation, job):
             splits["validation"] = validation
-        writer = CacheWriter(job.output, self._load_tokenizer(job), self.text_key, self.sample_count, report)
+        tokenizer = self._load_tokenizer(job)
+        writer = CacheWriter(job.output, tokenizer, self.text_key, self.sample_count, report)
         manifest = writer.write(splits)
         counts = {
             f"{split}_{unit}": sum(shard[unit] for shard in shards)
             for split, shards in manifest["splits"].items()
             for unit in ("documents", "tokens")
         }
-        return {**counts, "vocab_size": manifest["vocab_size"]}
+        documents = TokenStream(job.output, "train").documents()
+        texts = (tokenizer.decode(ids[:CHARACTERS].tolist()) for ids in documents)
+        return {**counts, "vocab_size": manifest["vocab_size"], **preview(texts)}
+
+    def checks(self) -> tuple[Check, ...]:
+        return (IDS_IN_RANGE, NO_LEAK) if self.validation else (IDS_IN_RANGE,)
+
+    def run_checks(self, job: Job) -> CheckResults:
+        from marin_assets.data.cache_checks import count_shared_documents, id_range
+        from marin_assets.data.token_cache import TokenStream, read_manifest
+
+        manifest = read_manifest(job.output)
+        streams = {split: TokenStream(job.output, split) for split in manifest["splits"]}
+        lows, highs = zip(*map(id_range, streams.values()), strict=True)
+        low, high, size = min(lows), max(highs), manifest["vocab_size"]
+        results = IDS_IN_RANGE.result(low >= 0 and high < size, f"ids run from {low:,} to {high:,}, of {size:,} tokens")
+        if "validation" not in streams:
+            return results | (NO_LEAK.result(True, "the dataset has no validation split") if self.validation else {})
+        shared, total = (
+            count_shared_documents(streams["train"], streams["validation"]),
+            streams["validation"].num_documents,
+        )
+        return results | NO_LEAK.result(
+            not shared, f"{shared:,} of {total:,} validation documents are in the training split"
+        )
 
 
 def tokenized(

@@ -12,6 +12,7 @@ from marin_assets.artifacts.sources import FileSource
 from marin_assets.errors import MarinError
 from marin_assets.fields import check_integers, check_text_list, check_texts, normalize
 from marin_assets.steps import corpus
+from marin_assets.steps.preview import CHARACTERS, preview
 
 EOS_TOKEN = "<|endoftext|>"
 
@@ -63,7 +64,9 @@ class TrainTokenizer(Recipe):
         if tokenizer.vocab_size < self.vocab_size:
             print(f"the text has only enough pairs for {tokenizer.vocab_size:,} of {self.vocab_size:,} tokens")
         tokenizer.save(job.output)
-        return {"vocab_size": tokenizer.vocab_size, "documents": documents}
+        first = (text[:CHARACTERS] for text in read_documents(paths[0], self.text_key, limit=1))
+        pieces = ("|".join(tokenizer.decode([id_]) for id_ in tokenizer.encode(text)) for text in first)
+        return {"vocab_size": tokenizer.vocab_size, "documents": documents, **preview(pieces)}
 
 
 def train_tokenizer(

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from marin_assets.artifacts import codec
+from marin_assets.artifacts.checks import Check, CheckResults
 from marin_assets.artifacts.handle import ArtifactStep, make_handle
 from marin_assets.artifacts.recipe import Estimate, Job, Recipe
 from marin_assets.artifacts.reference import ArtifactRef, Pointer
@@ -29,11 +30,14 @@ from marin_assets.fields import (
 from marin_assets.lm.config.models import ModelConfig, TransformerConfig
 from marin_assets.lm.config.optimizers import AdamConfig, OptimizerConfig
 from marin_assets.lm.config.training import MeshConfig, TrainingSettings
-from marin_assets.lm.metrics import METRICS_FILE
+from marin_assets.lm.metrics import METRICS_FILE, read_metrics
 from marin_assets.steps.corpus import path_text
 from marin_assets.steps.hub_source import HubSource, means_hub
 
 HF_FOLDER = "hf"
+
+LOSS_FINITE = Check("loss_finite", "The loss is a finite number at every step.", blocking=True)
+LOSS_FALLING = Check("loss_falling", "The loss is lower over the run's last tenth than over its first.", blocking=False)
 
 Weights = Mapping[Any, float]
 
@@ -156,6 +160,19 @@ class TrainLm(TrainingSettings, Recipe):
             what = f"A {self.model.build.__name__}" if self.model else f"The model of {self.init_from}"
         length = f"{self.num_train_steps:,} steps" if self.num_train_steps else f"{self.num_train_epochs:g} epochs"
         return f"{what}, trained for {length} at {self.batch_size} x {self.seq_len} tokens a step."
+
+    def checks(self) -> tuple[Check, ...]:
+        return LOSS_FINITE, LOSS_FALLING
+
+    def run_checks(self, job: Job) -> CheckResults:
+        losses = [row["loss"] for row in read_metrics(job.output)]
+        bad = sum(not math.isfinite(loss) for loss in losses)
+        results = LOSS_FINITE.result(not bad, f"{len(losses) - bad:,} of {len(losses):,} steps have a finite loss")
+        tenth = math.ceil(len(losses) / 10)
+        first, last = sum(losses[:tenth]) / tenth, sum(losses[-tenth:]) / tenth
+        return results | LOSS_FALLING.result(
+            last < first or len(losses) == 1, f"the loss went from {first:.3f} to {last:.3f}"
+        )
 
     def estimate(self, resources: ResourceConfig, inputs: Mapping[str, str]) -> Estimate:
         from marin_assets.steps.training.forecast import forecast

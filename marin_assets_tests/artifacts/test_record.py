@@ -97,3 +97,17 @@ def test_what_is_not_a_success(project, code, message):
     handle = execute(name="a", version=VERSION, code=code)
     assert message in project.error(handle)
     assert project.folder(handle).record() is None
+
+
+def test_planning_makes_a_bounded_number_of_requests_for_each_artifact(project, monkeypatch):
+    def requests(count):
+        root = write(name="root", version=VERSION)
+        leaves = [shout(name=f"leaf/{number}", version=VERSION, source=root) for number in range(count)]
+        project.build(*leaves)
+        calls, filesystem = [], storage.filesystem
+        with monkeypatch.context() as patch:
+            patch.setattr(storage, "filesystem", lambda path: calls.append(path) or filesystem(path))
+            assert {decision.action for decision in project.plan(*leaves).values()} == {"cached"}
+        return sum(path.startswith(project.store.prefix) for path in calls) / (count + 1)
+
+    assert requests(2) == requests(8) <= 2

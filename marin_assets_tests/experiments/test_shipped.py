@@ -1,4 +1,5 @@
 import os
+import platform
 import re
 import shutil
 import sys
@@ -12,7 +13,7 @@ from marin_assets_tests.support.project import CHECKOUT
 pytestmark = pytest.mark.slow
 
 
-def test_make_quickstart_from_a_fresh_clone_and_again_all_cached(project, monkeypatch):
+def test_make_quickstart_from_a_fresh_clone_again_all_cached_and_reproduced(project, monkeypatch):
     monkeypatch.delenv("MARIN_PREFIX")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     for name in project.command("git", "-C", CHECKOUT, "ls-files", "-co", "--exclude-standard").splitlines():
@@ -30,6 +31,10 @@ def test_make_quickstart_from_a_fresh_clone_and_again_all_cached(project, monkey
         0,
         6,
     ]
+
+    name = f"checkpoints/py{platform.python_version()}-quickstart"
+    os.remove("marin_assets/experiments/quickstart.py")
+    assert project.command("env", ".venv/bin/marin-assets", "reproduce", name).count("\nidentical") == 6
 
 
 def test_the_tutorial_runs_unchanged_against_a_hub(project, gpt2, hub, public_data):

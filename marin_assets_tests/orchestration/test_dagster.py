@@ -105,6 +105,9 @@ def test_the_code_location_loads_the_laptop_experiments_without_jax(project):
         dg.Definitions.validate_loadable(defs)
         specs = defs.resolve_all_asset_specs()
         assert all(spec.description and spec.group_name and spec.kinds and spec.code_version for spec in specs)
+        links = [spec.metadata["dagster/code_references"].code_references[0] for spec in specs]
+        assert all("(" in open(link.file_path).readlines()[link.line_number - 1] for link in links)
+        assert all("/experiments/" in link.file_path for link in links)
         print("jax" in sys.modules, *sorted(spec.key.to_user_string() for spec in specs))
     """
     output = project.command(sys.executable, project.write("load.py", code)).split()

@@ -2,8 +2,10 @@ import shutil
 
 import pytest
 
+from marin_assets.lm.metrics import read_metrics
 from marin_assets_tests.orchestration.test_dagster import EXPERIMENT
 from marin_assets_tests.support.project import BIN, CHECKOUT, wait_until
+from marin_assets_tests.support.text import sentences
 from marin_assets_tests.support.ui import Webserver, browser_page
 
 pytestmark = pytest.mark.slow
@@ -32,3 +34,73 @@ def test_dagster_dev_shows_lineage_materializes_and_knows_what_is_out_of_date(pr
         wait_until(lambda: server.run_statuses() == ["SUCCESS", "SUCCESS"])
     assert not_fresh() == {}
     assert (project.root / "store/users/tester/tokenized/a/dev/out.txt").read_text() == "edited"
+
+
+TRAINING = """
+    from marin_assets import *
+
+    def build():
+        cache = tokenized("tokenized/stories", "stories.txt", "{tokenizer}", "dev")
+        return train_lm(
+            "checkpoints/small", "dev", model=LlamaConfig(64, 32, 64, 2, 2, 1), datasets={{cache: 1}}, batch_size=8,
+            optimizer=AdamConfig(learning_rate=3e-3), num_train_steps=2500,
+        )
+"""
+
+
+@pytest.fixture
+def checkout(project, monkeypatch):
+    """The files that `dg` and `local.env` need, around the real package."""
+    for name in ("local.env", "dagster.yaml", "pyproject.toml"):
+        shutil.copy(CHECKOUT / name, project.root)
+    for name, target in {"marin_assets": CHECKOUT / "marin_assets", ".venv": BIN.parent}.items():
+        (project.root / name).symlink_to(target)
+    monkeypatch.setenv("MARIN_EXPERIMENTS", "exp.py")
+    return "source .venv/bin/activate; source local.env"
+
+
+def test_materialize_cancel_resume_and_the_loss_picture_in_a_browser(project, small_tokenizer):
+    project.write("stories.txt", "\n".join(["<img src=x> **bold**", *sentences(3000)]))
+    project.write("exp.py", TRAINING.format(tokenizer=small_tokenizer))
+    server = Webserver(project, "marin-assets", "ui", "exp.py", "--port", "{port}")
+    folder = project.store.folder("checkpoints/small", "dev")
+
+    def materialize():
+        page.goto(f"{server.url}/asset-groups")
+        page.get_by_role("button", name="Materialize all").click()
+
+    def cached_cell():
+        page.goto(f"{server.url}/assets/checkpoints/small")
+        return page.get_by_role("row").filter(has=page.get_by_text("cached", exact=True))
+
+    with browser_page() as page:
+        materialize()
+        wait_until(lambda: len(read_metrics(folder.path)) > 50)
+        page.goto(f"{server.url}/runs/{folder.last_attempt().dagster_run}")
+        page.get_by_text("attention xla").first.wait_for()
+        page.get_by_role("button", name="Terminate").click()
+        wait_until(lambda: server.run_statuses() == ["CANCELED"])
+        assert folder.last_attempt().error.startswith("saved at step")
+        stopped_at = read_metrics(folder.path)
+
+        materialize()
+        wait_until(lambda: server.run_statuses() == ["SUCCESS", "CANCELED"])
+        assert read_metrics(folder.path)[: len(stopped_at)] == stopped_at
+        assert "False" in cached_cell().inner_text()
+        page.get_by_role("row").filter(has_text="loss_curve").get_by_text("Show Markdown").click()
+        picture = page.get_by_alt_text("loss curve")
+        wait_until(lambda: picture.evaluate("image => image.naturalWidth") == 640)
+
+        materialize()
+        wait_until(lambda: server.run_statuses() == ["SUCCESS", "SUCCESS", "CANCELED"])
+        assert "True" in cached_cell().inner_text()
+        page.goto(f"{server.url}/assets/tokenized/stories")
+        page.get_by_role("row").filter(has_text="preview").get_by_text("Show Markdown").click()
+        page.get_by_text("<img src=x> **bold**", exact=True).wait_for()
+
+
+def test_dg_launch_and_dg_dev(project, checkout):
+    project.write("exp.py", EXPERIMENT)
+    project.command("bash", "-ec", f"{checkout}; dg launch --assets checkpoints/*")
+    server = Webserver(project, "bash", "-ec", f"{checkout}; exec dg dev --port {{port}}")
+    assert {name for name, status in server.assets("staleStatus").items() if status != "FRESH"} == {"other"}

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from marin_assets import storage
+from marin_assets import exhibits, storage
 from marin_assets.artifacts import codec
 from marin_assets.artifacts.recipe import Job, Progress
 from marin_assets.artifacts.reference import Pointer
@@ -122,6 +122,9 @@ def _shared_tokenizer(caches: list[Pointer], job: Job) -> Tokenizer:
 
 def _summarize(rows: list[Row]) -> dict[str, Any]:
     return {
+        "loss_curve": exhibits.chart(
+            {"loss": [(row["step"], row["loss"]) for row in rows]}, x="step", y="training loss"
+        ),
         "first_loss": rows[0]["loss"],
         "final_loss": rows[-1]["loss"],
         **{name: value for name, value in rows[-1].items() if name.startswith(("validation_loss", "bits_per_byte"))},

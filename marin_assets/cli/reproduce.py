@@ -1,0 +1,70 @@
+"""`reproduce`: building an artifact and its ancestors again from their records, and comparing digests."""
+
+import contextlib
+import os
+import sys
+import tempfile
+
+import click
+
+from marin_assets import storage
+from marin_assets.artifacts.record import Record
+from marin_assets.artifacts.replay import records_behind, replay
+from marin_assets.artifacts.sources import abridge
+from marin_assets.artifacts.store import Store
+from marin_assets.cli.output import built_record, json_option, print_json
+from marin_assets.errors import MarinError
+from marin_assets.orchestration.display import format_table, printable
+from marin_assets.orchestration.settings import open_store
+from marin_assets.steps.stored_types import STORED_TYPES
+
+
+def _compare(original: Record, again: Record | None, payload: str) -> dict[str, object]:
+    result = "not built" if again is None else "identical" if again.digest == original.digest else "different"
+    notes = []
+    if again is not None and result == "different":
+        names = [name for name in {**original.files, **again.files} if name.startswith(payload)]
+        notes.append(abridge([name for name in names if original.files.get(name) != again.files.get(name)]))
+        before, after = original.provenance["libraries"], again.provenance["libraries"]
+        notes += [
+            f"{name} was {before[name]}, is {after.get(name)}" for name in before if before[name] != after.get(name)
+        ]
+    digests = {"digest": original.digest, "new_digest": again and again.digest}
+    return {"name": original.name, "version": original.version, "result": result, **digests, "note": "; ".join(notes)}
+
+
+@click.command()
+@click.argument("artifact")
+@click.option("--into", metavar="FOLDER", help="A new folder to build in and keep. By default a temporary one.")
+@json_option
+def reproduce(artifact: str, into: str | None, as_json: bool) -> None:
+    """Build an artifact and its ancestors again, from their records and original sources alone.
+
+    This runs the code that the records hold. It exits with 1 unless every digest is the same.
+    """
+    store = open_store()
+    records = records_behind(built_record(store, artifact)[1], store)
+    if into and storage.children(into):
+        raise MarinError(f"{into} is not empty, and what is there could be taken for a result. Name a new folder.")
+    with contextlib.nullcontext(storage.absolute(into)) if into else tempfile.TemporaryDirectory() as folder:
+        scratch = Store(folder, store.user)
+        handles = replay(records, storage.join(folder, ".code"), STORED_TYPES)
+        # The copy is no news for the UI's history or for W&B.
+        os.environ.update(DAGSTER_HOME=storage.join(folder, ".dagster"), WANDB_MODE="disabled")
+        from marin_assets.orchestration.execution import execute
+
+        try:
+            execute(handles, scratch, retry_failed=True)
+        except MarinError as error:
+            click.echo(printable(f"error: {error}"), err=True)
+        results = [
+            _compare(records[h.name], scratch.folder(h.name, h.version).record(), h.recipe.payload) for h in handles
+        ]
+    if as_json:
+        print_json(results)
+    else:
+        rows = [
+            [str(r["result"]), f"{r['name']}@{r['version']}", str(r["digest"])[:12], str(r["note"])] for r in results
+        ]
+        click.echo("\n" + printable(format_table(rows)))
+    sys.exit(any(result["result"] != "identical" for result in results))

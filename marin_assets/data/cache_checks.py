@@ -1,0 +1,25 @@
+"""Reading a finished token cache back, to check it."""
+
+import hashlib
+
+import numpy as np
+
+from marin_assets.data.token_cache import TokenStream
+
+
+def id_range(stream: TokenStream) -> tuple[int, int]:
+    lows, highs = zip(*((int(block.min()), int(block.max())) for block in stream.blocks()), strict=True)
+    return min(lows), max(highs)
+
+
+def count_shared_documents(training: TokenStream, validation: TokenStream) -> int:
+    """How many validation documents also stand, token for token, in the training split. Empty ones do not count."""
+
+    def key(ids: np.ndarray) -> bytes:
+        return hashlib.blake2b(ids.data, digest_size=12).digest()
+
+    framing = 1 if validation.bos_id is None else 2
+    held_out = [key(ids) for ids in validation.documents() if len(ids) > framing]
+    wanted = set(held_out)
+    found = wanted.intersection(map(key, training.documents()))
+    return sum(document in found for document in held_out)

@@ -1,0 +1,38 @@
+"""Workers' output and progress in Dagster's event log, as they happen."""
+
+import time
+
+import dagster as dg
+
+from marin_assets.orchestration.console import ProgressLog
+from marin_assets.orchestration.events import Advanced, Event, Finished, Notice, Output
+
+_FLUSH_SECONDS = 1
+
+
+class RunLog:
+    """Each entry is a database write, so lines go in batches."""
+
+    def __init__(self, context: dg.AssetExecutionContext) -> None:
+        self._context = context
+        self._lines: list[str] = []
+        self._progress: dict[str, ProgressLog] = {}
+        self._last_flush = 0.0
+
+    def add(self, event: Event) -> None:
+        match event:
+            case Notice(handle, text) | Output(handle, text):
+                self._lines.append(f"{handle.name}: {text}")
+            case Advanced(handle, progress):
+                if line := self._progress.setdefault(handle.name, ProgressLog()).line(progress):
+                    self._lines.append(f"{handle.name}: {line}")
+            case Finished(handle, decision):
+                for warning in decision.warnings:
+                    self._context.log.warning(f"{handle}: {warning}")
+        if not isinstance(event, Output | Advanced) or time.monotonic() - self._last_flush > _FLUSH_SECONDS:
+            self.close()
+
+    def close(self) -> None:
+        if self._lines:
+            self._context.log.info("\n".join(self._lines))
+            self._lines, self._last_flush = [], time.monotonic()

@@ -1,0 +1,81 @@
+"""What a tick of an automation should do. This knows nothing of Dagster."""
+
+import datetime
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from marin_assets import storage
+from marin_assets.artifacts.automation import Automation
+from marin_assets.artifacts.dating import dated
+from marin_assets.artifacts.handle import ArtifactStep, lineage
+from marin_assets.artifacts.names import version_order
+from marin_assets.artifacts.planner import BUILDS, Decision, Planner
+from marin_assets.artifacts.record import Record, UnreadableRecord
+from marin_assets.artifacts.sources import FileSource
+from marin_assets.artifacts.store import Store
+
+
+@dataclass(frozen=True)
+class Verdict:
+    reason: str
+    state: str | None = None
+    """Stands for the recipes and sources that a run would build from. None if there should be no run."""
+    versions: dict[str, str] = field(default_factory=dict)
+
+
+def judge(automation: Automation, store: Store, now: datetime.datetime) -> Verdict:
+    targets, declared = list(automation.targets), lineage(automation.targets)
+    if not automation.new_versions and not os.environ.get("MARIN_USER"):
+        return Verdict("dev versions belong to someone: set MARIN_USER where the daemon runs")
+    # Before anything is hashed: a file that is still being copied would be read in vain.
+    for source in {source for handle in declared for source in handle.sources if isinstance(source, FileSource)}:
+        if now.timestamp() - source.last_change() < automation.quiet_seconds:
+            return Verdict(f"waiting until {source.label} has been unchanged for {automation.quiet_seconds:g} s")
+    if automation.new_versions:
+        targets = dated(targets, store, now.date())
+    plan = Planner(store).plan(targets)
+    if refused := next((decision for decision in plan if decision.action == "refused"), None):
+        return Verdict(f"{refused.handle} cannot be built: {refused.reason}")
+    builds = [decision for decision in plan if decision.action in BUILDS]
+    if not builds:
+        return Verdict("everything is up to date")
+    if automation.on in ("files", "hub") and not _sources_moved(targets, plan, store, automation):
+        return Verdict("no file has changed" if automation.on == "files" else "no Hub repository has a new commit")
+    identities = {d.handle.name: {label: state.identity for label, state in d.sources.items()} for d in plan}
+    state = storage.hash_json([[handle.fingerprint for handle in declared], identities])[:16]
+    versions = {decision.handle.name: decision.handle.version for decision in plan} if automation.new_versions else {}
+    return Verdict(f"{builds[0].handle}: {builds[0].reason}", state, versions)
+
+
+def _last_record(target: ArtifactStep, store: Store) -> Record | None:
+    """Of the target itself or, if that is a new dated version, of the one before."""
+    earlier = (
+        [] if target.is_dev else sorted(storage.children(storage.join(store.prefix, target.name)), key=version_order)
+    )
+    for version in [target.version, *reversed(earlier)]:
+        try:
+            if record := store.folder(target.name, version).record():
+                return record
+        except UnreadableRecord:
+            continue
+    return None
+
+
+def _sources_moved(
+    targets: Sequence[ArtifactStep], plan: Sequence[Decision], store: Store, automation: Automation
+) -> bool:
+    """Whether a target has never been built from what the watched kind of source holds now."""
+    decisions = {decision.handle.name: decision for decision in plan}
+    for target in targets:
+        if (record := _last_record(target, store)) is None:
+            return True
+        used = record.ancestors | {target.name: record.as_ancestor()}
+        for handle in lineage([target]):
+            for source in handle.sources:
+                is_watched = isinstance(source, FileSource) == (automation.on == "files")
+                state = decisions[handle.name].sources.get(source.label)
+                before = used[handle.name].sources.get(source.label) if handle.name in used else None
+                if is_watched and state is not None and state.identity != before:
+                    return True
+    return False

@@ -1,0 +1,193 @@
+import datetime
+import os
+import shutil
+
+import dagster as dg
+import pytest
+
+from marin_assets import MarinError, adopt, automate, hf_download
+from marin_assets.artifacts.dating import with_versions
+from marin_assets.orchestration.assets import build_assets
+from marin_assets.orchestration.automation import schedules_and_sensors, store_sensor
+from marin_assets.orchestration.triggers import judge
+from marin_assets_tests.support.project import CHECKOUT, VERSION, wait_until
+from marin_assets_tests.support.steps import fail_while, shout, write
+from marin_assets_tests.support.text import sentences
+
+
+def later(**delay):
+    return datetime.datetime.now(datetime.UTC) + datetime.timedelta(**delay)
+
+
+def from_files(version="dev", **arguments):
+    return write(name="made", version=version, note=adopt("raw", "inbox", version), **arguments)
+
+
+def test_files_count_only_after_a_quiet_period_and_a_tick_with_nothing_new_starts_no_run(project):
+    project.write("inbox/a.txt", "one")
+    automation = automate(from_files(), on="files", quiet_seconds=60)
+    assert "waiting until inbox" in judge(automation, project.store, later(seconds=30)).reason
+    assert judge(automation, project.store, later(seconds=90)).state
+    project.build(*automation)
+    assert judge(automation, project.store, later(seconds=90)).state is None
+    project.write("inbox/b.txt", "two")
+    assert "b.txt was added" in judge(automation, project.store, later(seconds=90)).reason
+
+
+def test_each_sensor_answers_to_its_own_kind_of_change(project, hub):
+    def firing(text="hello"):
+        download = hf_download("raw/hub", "org/corpus", version="dev")
+        handle = write(name="made", version="dev", text=text, note=[download, adopt("raw/files", "inbox", "dev")])
+        kinds = [
+            on
+            for on in ("files", "hub", "inputs")
+            if judge(automate(handle, on=on), project.store, later(hours=1)).state
+        ]
+        project.build(handle)
+        return kinds
+
+    hub.commit("org/corpus", {"a.txt": "one"})
+    project.write("inbox/a.txt", "one")
+    assert firing() == ["files", "hub", "inputs"]
+    assert firing() == []
+    hub.commit("org/corpus", {"a.txt": "two"})
+    assert firing() == ["hub", "inputs"]
+    project.write("inbox/a.txt", "two")
+    assert firing() == ["files", "inputs"]
+    assert firing("edited") == ["inputs"]
+
+
+def test_new_versions_are_dated_by_the_tick_and_keep_the_earlier_ones(project, hub, monkeypatch):
+    monkeypatch.delenv("MARIN_USER")
+    fixed = write(name="fixed", version=VERSION)
+    download = hf_download("raw/hub", "org/corpus", version=VERSION)
+    target = shout(name="made", version=VERSION, source=download / "a.txt")
+    automation = automate([target, fixed], on="hub", new_versions=True)
+
+    def tick(day):
+        verdict = judge(automation, project.store, datetime.datetime(2031, 1, day, tzinfo=datetime.UTC))
+        if verdict.state:
+            project.build(*with_versions(automation.targets, verdict.versions))
+        return verdict.versions.get("made")
+
+    hub.commit("org/corpus", {"a.txt": "first"})
+    project.build(*automation)
+    assert tick(1) is None
+    for day, text, version in [(2, "second", "2031.01.02"), (2, "third", "2031.01.02.1"), (5, "fourth", "2031.01.05")]:
+        hub.commit("org/corpus", {"a.txt": text})
+        assert (tick(day), tick(day)) == (version, None)
+    kept = sorted((project.root / "store" / "made").iterdir())
+    assert [(folder / "data.txt").read_text() for folder in kept] == ["FIRST", "SECOND", "THIRD", "FOURTH"]
+    assert os.listdir(project.root / "store" / "fixed") == [VERSION]
+
+
+def test_what_cannot_be_automated(project, monkeypatch):
+    for options, message in [
+        ({"on": "files", "steps": from_files(VERSION)}, "new data never rewrites"),
+        ({}, "either cron"),
+        ({"on": "disk"}, "not 'disk'"),
+        ({"cron": "nightly"}, "five fields"),
+        ({"cron": "99 3 * * *"}, "valid schedule"),
+        ({"cron": "0 3 * * *", "timezone": "Mars/Olympus"}, "timezone"),
+    ]:
+        with pytest.raises(MarinError, match=message):
+            schedules_and_sensors([automate(**{"steps": from_files(), **options})], project.store)
+    monkeypatch.delenv("MARIN_USER")
+    assert "set MARIN_USER" in judge(automate(from_files(), on="files"), project.store, later(hours=1)).reason
+
+
+def test_everything_starts_off_and_a_failed_run_is_not_repeated_until_something_changes(project):
+    project.write("inbox/a.txt", "one")
+    project.write("flag", "")
+    handle = fail_while(name="made", version=VERSION, flag="flag", text=adopt("raw", "inbox", VERSION))
+    automations = [
+        automate(handle, quiet_seconds=0, new_versions=True, **when) for when in ({"cron": "@daily"}, {"on": "files"})
+    ]
+    (schedule,), (sensor,) = schedules_and_sensors(automations, project.store)
+    assert (schedule.default_status.value, sensor.default_status.value) == ("STOPPED", "STOPPED")
+    assets = build_assets([handle], project.store)
+    with dg.instance_for_test() as instance:
+        request = sensor(dg.build_sensor_context(instance=instance))
+        assert not dg.materialize([assets], instance=instance, tags=request.tags, raise_on_error=False).success
+        assert "nothing has changed since" in sensor(dg.build_sensor_context(instance=instance)).skip_message
+        project.write("inbox/a.txt", "two")
+        (project.root / "flag").unlink()
+        assert dg.materialize(
+            [assets], instance=instance, tags=sensor(dg.build_sensor_context(instance=instance)).tags
+        ).success
+    built = [folder.version for folder in project.store.folders() if folder.name == "made" and folder.record()]
+    assert built == [f"{datetime.datetime.now(datetime.UTC):%Y.%m.%d}"]
+
+
+def test_the_store_sensor_reports_what_others_committed_once(project):
+    first = write(name="a", version=VERSION)
+    last = shout(name="b", version=VERSION, source=first)
+    sensor = store_sensor([last], project.store)
+
+    def tick(cursor):
+        result = sensor(dg.build_sensor_context(instance=instance, cursor=cursor))
+        for event in result.asset_events:
+            instance.report_runless_asset_event(event)
+        return [
+            event.asset_key.path for event in result.asset_events if isinstance(event, dg.AssetMaterialization)
+        ], result.cursor
+
+    with dg.instance_for_test() as instance:
+        project.build(first)
+        reported, cursor = tick(None)
+        assert reported == [["a"]]
+        project.build(last)
+        reported, cursor = tick(cursor)
+        assert (reported, tick(cursor)[0], tick(None)[0]) == ([["b"]], [], [])
+
+
+EXPERIMENT = """
+    from marin_assets import *
+    from marin_assets_tests.support.steps import write
+
+    def build():
+        cache = tokenized("tokenized/inbox", "inbox/*.txt", "{tokenizer}", "dev")
+        settings = dict(model=LlamaConfig(32, 16, 16, 2, 2, 1), batch_size=2, num_train_steps=5)
+        model = train_lm("checkpoints/inbox", "dev", datasets={{cache: 1}}, **settings)
+        minutely = write(name="minutely", version="dev")
+        return [automate(model, on="files", quiet_seconds=3), automate(minutely, cron="* * * * *")]
+"""
+
+
+@pytest.mark.slow
+def test_the_real_daemon_fires_a_schedule_and_trains_once_for_a_new_file(project, small_tokenizer, monkeypatch):
+    project.write("exp.py", EXPERIMENT.format(tokenizer=small_tokenizer))
+    project.write("inbox/first.txt", "\n".join(sentences(30)))
+    (home := project.root / "home").mkdir()
+    shutil.copy(CHECKOUT / "dagster.yaml", home)
+    shutil.copy(CHECKOUT / "workspace.yaml", project.root)
+    for name, value in {"DAGSTER_HOME": home, "MARIN_EXPERIMENTS": "exp.py", "PYTHONPATH": CHECKOUT}.items():
+        monkeypatch.setenv(name, str(value))
+    project.cli("run", "exp.py")
+    shutil.rmtree(project.store.folder("minutely", "dev").path)
+    folder = project.store.folder("checkpoints/inbox", "dev")
+    before = folder.record().digest
+    project.command("dagster", "schedule", "start", "minutely_on_schedule")
+    project.command("dagster", "sensor", "start", "checkpoints_inbox_on_files")
+    with (project.root / "daemon.log").open("w") as log, dg.DagsterInstance.get() as instance:
+        project.start("dagster-daemon", "run", stdout=log)
+
+        def runs(name):
+            return [run.status.value for run in instance.get_runs(dg.RunsFilter(tags={"marin/automation": name}))]
+
+        def idle_ticks():
+            return (
+                (project.root / "daemon.log").read_text().count("checkpoints_inbox_on_files skipped: everything is up")
+            )
+
+        wait_until(idle_ticks)
+        project.write("inbox/second.txt", "\n".join(sentences(30, seed=1)))
+        wait_until(
+            lambda: runs("checkpoints_inbox_on_files") == runs("minutely_on_schedule") == ["SUCCESS"], seconds=200
+        )
+        ticks = idle_ticks()
+        wait_until(lambda: idle_ticks() >= ticks + 2)
+        assert runs("checkpoints_inbox_on_files") == ["SUCCESS"]
+    assert folder.record().digest != before
+    assert len(folder.attempts()) == 2
+    assert project.store.folder("minutely", "dev").record()

@@ -1,0 +1,71 @@
+import csv
+import xml.etree.ElementTree as xml
+
+import pytest
+
+from marin_assets import AdamConfig, MarinError, MuonConfig, exhibits, sweep
+from marin_assets.artifacts.handle import lineage
+from marin_assets_tests.steps.test_train import checkpoint
+
+
+def test_a_grid_gives_a_checkpoint_for_each_point_on_shared_data(cache):
+    grid = {
+        "optimizer": {"adam": AdamConfig(), "muon": MuonConfig()},
+        "model.num_heads": [2, 8],
+        "optimizer.warmup": [3],
+    }
+    comparison = sweep("sweeps/a", checkpoint({cache: 1}, run_id="id"), grid)
+    points = {point.name: point.recipe for point in comparison.inputs}
+    recipe = points["checkpoints/a/num_heads-8_optimizer-muon_warmup-3"]
+    assert (recipe.model.num_heads, recipe.optimizer) == (8, MuonConfig(warmup=3))
+    assert len(points) == len({recipe.run_id for recipe in points.values()}) == 4
+    assert len(lineage([comparison])) == 6
+
+
+@pytest.mark.parametrize(
+    ("grid", "message"),
+    [
+        ({"optimizer.lr": [1]}, "no field optimizer.lr. There are: learning_rate"),
+        ({"optimizer.learning_rate": [-1]}, "learning_rate must be"),
+        ({"seed.x": [1]}, "has no fields"),
+        ({"seed": 1}, "non-empty list"),
+        ({"seed": [1, 1]}, "free of repeats"),
+        ({"seed": range(200), "batch_size": range(1, 200)}, "more than the limit"),
+        ({}, "grid must be"),
+    ],
+)
+def test_a_bad_grid(cache, grid, message):
+    with pytest.raises(MarinError, match=message):
+        sweep("sweeps/a", checkpoint({cache: 1}), grid)
+
+
+def test_the_comparison_ranks_the_runs_and_a_report_shows_it(project, cache, small_tokenizer):
+    code = f"""
+        from marin_assets import *
+        def build():
+            cache = tokenized("tokenized/a", "train.jsonl", "{small_tokenizer}", "dev")
+            base = train_lm("runs", "dev", model=LlamaConfig(32, 16, 16, 2, 2, 1), datasets={{cache: 1}},
+                            batch_size=4, num_train_steps=30)
+            return sweep("compared", base, {{"optimizer.learning_rate": [1e-4, 2e-2]}})
+    """
+    project.write("exp.py", code)
+    assert "optimizer.learning_rate" in project.cli("run", "exp.py")
+    folder = project.root / "store/users/tester/compared/dev"
+    rows = list(csv.DictReader((folder / "results.csv").read_text().splitlines()))
+    assert [row["optimizer.learning_rate"] for row in rows] == ["0.02", "0.0001"]
+    assert float(rows[0]["final_loss"]) == project.cli_json("show", rows[0]["checkpoint"])["summary"]["final_loss"]
+    assert len(xml.parse(folder / "loss.svg").findall("{*}polyline")) == 2
+    difference = project.cli_json("diff", *(row["checkpoint"] for row in rows))
+    assert (difference["config"], difference["data"]) == ({"optimizer.learning_rate": ["0.02", "0.0001"]}, {})
+    assert "final_loss" in difference["results"]
+    project.cli("report", "exp.py")
+    assert (project.root / "report.html").read_text().count("<polyline") == 4
+
+
+@pytest.mark.parametrize(
+    "points", [[(1, 2.0)], [(1, 2.0), (2, 2.0)], [(step, 1 / step) for step in range(1, 100_000)]], ids=len
+)
+def test_any_curve_makes_a_small_valid_picture_whose_labels_stay_text(points):
+    svg = exhibits.chart_svg(exhibits.chart({"<a> & \x01": points, "b": points}, x="step", y="loss"))
+    assert "<a> & " in [text.text for text in xml.fromstring(svg).findall("{*}text")]
+    assert len(svg) < 10_000
