@@ -3,6 +3,7 @@
 import os
 import shlex
 import shutil
+import signal
 import sys
 import textwrap
 from collections import defaultdict
@@ -127,4 +128,5 @@ def ui(experiment: Sequence[str], port: int, host: str) -> None:
     sys.stdout.flush()
     options = ["--module-name", "marin_assets.definitions", "--host", host, "--port", str(port)]
     command = [sys.executable, "-W", "ignore", "-m", "dagster", "dev", *options, "--log-level", "warning"]
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A shell's `&` ignores it, and Dagster would then ignore SIGTERM too.
     os.execve(sys.executable, command, environment)

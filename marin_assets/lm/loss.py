@@ -89,8 +89,10 @@ class _Shard:
 
         if self.runtime.platform == "cpu" and self.runtime.shards("vocab") == 1:
             quick = all_chunks(is_safe=False)
-            result = jax.lax.cond(
-                jnp.all(quick[1][2] < _LARGEST_TOTAL), lambda: quick, lambda: all_chunks(is_safe=True)
+            # A loop that runs once or never: `cond` would copy the head's gradient.
+            start = ~jnp.all(quick[1][2] < _LARGEST_TOTAL), quick
+            _, result = jax.lax.while_loop(
+                lambda s: s[0], lambda _: (jnp.array(False), all_chunks(is_safe=True)), start
             )
         else:
             result = all_chunks(is_safe=True)

@@ -38,6 +38,8 @@ def _typed(name: str, value: Any) -> Any:
         return dg.MetadataValue.md(f"![{name.replace('_', ' ')}](data:image/svg+xml;base64,{picture})")
     if exhibits.kind_of(value) == "table":
         return _markdown_table(value)
+    if isinstance(value, float):
+        return float(f"{value:.5g}")
     return dg.MetadataValue.url(value) if name.endswith("_url") else value
 
 

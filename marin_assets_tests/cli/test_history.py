@@ -53,13 +53,14 @@ def test_reproduce_needs_no_experiment_file_and_says_which_digests_match(experim
     shutil.rmtree("lab")
     os.remove("exp.py")
     hub.commit("org/corpus", {"a.txt": "newer\n"})
-    experiment.write("data/added later.txt", "")
     monkeypatch.chdir(tmp_path)
     before = sorted((experiment.root / "store").rglob("*"))
     same = dict.fromkeys(["raw/local", "raw/hub", "clean"], "identical")
     assert results("noisy", status=1) == same | {"noisy": "different"}
     assert results("clean", status=0) == same
     assert sorted((experiment.root / "store").rglob("*")) == before
+    experiment.write("data/b.txt", "")
+    assert "b.txt was added" in experiment.cli("reproduce", "clean", status=1)
     experiment.write("data/a.txt", "edited\n")
     assert "a.txt changed" in experiment.cli("reproduce", "clean", status=1)
     assert "not empty" in experiment.cli("reproduce", "clean", "--into", experiment.root / "store", status=1)

@@ -1,5 +1,6 @@
 import shutil
 
+import psutil
 import pytest
 
 from marin_assets.lm.metrics import read_metrics
@@ -43,7 +44,7 @@ TRAINING = """
         cache = tokenized("tokenized/stories", "stories.txt", "{tokenizer}", "dev")
         return train_lm(
             "checkpoints/small", "dev", model=LlamaConfig(64, 32, 64, 2, 2, 1), datasets={{cache: 1}}, batch_size=8,
-            optimizer=AdamConfig(learning_rate=3e-3), num_train_steps=2500,
+            optimizer=AdamConfig(learning_rate=3e-3), num_train_steps=1500,
         )
 """
 
@@ -76,9 +77,16 @@ def test_materialize_cancel_resume_and_the_loss_picture_in_a_browser(project, sm
     with browser_page() as page:
         materialize()
         wait_until(lambda: len(read_metrics(folder.path)) > 50)
+        # Held still, so that it cannot finish before the browser gets to the button.
+        family = psutil.Process(server.process.pid).children(recursive=True)
+        (worker,) = (process for process in family if "compute.worker" in " ".join(process.cmdline()))
+        worker.suspend()
         page.goto(f"{server.url}/runs/{folder.last_attempt().dagster_run}")
         page.get_by_text("attention xla").first.wait_for()
         page.get_by_role("button", name="Terminate").click()
+        page.get_by_role("dialog").get_by_role("button", name="Terminate").click()
+        wait_until(lambda: server.run_statuses() == ["CANCELING"])
+        worker.resume()
         wait_until(lambda: server.run_statuses() == ["CANCELED"])
         assert folder.last_attempt().error.startswith("saved at step")
         stopped_at = read_metrics(folder.path)
@@ -86,14 +94,14 @@ def test_materialize_cancel_resume_and_the_loss_picture_in_a_browser(project, sm
         materialize()
         wait_until(lambda: server.run_statuses() == ["SUCCESS", "CANCELED"])
         assert read_metrics(folder.path)[: len(stopped_at)] == stopped_at
-        assert "False" in cached_cell().inner_text()
+        assert "false" in cached_cell().inner_text()
         page.get_by_role("row").filter(has_text="loss_curve").get_by_text("Show Markdown").click()
         picture = page.get_by_alt_text("loss curve")
         wait_until(lambda: picture.evaluate("image => image.naturalWidth") == 640)
 
         materialize()
         wait_until(lambda: server.run_statuses() == ["SUCCESS", "SUCCESS", "CANCELED"])
-        assert "True" in cached_cell().inner_text()
+        assert "true" in cached_cell().inner_text()
         page.goto(f"{server.url}/assets/tokenized/stories")
         page.get_by_role("row").filter(has_text="preview").get_by_text("Show Markdown").click()
         page.get_by_text("<img src=x> **bold**", exact=True).wait_for()
