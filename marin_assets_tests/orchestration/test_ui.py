@@ -103,7 +103,6 @@ def test_materialize_cancel_resume_and_the_loss_picture_in_a_browser(project, sm
         wait_until(lambda: server.run_statuses() == ["SUCCESS", "SUCCESS", "CANCELED"])
         assert "true" in cached_cell().inner_text()
         page.goto(f"{server.url}/assets/tokenized/stories")
-        page.get_by_role("row").filter(has_text="preview").get_by_text("Show Markdown").click()
         page.get_by_text("<img src=x> **bold**", exact=True).wait_for()
 
 

@@ -16,6 +16,8 @@ from marin_assets_tests.steps.test_train import checkpoint
 from marin_assets_tests.support.project import free_port
 
 SETTINGS = {"batch_size": 8, "seq_len": 32, "num_train_steps": 150}
+# On one device, 150 steps could be over before a signal arrives.
+LONGER = SETTINGS | {"num_train_steps": 1000}
 
 
 def stop_early(project, handle, number):
@@ -64,7 +66,7 @@ def test_a_resumed_run_reuses_its_compiled_step(project, cache, monkeypatch, tmp
     monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("JAX_DEBUG_LOG_MODULES", "jax._src.compiler")
-    handle = checkpoint({cache: 1}, **SETTINGS)
+    handle = checkpoint({cache: 1}, **LONGER)
     stop_early(project, handle, signal.SIGTERM)
     project.build(handle)
     hits = []

@@ -6,7 +6,7 @@ import pytest
 from marin_assets import StepRunner
 from marin_assets.lm.metrics import read_metrics
 from marin_assets_tests.orchestration.test_dagster import latest
-from marin_assets_tests.steps.test_distributed import SETTINGS, stop_early
+from marin_assets_tests.steps.test_distributed import LONGER, SETTINGS, stop_early
 from marin_assets_tests.steps.test_train import checkpoint
 from marin_assets_tests.support.project import free_port
 from marin_assets_tests.support.wandb import LoopbackWandb, as_dict, read_offline_run
@@ -26,7 +26,7 @@ def offline_runs(project):
 
 def test_an_offline_run_holds_config_tags_and_curves_and_keeps_its_id_when_it_resumes(project, cache, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
-    handle = checkpoint({cache: 1}, tags=["baseline"], **SETTINGS)
+    handle = checkpoint({cache: 1}, tags=["baseline"], **LONGER)
     stop_early(project, handle, signal.SIGTERM)
     project.build(handle)
     own_store = project.path(handle)

@@ -1,4 +1,3 @@
-import json
 import math
 import os
 import signal
@@ -153,6 +152,6 @@ def test_a_killed_run_starts_from_the_first_step_once_its_learning_rate_changes(
     monkeypatch.setenv("RATE", "0.006")
     monkeypatch.setenv("EVERY", "1000")
     assert "building: changed since its last attempt" in project.cli("run", "exp.py")
-    rates = [json.loads(line)["learning_rate"] for line in (project.root / experiment / "metrics.jsonl").open()]
+    rates = [row["learning_rate"] for row in read_metrics(experiment)]
     assert len(rates) == 600
     assert rates[6] == pytest.approx(0.006)
