@@ -43,6 +43,13 @@ class Folder:
     def record(self) -> Record | None:
         return read_record(storage.join(self.path, RECORD_FILE))
 
+    def readable_record(self) -> Record | None:
+        """For callers to whom a damaged record is as good as none."""
+        try:
+            return self.record()
+        except UnreadableRecord:
+            return None
+
     def withdrawn_record(self) -> Record | None:
         try:
             return read_record(self._private("withdrawn", RECORD_FILE))
@@ -61,7 +68,7 @@ class Folder:
         return {name: size for name, size in listing.items() if name != RECORD_FILE and name.split("/")[0] != PRIVATE}
 
     def foreign_files(self, names: Iterable[str], record: Record | None) -> list[str]:
-        ours = record.files if record else set(self._placed()["files"])
+        ours = record.files if record and not record.location else set(self._placed()["files"])
         return [name for name in names if name not in ours and not is_litter(name)]
 
     def _placed(self) -> dict[str, Any]:
@@ -127,10 +134,7 @@ class Folder:
         """Take the record out of service, and set it aside with its files in case the rebuild never succeeds."""
         if not storage.exists(storage.join(self.path, RECORD_FILE)):
             return
-        try:
-            record = self.record()
-        except UnreadableRecord:
-            record = None
+        record = self.readable_record()
         names = self._placed()["files"] if record is None else [] if record.location else list(record.files)
         self._announce(None, names)
         storage.remove(self._private("withdrawn"))

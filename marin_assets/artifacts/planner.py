@@ -263,7 +263,7 @@ def _inspect(folder: Folder) -> tuple[Record | None, list[str]]:
     for _ in range(5):
         record, faults = _read(folder)
         sizes = folder.sizes()
-        foreign = folder.foreign_files(sizes, None if record and record.location else record)
+        foreign = folder.foreign_files(sizes, record)
         if (record and (record.name, record.version) != (folder.name, folder.version)) or (
             faults and not folder.was_started()
         ):

@@ -1,6 +1,5 @@
 """`gc`: clearing away the user's own dev versions."""
 
-import contextlib
 import datetime
 import json
 from collections.abc import Sequence
@@ -13,7 +12,6 @@ from marin_assets.artifacts.folder import Folder
 from marin_assets.artifacts.handle import lineage
 from marin_assets.artifacts.lease import Busy, is_leased, try_lease
 from marin_assets.artifacts.names import DEV
-from marin_assets.artifacts.record import UnreadableRecord
 from marin_assets.cli.output import json_option, print_json
 from marin_assets.orchestration.display import format_size, format_table
 from marin_assets.orchestration.experiments import load_experiments
@@ -28,10 +26,7 @@ def _reason_to_keep(folder: Folder, folders: Sequence[Folder], wanted: set[str],
     age = datetime.datetime.now(datetime.UTC) - datetime.datetime.fromisoformat(last.finished or last.started)
     if age < datetime.timedelta(days=days):
         return "it is too recent"
-    record = None
-    with contextlib.suppress(UnreadableRecord):
-        record = folder.record()
-    if folder.foreign_files(folder.sizes(), None if record and record.location else record):
+    if folder.foreign_files(folder.sizes(), folder.readable_record()):
         return "it holds files that are not ours"
     for other in filter(is_leased, folders):
         if other is folder:

@@ -10,7 +10,7 @@ import click
 
 from marin_assets import exhibits, storage
 from marin_assets.artifacts.diff import flatten
-from marin_assets.artifacts.record import Record, UnreadableRecord
+from marin_assets.artifacts.record import Record
 from marin_assets.artifacts.store import Store
 from marin_assets.cli.output import built_record, json_option, print_json
 from marin_assets.errors import MarinError
@@ -78,18 +78,11 @@ def _brief(value: Any) -> str:
     return "(none)" if value is None else textwrap.shorten(exhibits.format_value(value), 70, placeholder=" ...")
 
 
-def _read(store: Store, name: str, version: str) -> Record | None:
-    try:
-        return store.folder(name, version).record()
-    except UnreadableRecord:
-        return None
-
-
 def _ancestry(record: Record, store: Store) -> dict[str, dict[str, Any]]:
     """From the record itself, so it is the truth about this artifact even if its inputs have since changed."""
     nodes = {}
     for name, then in {record.name: record.as_ancestor(), **record.ancestors}.items():
-        now = _read(store, name, then.version)
+        now = store.folder(name, then.version).readable_record()
         status = "deleted since" if now is None else "" if now.digest == then.digest else "rebuilt since"
         nodes[name] = {
             "version": then.version,
@@ -123,7 +116,7 @@ def lineage(artifact: str, as_json: bool) -> None:
     store = open_store()
     record = built_record(store, artifact)[1]
     nodes = _ancestry(record, store)
-    others = filter(None, (_read(store, folder.name, folder.version) for folder in store.folders()))
+    others = filter(None, (folder.readable_record() for folder in store.folders()))
     users = [
         f"{other.name}@{other.version}"
         for other in others

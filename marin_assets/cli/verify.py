@@ -22,7 +22,7 @@ def _check(folder: Folder) -> tuple[list[str], list[str]]:
         return ([str(error)], []) if folder.was_started() else ([], [RECORD_FILE])
     if record is None:
         return [], []
-    foreign = folder.foreign_files(folder.sizes(), None if record.location else record)
+    foreign = folder.foreign_files(folder.sizes(), record)
     return content_faults(record.files, record.location or folder.path), foreign
 
 

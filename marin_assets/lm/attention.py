@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Literal
 
 import jax
@@ -78,7 +77,6 @@ KERNELS: dict[str, Callable[..., Heads]] = {
     "xla": xla_attention,
     "cudnn": cudnn_attention,
     "splash": splash_attention,
-    "splash-interpreted": partial(splash_attention, interpret=True),
 }
 
 

@@ -11,7 +11,7 @@ from marin_assets.artifacts.dating import dated
 from marin_assets.artifacts.handle import ArtifactStep, lineage
 from marin_assets.artifacts.names import version_order
 from marin_assets.artifacts.planner import BUILDS, Decision, Planner
-from marin_assets.artifacts.record import Record, UnreadableRecord
+from marin_assets.artifacts.record import Record
 from marin_assets.artifacts.sources import FileSource
 from marin_assets.artifacts.store import Store
 
@@ -54,11 +54,8 @@ def _last_record(target: ArtifactStep, store: Store) -> Record | None:
         [] if target.is_dev else sorted(storage.children(storage.join(store.prefix, target.name)), key=version_order)
     )
     for version in [target.version, *reversed(earlier)]:
-        try:
-            if record := store.folder(target.name, version).record():
-                return record
-        except UnreadableRecord:
-            continue
+        if record := store.folder(target.name, version).readable_record():
+            return record
     return None
 
 
