@@ -9,7 +9,7 @@ FIND_LINKS := $(addprefix --find-links ,$(PIP_FIND_LINKS))
 # Without bytecode, every start-up is several times slower wherever Python may not write it later.
 INSTALL := $(UV) pip install --quiet --compile-bytecode --python $(BIN)/python --constraints constraints.txt $(FIND_LINKS)
 
-.PHONY: quickstart ui install test test-slow lint constraints
+.PHONY: quickstart ui install test test-slow test-cluster lint constraints
 
 quickstart: install
 	@$(BIN)/marin-assets run quickstart
@@ -24,6 +24,11 @@ test: $(VENV)/.installed-test
 
 test-slow: $(VENV)/.installed-test
 	$(BIN)/pytest -m slow
+
+test-cluster: $(VENV)/.installed-test
+	$(BIN)/python -m marin_assets_tests.cluster.rig.programs
+	$(BIN)/pytest -m cluster
+	$(BIN)/python -m marin_assets_tests.cluster.rig.sandbox $(BIN)/pytest -m pods -rsf
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

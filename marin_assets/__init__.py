@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from marin_assets.lm.config.optimizers import CustomOptimizer as CustomOptimizer
     from marin_assets.lm.config.optimizers import MuonConfig as MuonConfig
     from marin_assets.lm.config.training import MeshConfig as MeshConfig
+    from marin_assets.orchestration.launcher import TpuVmRunLauncher as TpuVmRunLauncher
     from marin_assets.orchestration.runner import StepRunner as StepRunner
     from marin_assets.orchestration.runner import lower as lower
     from marin_assets.steps.adopt import adopt as adopt
@@ -69,6 +70,7 @@ _EXPORTS = {
     ],
     "lm.config.optimizers": ["AdamConfig", "CustomOptimizer", "MuonConfig"],
     "lm.config.training": ["MeshConfig"],
+    "orchestration.launcher": ["TpuVmRunLauncher"],
     "orchestration.runner": ["StepRunner", "lower"],
     "steps.adopt": ["adopt"],
     "steps.custom": ["step"],
@@ -80,7 +82,8 @@ _EXPORTS = {
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
 
-__all__ = sorted(_MODULES)
+# The launcher is named in dagster.yaml. `import *` leaves it out, because it would import Dagster.
+__all__ = sorted(_MODULES.keys() - {"TpuVmRunLauncher"})
 
 
 def __getattr__(name: str) -> Any:
@@ -90,4 +93,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return list(__all__)
+    return sorted(_MODULES)

@@ -14,35 +14,67 @@ class Chip:
     memory: int
     cores: int = 1
     """How many of the number in a TPU type's name make one chip."""
+    per_host: int = 8
+    """The most that one machine has."""
 
     def is_kind(self, device_kind: str) -> bool:
         return re.search(self.pattern, device_kind) is not None
 
 
 GPUS = {
-    "A100": Chip(r"\bA100\b", 312e12, 40 * _GIB),
+    "A100": Chip(r"\bA100\b", 312e12, 40 * _GIB, per_host=16),
     "A100-80G": Chip(r"\bA100.*80G", 312e12, 80 * _GIB),
     "H100": Chip(r"\bH100\b", 989e12, 80 * _GIB),
     "H200": Chip(r"\bH200\b", 989e12, 140 * _GIB),
     "B200": Chip(r"\bB200\b", 2250e12, 180 * _GIB),
-    "GB200": Chip(r"\bGB200\b", 2500e12, 186 * _GIB),
+    "GB200": Chip(r"\bGB200\b", 2500e12, 186 * _GIB, per_host=4),
     "L4": Chip(r"\bL4\b", 121e12, 22 * _GIB),
 }
 TPUS = {
-    "v4": Chip(r"TPU v4$", 275e12, 32 * _GIB, cores=2),
+    "v4": Chip(r"TPU v4$", 275e12, 32 * _GIB, cores=2, per_host=4),
     "v5litepod": Chip(r"TPU v5(e| lite)$", 197e12, 16 * _GIB),
-    "v5p": Chip(r"TPU v5p?$", 459e12, 95 * _GIB, cores=2),
+    "v5p": Chip(r"TPU v5p?$", 459e12, 95 * _GIB, cores=2, per_host=4),
     "v6e": Chip(r"TPU v6(e| lite)$", 918e12, 32 * _GIB),
 }
 
 
-def parse_tpu(name: str) -> tuple[Chip, int] | None:
-    """The chip of a type such as `v4-128`, and how many a slice has."""
+_FLAT_TOPOLOGIES = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
+_SMALL_CUBOIDS = {4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4"}
+_MOST_CHIPS = {"v4": 4096, "v5p": 6144}
+
+
+@dataclass(frozen=True)
+class TpuSlice:
+    family: str
+    chips: int
+    topology: str
+
+    @property
+    def chip(self) -> Chip:
+        return TPUS[self.family]
+
+    @property
+    def hosts(self) -> int:
+        return 1 if self.chips <= self.chip.per_host else self.chips // 4
+
+
+def parse_tpu(name: str) -> TpuSlice | None:
+    """A type such as `v4-128`, if slices of that size exist."""
     family, _, size = name.partition("-")
-    chip = TPUS.get(family)
-    if chip is None or not size.isdecimal() or int(size) == 0 or int(size) % chip.cores:
+    if family not in TPUS or not re.fullmatch(r"[1-9][0-9]{0,4}", size) or int(size) % TPUS[family].cores:
         return None
-    return chip, int(size) // chip.cores
+    chips = int(size) // TPUS[family].cores
+    topology = _cuboid(chips, _MOST_CHIPS[family]) if family in _MOST_CHIPS else _FLAT_TOPOLOGIES.get(chips)
+    return TpuSlice(family, chips, topology) if topology else None
+
+
+def _cuboid(chips: int, most: int) -> str | None:
+    """Large slices are made of 4x4x4 cubes. This stacks them as evenly as they go."""
+    if chips % 64 or chips > most:
+        return _SMALL_CUBOIDS.get(chips)
+    cubes = chips // 64
+    stacks = [(a, b, cubes // (a * b)) for a in range(1, 6) for b in range(a, 11) if cubes % (a * b) == 0]
+    return "x".join(str(4 * side) for side in sorted(min(stacks, key=sum)))
 
 
 def chip_of_kind(device_kind: str) -> Chip | None:

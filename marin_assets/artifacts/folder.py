@@ -5,13 +5,15 @@
     .marin/attempts/<id>/    see attempt.py
     .marin/withdrawn/        the previous record and its files, until a new one is committed
 
-Whatever changes the folder must hold its lease.
+Whatever changes the folder must hold its lease. In a bucket a lease can lapse between the check and the change. So a
+commit only copies from its attempt's folder, which a successor empties before it does anything else of consequence.
 """
 
+import contextlib
 import posixpath
 import uuid
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 from marin_assets import storage
@@ -33,6 +35,8 @@ class Folder:
     version: str
     path: str
     lock: str
+    guard: Callable[[], None] = field(default=lambda: None, compare=False, repr=False)
+    """Raises if the lease has been lost."""
 
     def __str__(self) -> str:
         return f"{self.name}@{self.version}"
@@ -78,6 +82,7 @@ class Folder:
             return {"attempt": None, "files": []}
 
     def _announce(self, attempt: str | None, names: Iterable[str]) -> None:
+        self.guard()
         storage.write_json(self._private("placed.json"), {"attempt": attempt, "files": sorted(names)})
 
     def _attempt_folders(self) -> list[str]:
@@ -98,36 +103,55 @@ class Folder:
 
     def begin(self, attempt: Attempt, live_files: Iterable[str], resumable: bool) -> bool:
         """Clear the way for an attempt. Returns whether it takes over the work of the one before."""
-        previous = self.last_attempt()
+        earlier, previous = self._attempt_folders(), self.last_attempt()
+        self._remove(storage.join(folder, RECORD_FILE) for folder in earlier)
         self.withdraw()
         resumes = resumable and previous is not None and previous.key == attempt.key and previous.status != "succeeded"
         placed = self._placed()
-        if resumes and previous and placed["attempt"] == previous.id:
+        if resumes and previous and placed["attempt"] == previous.id and storage.is_local(self.path):
             self._move_files(placed["files"], self.path, previous.work)  # It was stopped in the middle of its commit.
         self._clear()
         self._announce(None, live_files)
         resumes = resumes and previous is not None and storage.exists(previous.work)
         if resumes and previous:
-            storage.move(previous.work, attempt.work)
+            self._take_over(previous.work, attempt.work)
         attempt.save()
         if resumes:
             storage.remove_partial_files(attempt.work)
         storage.make_folder(attempt.work)
-        for folder in self._attempt_folders():
-            if folder != attempt.folder:
-                storage.remove(storage.join(folder, "work"))
+        self._remove(storage.join(folder, name) for folder in earlier for name in ("work", "results"))
         return resumes
 
-    def commit(self, attempt: Attempt, record: Record) -> None:
+    def _take_over(self, work: str, target: str) -> None:
+        """A bucket cannot rename. Until the new attempt is saved, the old one keeps all of its files."""
+
+        def copy(name: str) -> None:
+            with contextlib.suppress(FileNotFoundError):  # An orphaned worker may still be tidying up.
+                storage.copy_file(storage.join(work, name), storage.join(target, name))
+
+        if storage.is_local(work):
+            storage.move(work, target)
+        else:
+            storage.in_parallel(work, copy, storage.list_files(work))
+
+    def commit(self, attempt: Attempt, record: Record, confirm_lease: Callable[[], None]) -> None:
         names = [] if record.location else list(record.files)
+        place = storage.move if storage.is_local(self.path) else storage.copy_file
+
+        def promote(source: str, name: str) -> None:
+            self.guard()
+            place(storage.join(source, name), storage.join(self.path, name))
+
+        # Staged before the lease is confirmed, so that whoever takes the lease after that finds it and deletes it.
+        storage.write_json(storage.join(attempt.folder, RECORD_FILE), record.to_json())
+        confirm_lease()
         self._clear()
         self._announce(attempt.id, names)
-        for name in names:
-            storage.move(storage.join(attempt.work, name), storage.join(self.path, name))
-        storage.write_json(self._private(RECORD_FILE), record.to_json())
-        storage.move(self._private(RECORD_FILE), storage.join(self.path, RECORD_FILE))
+        storage.in_parallel(self.path, lambda name: promote(attempt.work, name), names)
+        promote(attempt.folder, RECORD_FILE)
         attempt.finish("succeeded")
-        for leftover in (attempt.work, attempt.results, self._private("withdrawn")):
+        self._remove([self._private("withdrawn")])
+        for leftover in (storage.join(attempt.folder, RECORD_FILE), attempt.work, attempt.results):
             storage.remove(leftover)
 
     def withdraw(self) -> None:
@@ -137,15 +161,16 @@ class Folder:
         record = self.readable_record()
         names = self._placed()["files"] if record is None else [] if record.location else list(record.files)
         self._announce(None, names)
-        storage.remove(self._private("withdrawn"))
-        self._move_files([RECORD_FILE, *names], self.path, self._private("withdrawn"))
+        self._remove([self._private("withdrawn")])
+        for group in ([RECORD_FILE], names):
+            self._move_files(group, self.path, self._private("withdrawn"))
         storage.remove_empty_folders(self.path)
 
     def delete(self) -> None:
         """The record goes first, so that a deletion that is cut short leaves nothing that counts as built."""
         self.withdraw()
         self._clear()
-        storage.remove(self.path)
+        self._remove([self.path])
 
     def reinstate(self, record: Record) -> bool:
         """Put the withdrawn artifact back, if every byte of it is intact."""
@@ -153,21 +178,30 @@ class Folder:
             return False
         self._clear()
         self._announce(None, record.files)
-        self._move_files([*record.files, RECORD_FILE], self._private("withdrawn"), self.path)
-        storage.remove(self._private("withdrawn"))
+        for group in (record.files, [RECORD_FILE]):
+            self._move_files(group, self._private("withdrawn"), self.path)
+        self._remove([self._private("withdrawn")])
         return True
 
     def _clear(self) -> None:
-        for name in self._placed()["files"]:
-            storage.remove(storage.join(self.path, name))
-        for name in set(storage.children(self.path)) - {PRIVATE}:
+        self._remove(storage.join(self.path, name) for name in self._placed()["files"])
+        for name in set(storage.children(self.path)) - {PRIVATE} if storage.is_local(self.path) else ():
             # A folder that is left with nothing but litter could stand in the way of a new file.
             path = storage.join(self.path, name)
             if storage.is_folder(path) and all(map(is_litter, storage.list_files(path))):
-                storage.remove(path)
+                self._remove([path])
 
-    @staticmethod
-    def _move_files(names: Iterable[str], source: str, target: str) -> None:
-        for name in names:
+    def _remove(self, paths: Iterable[str]) -> None:
+        def remove(path: str) -> None:
+            self.guard()
+            storage.remove(path)
+
+        storage.in_parallel(self.path, remove, paths)
+
+    def _move_files(self, names: Iterable[str], source: str, target: str) -> None:
+        def move(name: str) -> None:
             if storage.exists(storage.join(source, name)):
+                self.guard()
                 storage.move(storage.join(source, name), storage.join(target, name))
+
+        storage.in_parallel(source, move, names)

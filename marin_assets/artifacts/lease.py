@@ -1,74 +1,95 @@
 """The lease that lets one builder at a time change an artifact's folder.
 
-It is a file lock, which the kernel releases when its holder dies, so a successor never waits for a timeout.
+On a disk it is a file lock, which the kernel releases when its holder dies, so a successor never waits for a timeout.
 """
 
 import contextlib
+import dataclasses
 import fcntl
 import os
+import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 from marin_assets import storage
+from marin_assets.artifacts.bucket_lease import BucketLease, LeaseLost, LeaseWatch, living_holder
 from marin_assets.artifacts.folder import Folder
 from marin_assets.errors import MarinError
+from marin_assets.storage.buckets import require_conditional_writes
 
 
 class Busy(MarinError):
     pass
 
 
-@dataclass(frozen=True)
-class Lease:
-    path: str
-    descriptor: int
+class FileLease:
+    holder = ""
 
-    def is_held(self) -> bool:
-        """False once the lock file is deleted: another builder could then lock a new one."""
+    def __init__(self, path: str) -> None:
+        storage.make_folder(os.path.dirname(path))
+        self.path, self._descriptor = path, os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+
+    def try_acquire(self) -> bool:
         try:
-            return os.path.samestat(os.stat(self.path), os.fstat(self.descriptor))
-        except FileNotFoundError:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
             return False
+        return True
+
+    def is_lost(self) -> bool:
+        """True once the lock file is deleted: another builder could then lock a new one."""
+        try:
+            return not os.path.samestat(os.stat(self.path), os.fstat(self._descriptor))
+        except FileNotFoundError:
+            return True
+
+    def confirm(self) -> None:
+        if self.is_lost():
+            raise LeaseLost(f"its lock file {self.path} was deleted while it was being built")
+
+    check = confirm
+
+    def release(self) -> None:
+        os.close(self._descriptor)
+
+
+Lease = FileLease | BucketLease
 
 
 @contextlib.contextmanager
-def hold_lease(folder: Folder, wait: Callable[[], None]) -> Iterator[Lease]:
-    """Take the lease, calling `wait` for as long as another builder has it. `wait` may raise to give up."""
+def hold_lease(folder: Folder, wait: Callable[[], None]) -> Iterator[tuple[Folder, Lease]]:
+    """Take the lease, calling `wait` for as long as another builder has it. `wait` may raise to give up.
+
+    The folder that this gives checks the lease before each change.
+    """
     if not storage.is_local(folder.lock):
-        raise MarinError(
-            f"cannot build {folder} in {folder.path}: building needs a file lock, so MARIN_PREFIX must be a folder "
-            "on a local or shared disk. A store at a URL can only be read."
-        )
-    storage.make_folder(os.path.dirname(folder.lock))
-    descriptor = os.open(folder.lock, os.O_RDWR | os.O_CREAT, 0o666)
-    try:
-        while not _try_lock(descriptor):
+        require_conditional_writes(folder.lock.partition("/.locks/")[0] + "/.locks")
+    lease = FileLease(folder.lock) if storage.is_local(folder.lock) else BucketLease(folder.lock)
+    with contextlib.ExitStack() as stack:
+        stack.callback(lease.release)
+        while not lease.try_acquire():
             wait()
-        yield Lease(folder.lock, descriptor)
-    finally:
-        os.close(descriptor)
+        yield dataclasses.replace(folder, guard=lease.check), lease
 
 
-def try_lease(folder: Folder) -> contextlib.AbstractContextManager[Lease]:
-    """Take the lease, or raise `Busy` at once."""
+@contextlib.contextmanager
+def try_lease(folder: Folder) -> Iterator[Folder]:
+    """Take the lease, or raise `Busy`. In a bucket, telling a dead holder from a live one takes up to a minute."""
+    watch = None if storage.is_local(folder.lock) else LeaseWatch(folder.lock)
 
-    def give_up() -> None:
-        raise Busy(f"{folder} is being built right now. Try again afterwards.")
+    def wait() -> None:
+        if watch is None or (watch.holder() and watch.changes > 1):
+            raise Busy(f"{folder} is being built right now. Try again afterwards.")
+        time.sleep(watch.seconds / 60)
 
-    return hold_lease(folder, give_up)
+    with hold_lease(folder, wait) as (guarded, _):
+        yield guarded
 
 
 def is_leased(folder: Folder) -> bool:
+    if not storage.is_local(folder.lock):
+        return living_holder(folder.lock) is not None
     try:
         with try_lease(folder) if os.path.exists(folder.lock) else contextlib.nullcontext():
             return False
     except Busy:
         return True
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

@@ -11,7 +11,6 @@ from marin_assets.artifacts.diff import field_changes
 from marin_assets.artifacts.folder import Folder
 from marin_assets.artifacts.handle import ArtifactStep, lineage
 from marin_assets.artifacts.record import Ancestor, Record, UnreadableRecord, size_faults
-from marin_assets.artifacts.resources import ResourceConfig
 from marin_assets.artifacts.secrets import redact
 from marin_assets.artifacts.sources import Source, SourceState, abridge, describe_change
 from marin_assets.artifacts.store import Store
@@ -70,10 +69,10 @@ class Planner:
         *,
         retry_failed: bool = True,
         known: Mapping[str, Decision] | None = None,
-        check: Callable[[ResourceConfig], None] = lambda resources: None,
+        check: Callable[[ArtifactStep], None] = lambda handle: None,
         follow_branches: bool = False,
     ) -> None:
-        """`check` raises if a build with such resources cannot run here.
+        """`check` raises if a build cannot run here.
 
         With `follow_branches`, a new Hub commit counts as a change for a calendar version too.
         """
@@ -166,7 +165,7 @@ class Planner:
         known = last.known_sources() if last and last.fingerprint == handle.fingerprint else {}
         known |= previous.sources if previous and previous.fingerprint == handle.fingerprint else {}
         try:
-            self._check(handle.resources)
+            self._check(handle)
             sources = {s.label: self._observe(s, known.get(s.label), handle) for s in handle.sources}
         except MarinError as error:
             return dataclasses.replace(decision, action="refused", reason=str(error), needs=())

@@ -36,6 +36,8 @@ class Rank:
     count: int = 1
     address: str = ""
     """Where the first one listens for the others."""
+    on_machine: int = 0
+    """Its place among those that share its machine."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,11 @@ class Recipe:
     cores: ClassVar[float] = 1
     """The cores to set aside when the resources name no number."""
     is_distributed: ClassVar[bool] = False
-    """Whether it runs in as many processes as its resources have replicas."""
+    """Whether `build` runs in all the processes of its resources at once."""
+    is_sharded: ClassVar[bool] = False
+    """Whether those processes each run `build_share`, before one runs `build`."""
+    is_light: ClassVar[bool] = False
+    """Whether it is too little work for a cluster, and runs beside the coordinator."""
     reads_logs: ClassVar[bool] = False
     """Whether it reads more of its inputs than their digests cover. Then any rebuild of one outdates a dev version."""
     adopts: ClassVar[bool] = False
@@ -93,6 +99,10 @@ class Recipe:
 
     def build(self, job: Job) -> dict[str, Any]:
         """Write the artifact under `job.output`, in a worker. Returns a JSON summary for the record."""
+        raise NotImplementedError
+
+    def build_share(self, job: Job) -> None:
+        """Do the part of `build` that falls to `job.rank`, and leave it where `build` finds it as finished work."""
         raise NotImplementedError
 
     def checks(self) -> tuple[Check, ...]:

@@ -1,17 +1,39 @@
 """What a step asks of the machine. Resources are operational: changing them never rebuilds anything."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, TypedDict, Unpack
 
 from marin_assets.accelerators import GPUS, TPUS, Chip, parse_tpu
-from marin_assets.fields import check_choice, check_integers, check_numbers, check_texts, normalize, reject
+from marin_assets.fields import (
+    check_choice,
+    check_integers,
+    check_numbers,
+    check_text_list,
+    check_texts,
+    normalize,
+    reject,
+)
 
+REGION = re.compile(r"[a-z][a-z0-9-]{0,62}")
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*([kmgt])i?b?", re.IGNORECASE)
+_TPU_TYPES = f"a TPU type that exists, such as 'v6e-4' or 'v4-128', of the families {', '.join(TPUS)}"
+
+
+class Placement(TypedDict, total=False):
+    """What any kind of resources may add. `cpu`, `ram` and `disk` are for each process."""
+
+    cpu: float | None
+    ram: str | None
+    disk: str | None
+    regions: str | Sequence[str] | None
+    spot: bool
 
 
 @dataclass(frozen=True, kw_only=True)
 class ResourceConfig:
-    """Make one with `with_cpu`, `with_gpu` or `with_tpu`."""
+    """Make one with `with_cpu`, `with_gpu`, `with_tpu` or `with_device`. docs/devices.md explains the arguments."""
 
     platform: str = "cpu"
     variant: str = "auto"
@@ -20,56 +42,73 @@ class ResourceConfig:
     slice_count: int = 1
     cpu: float | None = None
     ram: str | None = None
+    disk: str | None = None
+    regions: Any = ()
+    spot: bool = False
 
     def __post_init__(self) -> None:
         check_choice(self, "platform", ("cpu", "gpu", "tpu"))
         check_texts(self, "variant")
         check_integers(self, "count", "replicas", "slice_count")
         check_numbers(self, "cpu", optional=True)
-        if self.ram is not None and not (isinstance(self.ram, str) and _SIZE.fullmatch(self.ram)):
-            reject("ram", self.ram, "a size such as '512m' or '16g'")
+        check_choice(self, "spot", (False, True))
+        check_size("ram", self.ram)
+        check_size("disk", self.disk)
+        check_text_list(self, "regions")
+        if not all(map(REGION.fullmatch, self.regions)):
+            reject("regions", self.regions, "names of regions, such as 'us-central1'")
         if self.platform == "gpu" and self.variant != "auto":
             normalize(self, "variant", self.variant.upper())
             check_choice(self, "variant", ("auto", *GPUS))
         if self.platform == "tpu" and parse_tpu(self.variant) is None:
-            reject("variant", self.variant, f"a TPU type such as 'v6e-4', of the families {', '.join(TPUS)}")
+            reject("variant", self.variant, _TPU_TYPES)
 
     @classmethod
-    def with_cpu(cls, *, cpu: float | None = None, ram: str | None = None, replicas: int = 1) -> "ResourceConfig":
-        """Run on the CPU, with `cpu` cores (by default all of them for training, else one) and `ram` set aside.
-
-        Training runs in `replicas` processes, each with these resources.
-        """
-        return cls(cpu=cpu, ram=ram, replicas=replicas)
+    def with_cpu(cls, *, replicas: int = 1, **placement: Unpack[Placement]) -> "ResourceConfig":
+        """Run on the CPU. Training, tokenizing and downloading spread over `replicas` processes or pods."""
+        return cls(replicas=replicas, **placement)
 
     @classmethod
     def with_gpu(
-        cls,
-        variant: str = "auto",
-        count: int = 1,
-        *,
-        cpu: float | None = None,
-        ram: str | None = None,
-        replicas: int = 1,
+        cls, variant: str = "auto", count: int = 1, *, replicas: int = 1, **placement: Unpack[Placement]
     ) -> "ResourceConfig":
         """Run on `count` GPUs in each process: of a kind such as `"H100"`, or of any."""
-        return cls(platform="gpu", variant=variant, count=count, cpu=cpu, ram=ram, replicas=replicas)
+        return cls(platform="gpu", variant=variant, count=count, replicas=replicas, **placement)
 
     @classmethod
-    def with_tpu(
-        cls, variant: str, *, slice_count: int = 1, cpu: float | None = None, ram: str | None = None
-    ) -> "ResourceConfig":
+    def with_tpu(cls, variant: str, *, slice_count: int = 1, **placement: Unpack[Placement]) -> "ResourceConfig":
         """Run on `slice_count` slices of a type such as `"v6e-4"`."""
-        return cls(platform="tpu", variant=variant, slice_count=slice_count, cpu=cpu, ram=ram)
+        return cls(platform="tpu", variant=variant, slice_count=slice_count, **placement)
+
+    @classmethod
+    def with_device(cls, name: str, **placement: Unpack[Placement]) -> "ResourceConfig":
+        """Run on what one word names: `"cpu"`, GPUs such as `"h100x8"`, or a TPU type such as `"v6e-4"`."""
+        word = str(name).lower()
+        variant, _, count = word.upper().rpartition("X")
+        if variant in GPUS and count.isdecimal():
+            return cls.with_gpu(variant, int(count), **placement)
+        if word != "cpu" and parse_tpu(word) is None:
+            reject("device", name, f"'cpu', GPUs such as 'h100x8' (of {', '.join(GPUS).lower()}), or {_TPU_TYPES}")
+        return cls.with_cpu(**placement) if word == "cpu" else cls.with_tpu(word, **placement)
 
 
-def ram_bytes(resources: ResourceConfig) -> int:
-    match = _SIZE.fullmatch(resources.ram or "")
+def check_size(name: str, size: object) -> None:
+    if size is not None and not (isinstance(size, str) and size_bytes(size)):
+        reject(name, size, "a size such as '512m' or '16g'")
+
+
+def size_bytes(size: str | None) -> int:
+    match = _SIZE.fullmatch(size or "")
     return int(float(match[1]) * 1024 ** ("kmgt".index(match[2].lower()) + 1)) if match else 0
 
 
 def requested_devices(resources: ResourceConfig) -> tuple[Chip | None, int]:
     """The kind of chip, if it is a known one, and the number of devices over all processes."""
-    if resources.platform == "tpu" and (tpu := parse_tpu(resources.variant)):
-        return tpu[0], tpu[1] * resources.slice_count
+    if tpu := parse_tpu(resources.variant):
+        return tpu.chip, tpu.chips * resources.slice_count
     return GPUS.get(resources.variant), resources.count * resources.replicas
+
+
+def count_processes(resources: ResourceConfig) -> int:
+    tpu = parse_tpu(resources.variant)
+    return tpu.hosts * resources.slice_count if tpu else resources.replicas

@@ -2,12 +2,15 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 HIDDEN = "[hidden]"
+FORWARDED = "_MARIN_FORWARDED"
+"""Lists, with commas, the variables that the user passes on to workers."""
 
-_SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY)$", re.IGNORECASE)
+_SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|SECRET|PASS(WORD|WD)?|(API|ACCESS|SECRET|PRIVATE)_?KEY)$", re.IGNORECASE)
+_SECRET_IF_FORWARDED = re.compile(r"(^|_)(KEYS?|TOKENS?|SECRETS?|PASS\w*|PWD|AUTH|CREDENTIALS)(_|$)", re.IGNORECASE)
 _MIN_SECRET_LENGTH = 8
 _URL_PASSWORD = re.compile(r"(?<=://)[^/\s@]{1,500}(?=@)")
 _URL_PARAMETER = re.compile(
@@ -21,14 +24,20 @@ def redact_url(text: str) -> str:
     return _URL_PARAMETER.sub(rf"\1{HIDDEN}", _URL_PASSWORD.sub(HIDDEN, text))
 
 
-def redactor() -> Callable[[str], str]:
-    """A function that hides URL credentials, well-known kinds of token, and the values of secret variables."""
-    values = {
-        value
-        for name, value in os.environ.items()
-        if _SECRET_VARIABLE.search(name) and len(value) >= _MIN_SECRET_LENGTH
+def secret_values(environment: Mapping[str, str]) -> dict[str, str]:
+    """The variables whose names say that they hold a secret."""
+    forwarded = environment.get(FORWARDED, "").split(",")
+    return {
+        name: value
+        for name, value in environment.items()
+        if (_SECRET_VARIABLE.search(name) or (name in forwarded and _SECRET_IF_FORWARDED.search(name)))
+        and len(value) >= _MIN_SECRET_LENGTH
     }
-    longest_first = sorted(values, key=len, reverse=True)
+
+
+def redactor(environment: Mapping[str, str] = os.environ) -> Callable[[str], str]:
+    """A function that hides URL credentials, well-known kinds of token, and the values of secret variables."""
+    longest_first = sorted(secret_values(environment).values(), key=len, reverse=True)
 
     def hide(text: str) -> str:
         for value in longest_first:

@@ -95,7 +95,7 @@ class FileSource:
         location, names = find_files(self.pattern, self.folder_filter)
         paths = [storage.join(location, name) for name in names]
         if not storage.is_local(location):
-            return max((storage.filesystem(path).modified(path).timestamp() for path in paths), default=0)
+            return max((storage.request(path, "modified").timestamp() for path in paths), default=0)
         # A folder's own time also moves for files that are none of ours, so only a folder that was named counts.
         folders = (
             {os.path.dirname(path) for path in paths}
@@ -140,7 +140,7 @@ def _size_and_stamp(path: str) -> tuple[int, str | None]:
         # Unlike the modification time, the change time cannot be set back.
         stamp = f"{status.st_size}-{status.st_ino}-{status.st_mtime_ns}-{status.st_ctime_ns}"
         return status.st_size, stamp if time.time() - status.st_ctime > _SETTLE_SECONDS else None
-    info = storage.filesystem(path).info(path)
+    info = storage.request(path, "info")
     tag = info.get("generation") or info.get("ETag") or info.get("etag")
     return info["size"], f"{info['size']}-{tag}" if tag else None
 

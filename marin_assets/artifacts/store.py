@@ -32,8 +32,8 @@ class Store:
     user: str
 
     @classmethod
-    def from_environment(cls) -> "Store":
-        prefix = storage.absolute(os.environ.get("MARIN_PREFIX") or "local_store")
+    def from_environment(cls, prefix: str | None = None) -> "Store":
+        prefix = storage.absolute(prefix or os.environ.get("MARIN_PREFIX") or "local_store")
         if storage.is_local(prefix) and os.path.isfile(prefix):
             raise MarinError(f"MARIN_PREFIX is {prefix}, which is a file and not a folder")
         return cls(prefix, _current_user())

@@ -49,7 +49,7 @@ def encode(code: Any, analyses: Analyses, *, with_location: bool) -> dict[str, A
         reference["globals"] = analyses[code].values
         reference["roots"] = analyses[code].roots
         reference["file"] = os.path.abspath(module.__file__ or "")
-        if module.__package__ and module.__spec__:
+        if module.__spec__ and (module.__package__ or not is_project_file(module.__file__)):
             reference["module"] = module.__spec__.name
     return reference
 

@@ -5,7 +5,8 @@ import sys
 
 import click
 
-from marin_assets.cli import browse, gc, history, launch, report, reproduce, sample, verify
+from marin_assets.cli import browse, clusters, gc, history, jobs, launch, report, reproduce, sample, verify
+from marin_assets.cli.options import CLUSTER_OPTIONS
 from marin_assets.errors import MarinError
 from marin_assets.orchestration.display import printable
 
@@ -22,8 +23,11 @@ def commands() -> None:
 for _command in (
     *(launch.plan, launch.run, launch.ui, browse.ls, browse.show, verify.verify, sample.sample),
     *(history.diff, history.lineage, history.logs, gc.gc, reproduce.reproduce, report.report),
+    *(jobs.submit, jobs.job, clusters.cluster),
 ):
     commands.add_command(_command)
+    for _leaf in _command.commands.values() if isinstance(_command, click.Group) else [_command]:
+        _leaf.params += [] if _leaf is clusters.list_clusters else CLUSTER_OPTIONS
 
 
 def main() -> None:

@@ -18,7 +18,7 @@ from marin_assets.orchestration.experiments import load_experiments
 from marin_assets.orchestration.settings import open_store
 
 
-def _reason_to_keep(folder: Folder, folders: Sequence[Folder], wanted: set[str], days: float) -> str | None:
+def _reason_to_keep(folder: Folder, leased: Sequence[Folder], wanted: set[str], days: float) -> str | None:
     if str(folder) in wanted:
         return "an experiment uses it"
     if (last := folder.last_attempt()) is None:
@@ -28,7 +28,7 @@ def _reason_to_keep(folder: Folder, folders: Sequence[Folder], wanted: set[str],
         return "it is too recent"
     if folder.foreign_files(folder.sizes(), folder.readable_record()):
         return "it holds files that are not ours"
-    for other in filter(is_leased, folders):
+    for other in leased:
         if other is folder:
             return "it is being built"
         if (attempt := other.last_attempt()) and f'"$artifact": "{folder}"' in json.dumps(attempt.config):
@@ -46,14 +46,15 @@ def gc(keep: Sequence[str], older_than: float, delete: bool, as_json: bool) -> N
     store = open_store()
     wanted = set(map(str, lineage(load_experiments(keep))))
     folders = [folder for folder in store.folders() if folder.version == DEV]
+    leased = list(filter(is_leased, folders))
     entries: list[dict[str, Any]] = []
     for folder in folders:
         size = sum(storage.list_files(folder.path).values())
-        reason = _reason_to_keep(folder, folders, wanted, older_than)
+        reason = _reason_to_keep(folder, leased, wanted, older_than)
         if delete and reason is None:
             try:
-                with try_lease(folder):
-                    folder.delete()
+                with try_lease(folder) as held:
+                    held.delete()
             except Busy:
                 reason = "it is being built"
         action = "keep" if reason else "deleted" if delete else "delete"

@@ -12,15 +12,17 @@ from collections.abc import Sequence
 import click
 
 from marin_assets.artifacts.handle import ArtifactStep, lineage
-from marin_assets.artifacts.planner import Planner
 from marin_assets.artifacts.recipe import Estimate
 from marin_assets.artifacts.store import Store
+from marin_assets.cli.options import variables_option
 from marin_assets.cli.output import json_option, print_json, short_path
+from marin_assets.compute.placement import THIS_MACHINE
 from marin_assets.exhibits import format_value
 from marin_assets.orchestration.display import estimates, format_plan, format_table, printable
 from marin_assets.orchestration.experiments import load_experiments, named_experiments
+from marin_assets.orchestration.plans import plan_on
 from marin_assets.orchestration.runner import StepRunner
-from marin_assets.orchestration.settings import dagster_home, open_store
+from marin_assets.orchestration.settings import dagster_home, open_settings, open_store
 
 _INTERRUPTED_STATUS = 130
 
@@ -33,8 +35,8 @@ def plan(experiment: Sequence[str], as_json: bool) -> None:
 
     EXPERIMENT is a shipped name, a module or a file. Nothing is written. Exits with 1 if a run would be refused.
     """
-    store = open_store()
-    decisions = Planner(store).plan(load_experiments(experiment))
+    store, compute = open_settings()
+    decisions = plan_on(compute, store, load_experiments(experiment))
     if as_json:
         estimated = defaultdict(Estimate, estimates(decisions))
         print_json(
@@ -59,12 +61,13 @@ def plan(experiment: Sequence[str], as_json: bool) -> None:
 
 @click.command()
 @click.argument("experiment", nargs=-1, required=True)
+@variables_option
 def run(experiment: Sequence[str]) -> None:
     """Build whatever an experiment still lacks.
 
     EXPERIMENT is a shipped name, a module or a file, with a build() function that returns handles.
     """
-    store = open_store()
+    store, compute = open_settings()
     targets = load_experiments(experiment)
     try:
         StepRunner().run(targets)
@@ -77,8 +80,13 @@ def run(experiment: Sequence[str]) -> None:
     for handle in [*(each for each in checkpoints if each.name not in compared), *comparisons]:
         click.echo(_describe(handle, store))
     command = "marin-assets" if shutil.which("marin-assets") else short_path(sys.argv[0])
-    rows = [["Artifacts:", short_path(store.prefix)], ["Open the UI:", shlex.join([command, "ui", *experiment])]]
-    rows += [["Sample more:", shlex.join([command, "sample", str(handle)])] for handle in checkpoints[-1:]]
+    where = [] if compute.cluster is THIS_MACHINE else ["--cluster", compute.cluster.name]
+    where += ["--region", compute.region] if compute.region else []
+    rows = [
+        ["Artifacts:", short_path(store.prefix)],
+        ["Open the UI:", shlex.join([command, "ui", *experiment, *where])],
+    ]
+    rows += [["Sample more:", shlex.join([command, "sample", str(handle), *where])] for handle in checkpoints[-1:]]
     click.echo("\n" + format_table(rows))
 
 

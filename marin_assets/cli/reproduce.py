@@ -13,6 +13,7 @@ from marin_assets.artifacts.replay import records_behind, replay
 from marin_assets.artifacts.sources import abridge
 from marin_assets.artifacts.store import Store
 from marin_assets.cli.output import built_record, json_option, print_json
+from marin_assets.compute.placement import Compute
 from marin_assets.errors import MarinError
 from marin_assets.orchestration.display import format_table, printable
 from marin_assets.orchestration.settings import open_store
@@ -54,7 +55,7 @@ def reproduce(artifact: str, into: str | None, as_json: bool) -> None:
         from marin_assets.orchestration.execution import execute
 
         try:
-            execute(handles, scratch, retry_failed=True)
+            execute(handles, scratch, Compute(), retry_failed=True)
         except MarinError as error:
             click.echo(printable(f"error: {error}"), err=True)
         results = [

@@ -27,9 +27,9 @@ def _check(folder: Folder) -> tuple[list[str], list[str]]:
 
 
 def _repair(folder: Folder) -> None:
-    with try_lease(folder):
-        if _check(folder)[0]:
-            folder.withdraw()
+    with try_lease(folder) as held:
+        if _check(held)[0]:
+            held.withdraw()
 
 
 @click.command()

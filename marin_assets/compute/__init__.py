@@ -1,1 +1,1 @@
-"""Running one attempt in a worker process."""
+"""Running one attempt's workers: on this machine, on Kubernetes or on TPU VMs."""

@@ -1,10 +1,7 @@
 """The worker's entry point: `python -m marin_assets.compute.worker`, with a request on standard input."""
 
-import contextlib
 import dataclasses
 import errno
-import gc
-import io
 import json
 import os
 import signal
@@ -13,18 +10,14 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, BinaryIO
-
-import psutil
+from typing import BinaryIO
 
 from marin_assets import storage
 from marin_assets.artifacts import codec
-from marin_assets.artifacts.folder import PRIVATE, is_litter
 from marin_assets.artifacts.modules import import_projects_from_source, is_project_file
+from marin_assets.artifacts.outputs import close_files_under, hash_files
 from marin_assets.artifacts.provenance import describe_machine
 from marin_assets.artifacts.recipe import Job, Progress, Rank
-from marin_assets.artifacts.record import RECORD_FILE, Files
 from marin_assets.artifacts.secrets import redact
 from marin_assets.artifacts.sources import SourceState
 from marin_assets.compute.protocol import Request, Result, progress_line
@@ -34,12 +27,12 @@ from marin_assets.steps.stored_types import STORED_TYPES
 _REPORT_SECONDS = 0.1
 
 
-def _reporter() -> Callable[[Progress], None]:
+def _reporter(is_first: bool) -> Callable[[Progress], None]:
     last = 0.0
 
     def report(progress: Progress) -> None:
         nonlocal last
-        if progress.done == progress.total or time.monotonic() - last >= _REPORT_SECONDS:
+        if is_first and (progress.done == progress.total or time.monotonic() - last >= _REPORT_SECONDS):
             last = time.monotonic()
             os.write(1, progress_line(progress).encode())
 
@@ -55,60 +48,24 @@ def _build(request: Request) -> Result:
         inputs=request.inputs,
         sources={label: SourceState(**state) for label, state in request.sources.items()},
         resources=codec.decode(request.resources, STORED_TYPES),
-        report=_reporter(),
+        report=_reporter(not request.rank.get("index")),
         rank=Rank(**request.rank),
         config=request.config,
     )
+    if request.is_share:
+        recipe.build_share(job)
+        return Result(status="succeeded")
     summary = recipe.build(job)
-    _close_files_under(request.output)
+    close_files_under(request.output)
     if job.rank.index:
         return Result(status="succeeded")
     return Result(
         status="succeeded",
-        files=_hash_files(request.output),
-        summary=summary,
+        files=hash_files(request.output),
+        summary=redact(summary),
         checks=recipe.run_checks(job),
         machine=describe_machine(),
     )
-
-
-def _close_files_under(folder: str) -> None:
-    """Python would flush at exit what a step left open, and by then the files are hashed."""
-    root = os.path.realpath(folder) + "/"
-    if not any(file.path.startswith(root) for file in psutil.Process().open_files()):
-        return
-    gc.collect()
-    streams = [item for item in gc.get_objects() if issubclass(type(item), io.IOBase)]
-
-    def depth(stream: Any) -> int:
-        """Text sits on compression, which sits on a buffer, which sits on the file."""
-        layers = {io.TextIOBase: -1, io.BufferedWriter: 1, io.BufferedRandom: 1, io.RawIOBase: 2}
-        return next((number for kind, number in layers.items() if isinstance(stream, kind)), 0)
-
-    for stream in sorted(streams, key=depth):
-        with contextlib.suppress(AttributeError, TypeError, ValueError):
-            if os.path.realpath(stream.name).startswith(root):
-                stream.close()
-
-
-def _hash_files(folder: str) -> Files:
-    sizes = {name: size for name, size in storage.list_files(folder).items() if not is_litter(name)}
-
-    def describe(name: str) -> dict[str, Any]:
-        path = storage.join(folder, name)
-        if name.split("/")[0] in (RECORD_FILE, PRIVATE):
-            raise MarinError(f"the step wrote {name}, a name that the store keeps for itself")
-        if storage.is_local(path):
-            if os.path.islink(path) or not os.path.isfile(path):
-                raise MarinError(
-                    f"the step wrote {name}, which is not a regular file. Copy data instead of linking it."
-                )
-            with open(path, "rb") as file:
-                os.fsync(file.fileno())
-        return {"size": sizes[name], "sha256": storage.sha256(path)}
-
-    with ThreadPoolExecutor() as pool:
-        return dict(zip(sizes, pool.map(describe, sizes), strict=True))
 
 
 def explain(error: BaseException) -> str:
@@ -138,7 +95,7 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     request = Request(**json.loads(lifeline.readline()))
     threading.Thread(target=_die_with_coordinator, args=[lifeline], daemon=True).start()
-    sys.path[:], sys.argv[:] = request.python_path, request.arguments
+    sys.path[:], sys.argv[:] = dict.fromkeys([*request.python_path, *sys.path]), request.arguments
     import_projects_from_source()
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     try:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from marin_assets import storage
 from marin_assets.data.mixture import Mixture
 from marin_assets.data.token_cache import TokenStream
 
@@ -20,8 +21,11 @@ def count_windows(tokens: int, seq_len: int) -> int:
     return -(-tokens // seq_len)
 
 
-def _window(stream: TokenStream, index: int, seq_len: int) -> np.ndarray:
-    return stream.tokens(index * seq_len - 1, seq_len + 1)
+def _windows(places: Sequence[tuple[TokenStream, int]], seq_len: int) -> np.ndarray:
+    def read(place: tuple[TokenStream, int]) -> np.ndarray:
+        return place[0].tokens(place[1] * seq_len - 1, seq_len + 1)
+
+    return np.stack(storage.in_parallel(places[0][0].path, read, places))
 
 
 def split_windows(windows: np.ndarray, bos_id: int | None, eos_id: int) -> Arrays:
@@ -39,8 +43,8 @@ class TrainingBatches:
 
     def __call__(self, number: int, rows: Sequence[int]) -> Arrays:
         """Some rows of a batch. Nothing is read for the others."""
-        draws = (self._mixture.draw(number * self._batch_size + row) for row in rows)
-        windows = np.stack([_window(self._streams[source], index, self._seq_len) for source, index in draws])
+        draws = [self._mixture.draw(number * self._batch_size + row) for row in rows]
+        windows = _windows([(self._streams[source], index) for source, index in draws], self._seq_len)
         return split_windows(windows, self._streams[0].bos_id, self._streams[0].eos_id)
 
 
@@ -63,7 +67,7 @@ class ValidationSet:
     def read(self, windows: Sequence[int]) -> Arrays:
         """Windows past the end are padding, with no scored token."""
         stream, seq_len = self._stream, self._seq_len
-        arrays = split_windows(np.stack([_window(stream, i, seq_len) for i in windows]), stream.bos_id, stream.eos_id)
+        arrays = split_windows(_windows([(stream, i) for i in windows], seq_len), stream.bos_id, stream.eos_id)
         positions = np.array(windows)[:, None] * seq_len + np.arange(seq_len)
         special = [id_ for id_ in (stream.bos_id, stream.eos_id) if id_ is not None]
         is_scored = (positions < self.tokens) & ~np.isin(arrays["targets"], special)

@@ -1,7 +1,7 @@
 """Writing a token cache, shard by shard, so that an interrupted run keeps its finished shards.
 
 Input files are grouped into tasks by their sizes alone, and a task's shards depend on nothing but its own files. The
-result is therefore the same however often the work was interrupted.
+result is therefore the same however often the work was interrupted, and however many workers shared it.
 """
 
 import itertools
@@ -34,20 +34,27 @@ class CacheWriter:
     def dtype(self) -> np.dtype:
         return np.dtype("<u2" if self.tokenizer.vocab_size <= 1 << 16 else "<u4")
 
-    def write(self, splits: Mapping[str, Sequence[str]]) -> dict[str, Any]:
-        """Tokenize each split's files, and return the manifest."""
-        files, files_done, tokens = sum(map(len, splits.values())), 0, 0
+    def write_share(self, splits: Mapping[str, Sequence[str]], index: int = 0, count: int = 1) -> dict[str, list[Any]]:
+        """Tokenize every `count`th task, and return its shards by split."""
+        tasks = [(split, *numbered) for split, paths in splits.items() for numbered in enumerate(self._tasks(paths))]
+        tasks = tasks[index::count]
+        files, files_done, tokens = sum(len(paths) for *_, paths in tasks), 0, 0
         shards: dict[str, list[dict[str, Any]]] = {split: [] for split in splits}
 
-        def advance(count: int) -> None:
+        def advance(more: int) -> None:
             nonlocal tokens
-            tokens += count
+            tokens += more
             self.report(files_done, files, tokens)
 
+        for split, number, paths in tasks:
+            shards[split] += self._write_task(f"{split}/{number:05d}", paths, advance)
+            files_done += len(paths)
+        return shards
+
+    def write(self, splits: Mapping[str, Sequence[str]]) -> dict[str, Any]:
+        """Tokenize what is left of each split's files, and return the manifest."""
+        shards = self.write_share(splits)
         for split, paths in splits.items():
-            for number, task in enumerate(self._tasks(paths)):
-                shards[split] += self._write_task(f"{split}/{number:05d}", task, advance)
-                files_done += len(task)
             if not any(shard["bytes"] for shard in shards[split]):
                 others = f" and {len(paths) - 1} more files" if len(paths) > 1 else ""
                 raise MarinError(f"there is no text in {paths[0]}{others}, so the {split} split would be empty")
@@ -67,9 +74,9 @@ class CacheWriter:
 
     def _tasks(self, paths: Sequence[str]) -> Iterator[list[str]]:
         task, size = [], 0
-        for path in paths:
+        for path, file_size in zip(paths, storage.in_parallel(self.folder, storage.size, paths), strict=True):
             task.append(path)
-            size += storage.size(path)
+            size += file_size
             if size >= self.task_bytes:
                 yield task
                 task, size = [], 0

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -54,10 +55,15 @@ def download(
 
 
 def _fetch_whole(repository: Repository, file: HubFile, target: str, advance: Callable[[int], None]) -> None:
+    if not storage.is_local(target):
+        # Object stores cannot append, and the file is checked before it is uploaded.
+        with tempfile.TemporaryDirectory() as folder:
+            _fetch_whole(repository, file, copy := storage.join(folder, "file"), advance)
+            storage.copy_file(copy, target)
+        return
     partial = target + ".incomplete"
     for _ in range(2):
-        # Object stores cannot append, so there a file starts again.
-        start = storage.size(partial) if storage.is_local(partial) and storage.exists(partial) else 0
+        start = storage.size(partial) if storage.exists(partial) else 0
         advance(start)
         with storage.open_file(partial, "ab" if start else "wb") as output:
             repository.stream(file, start, file.size, lambda block: advance(output.write(block)))

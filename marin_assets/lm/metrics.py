@@ -1,11 +1,10 @@
 """`metrics.jsonl`: one line for each training step."""
 
-import contextlib
 import json
-from collections.abc import Callable, Iterator
 from typing import Any
 
 from marin_assets import storage
+from marin_assets.storage.growing import GrowingFile
 
 METRICS_FILE = "metrics.jsonl"
 
@@ -17,19 +16,11 @@ def read_metrics(folder: str) -> list[dict[str, Any]]:
     return [json.loads(line) for line in lines]
 
 
-@contextlib.contextmanager
-def append_metrics(folder: str, after_step: int) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """Drop the lines of steps that are about to run again, then append."""
-    path = storage.join(folder, METRICS_FILE)
-    storage.write_bytes(path, b"".join(_line(row) for row in read_metrics(folder) if row["step"] <= after_step))
-    with storage.open_file(path, "ab") as file:
-
-        def append(row: dict[str, Any]) -> None:
-            file.write(_line(row))
-            file.flush()
-
-        yield append
+def reopen_metrics(folder: str, after_step: int) -> GrowingFile:
+    """Without the lines of steps that are about to run again."""
+    kept = b"".join(metrics_line(row) for row in read_metrics(folder) if row["step"] <= after_step)
+    return GrowingFile(storage.join(folder, METRICS_FILE), kept)
 
 
-def _line(row: dict[str, Any]) -> bytes:
+def metrics_line(row: dict[str, Any]) -> bytes:
     return json.dumps(row, allow_nan=False).encode() + b"\n"

@@ -22,7 +22,7 @@ from marin_assets.errors import Interrupted, MarinError
 from marin_assets.lm.checkpoints import Checkpoints, open_checkpoints
 from marin_assets.lm.config.training import TrainerConfig
 from marin_assets.lm.custom import Model
-from marin_assets.lm.metrics import append_metrics
+from marin_assets.lm.metrics import metrics_line, reopen_metrics
 from marin_assets.lm.sharding import Runtime
 from marin_assets.lm.step import Batch, TrainState, initial_state, lower_step, state_shapes
 
@@ -66,7 +66,8 @@ def train(config: TrainerConfig, batches: Batches, folder: str, runtime: Runtime
         else:
             state = checkpoints.restore(shapes)
         start, advance = int(state.step), compiling.result()
-        append = stack.enter_context(append_metrics(folder, start)) if jax.process_index() == 0 else lambda row: None
+        is_first = jax.process_index() == 0
+        log = stack.enter_context(contextlib.closing(reopen_metrics(folder, start))) if is_first else None
         loading, last_save = background.submit(load, start), time.monotonic()
         for step in range(start + 1, config.num_train_steps + 1):
             began = time.perf_counter()
@@ -79,12 +80,15 @@ def train(config: TrainerConfig, batches: Batches, folder: str, runtime: Runtime
             # A step's line is written before its state is saved, so no saved step lacks its line.
             row |= hooks.more_figures(row, state.model)
             _check_finite(row, step, checkpoints)
-            append(row)
+            if log:
+                log.append(metrics_line(row))
             hooks.on_step(row)
             is_overdue = config.checkpoint_every is None and time.monotonic() - last_save > SAVE_SECONDS
             is_stopping, is_overdue = _in_any_process(hooks.should_stop(), is_overdue)
             if is_stopping or is_overdue or _is_scheduled(step, config):
                 _check_finite({"largest weight": float(_largest(state))}, step, checkpoints)
+                if log:
+                    log.flush()
                 checkpoints.save(step, state)
                 last_save = time.monotonic()
             if is_stopping:

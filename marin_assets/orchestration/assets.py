@@ -10,7 +10,7 @@ import os
 import re
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,13 +23,14 @@ from marin_assets.artifacts.handle import ArtifactStep, lineage
 from marin_assets.artifacts.record import content_faults
 from marin_assets.artifacts.sources import abridge
 from marin_assets.artifacts.store import Store
+from marin_assets.compute.placement import Compute
 from marin_assets.errors import Interrupted
 from marin_assets.orchestration.console import Console
 from marin_assets.orchestration.coordinator import Coordinator
 from marin_assets.orchestration.events import Failed, Finished
 from marin_assets.orchestration.metadata import as_markdown_text
 from marin_assets.orchestration.results import asset_key, check_events, check_specs, materialization
-from marin_assets.orchestration.run_log import RunLog
+from marin_assets.orchestration.run_log import Context, RunLog
 
 VERSIONS_TAG = "marin/versions"
 """A run with this tag builds the artifacts that it names at other versions than the experiment gives."""
@@ -73,7 +74,12 @@ def _spec(handle: ArtifactStep, code_version: str) -> dg.AssetSpec:
 
 
 def build_assets(
-    targets: Sequence[ArtifactStep], store: Store, *, retry_failed: bool = True, outcome: Outcome | None = None
+    targets: Sequence[ArtifactStep],
+    store: Store,
+    compute: Compute | None = None,
+    *,
+    retry_failed: bool = True,
+    outcome: Outcome | None = None,
 ) -> dg.AssetsDefinition:
     handles = lineage(targets)
     versions = code_versions(handles)
@@ -102,11 +108,12 @@ def build_assets(
         coordinator = Coordinator(
             store,
             selected,
+            compute=compute,
             retry_failed=retry_failed,
             dagster_run=context.run.run_id,
-            is_cancelled=_cancel_poll(context),
+            is_cancelled=cancel_poll(context),
         )
-        yield from _report(context, coordinator, versions, outcome or Outcome())
+        yield from report(context, coordinator, versions, outcome or Outcome(), keys, checks)
 
     return build
 
@@ -120,7 +127,7 @@ def _check_again(handle: ArtifactStep, store: Store, selected: Any) -> Iterator[
     yield from check_events(handle, record.checks | results if record and not faults else results, selected)
 
 
-def _cancel_poll(context: dg.AssetExecutionContext) -> Callable[[], bool]:
+def cancel_poll(context: Context) -> Callable[[], bool]:
     """No launcher can signal a run that a script started, so the coordinator asks whether it was cancelled."""
     last_poll = time.monotonic()
 
@@ -135,10 +142,15 @@ def _cancel_poll(context: dg.AssetExecutionContext) -> Callable[[], bool]:
     return is_cancelled
 
 
-def _report(
-    context: dg.AssetExecutionContext, coordinator: Coordinator, versions: dict[str, str], outcome: Outcome
+def report(
+    context: Context,
+    coordinator: Coordinator,
+    versions: dict[str, str],
+    outcome: Outcome,
+    keys: Collection[dg.AssetKey] = (),
+    checks: Collection[dg.AssetCheckKey] = (),
 ) -> Iterator[Any]:
-    keys, checks = context.selected_asset_keys, context.selected_asset_check_keys
+    """Run the coordinator. `keys` and `checks` are those that the run selected."""
     digests: dict[str, str] = {}
     with (
         contextlib.closing(Console()) as console,

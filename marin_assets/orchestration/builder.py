@@ -2,9 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
-import signal
-import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -21,13 +18,15 @@ from marin_assets.artifacts.provenance import describe_code
 from marin_assets.artifacts.record import Record, payload_digest, size_faults
 from marin_assets.artifacts.sources import SourceState, abridge
 from marin_assets.artifacts.store import Store
-from marin_assets.compute.local import StopSignal, run_workers
-from marin_assets.compute.protocol import Request, Result
+from marin_assets.compute.order import Order, StopSignal, WorkerLost
+from marin_assets.compute.placement import Compute, count_workers
+from marin_assets.compute.protocol import Result
 from marin_assets.compute.worker import explain
 from marin_assets.errors import Interrupted, MarinError
 from marin_assets.orchestration.confirmation import input_changes, may_have_mixed, source_changes
 from marin_assets.orchestration.events import Event, Finished, Notice
 from marin_assets.orchestration.relay import Relay
+from marin_assets.orchestration.workers import make_request, run_workers
 
 _LEASE_POLL_SECONDS = 0.1
 
@@ -36,6 +35,7 @@ _LEASE_POLL_SECONDS = 0.1
 class Builder:
     handle: ArtifactStep
     store: Store
+    compute: Compute
     ancestors: Mapping[str, Decision]
     retry_failed: bool
     dagster_run: str | None
@@ -43,29 +43,25 @@ class Builder:
     stop: StopSignal
 
     @property
-    def folder(self) -> Folder:
-        return self.store.folder(self.handle.name, self.handle.version)
-
-    @property
     def inputs(self) -> list[Decision]:
         return [self.ancestors[name] for name in dict.fromkeys(parent.name for parent in self.handle.inputs)]
 
     def run(self) -> Finished:
         """Raises `Interrupted` if the run was stopped, and `MarinError` if the build failed."""
-        with hold_lease(self.folder, self._waiter()) as lease:
+        with hold_lease(self.store.folder(self.handle.name, self.handle.version), self._waiter()) as (folder, lease):
             started = time.monotonic()
             # Another builder may have got there first.
             decision = self._decide()
-            if decision.action == "restore" and (record := self.folder.withdrawn_record()):
-                decision = self._decide() if self.folder.reinstate(record) else decision
+            if decision.action == "restore" and (record := folder.withdrawn_record()):
+                decision = self._decide() if folder.reinstate(record) else decision
             if decision.action == "cached":
                 return Finished(self.handle, decision)
             if decision.action not in BUILDS:
                 raise MarinError(decision.reason)
-            record = self._build(decision, lease)
+            record = self._build_through_losses(folder, decision, lease)
             done = Decision(
                 self.handle,
-                self.folder,
+                decision.folder,
                 "cached",
                 "up to date",
                 record,
@@ -88,14 +84,30 @@ class Builder:
 
         return wait
 
-    def _build(self, decision: Decision, lease: Lease) -> Record:
+    def _build_through_losses(self, folder: Folder, decision: Decision, lease: Lease) -> Record:
+        """Each restart is a new attempt, which keeps a worker that was only thought lost away from its files."""
+        for warning in self.compute.warnings(self.handle, self.store.prefix):
+            self.emit(Notice(self.handle, f"warning: {warning}"))
+        restarts, most = 0, self.compute.cluster.max_restarts
+        while True:
+            try:
+                return self._build(folder, decision, lease)
+            except WorkerLost as loss:
+                if self.stop.requested.is_set():
+                    raise Interrupted from loss
+                if restarts == most:
+                    raise MarinError(f"{loss}, and max_restarts={most} is used up. Run again to go on.") from loss
+                restarts += 1
+                decision = dataclasses.replace(decision, reason=f"{loss} (restart {restarts} of at most {most})")
+
+    def _build(self, folder: Folder, decision: Decision, lease: Lease) -> Record:
         for parent in self.inputs:
             if not storage.exists(parent.path):
                 raise MarinError(f"its input {parent.handle} is gone from {parent.path}")
         if changes := source_changes(decision, self.inputs, gone_counts=True):
             raise MarinError(f"what it reads has changed ({abridge(changes)}). Run again.")
         attempt = Attempt(
-            folder=self.folder.new_attempt_folder(),
+            folder=folder.new_attempt_folder(),
             key=attempt_key(self.handle, [parent.record for parent in self.inputs if parent.record], decision.sources),
             fingerprint=self.handle.fingerprint,
             config=self.handle.config,
@@ -103,17 +115,14 @@ class Builder:
             dagster_run=self.dagster_run,
         )
         code = describe_code(self.handle)
-        earlier = self.folder.last_attempt()
+        earlier = folder.last_attempt()
         may_resume = self.handle.recipe.resumable and not (earlier and may_have_mixed(earlier, decision, self.inputs))
-        resumes = self.folder.begin(attempt, self.handle.recipe.live_files, may_resume)
+        resumes = folder.begin(attempt, self.handle.recipe.live_files, may_resume)
         self.emit(Notice(self.handle, f"{'resuming' if resumes else 'building'}: {decision.reason}"))
         try:
-            result = self._run_worker(attempt, decision)
-            if not lease.is_held():
-                raise MarinError(f"its lock file {lease.path} was deleted while it was being built")
-            result = self._checked(attempt, result)
-            if foreign := self.folder.foreign_files(self.folder.sizes(), None):
-                raise MarinError(f"something else wrote {abridge(foreign)} into {self.folder.path}. Move that away.")
+            result = self._checked(attempt, self._run_workers(folder, attempt, decision, lease))
+            if foreign := folder.foreign_files(folder.sizes(), None):
+                raise MarinError(f"something else wrote {abridge(foreign)} into {folder.path}. Move that away.")
             if changes := input_changes(self.inputs) + source_changes(decision, self.inputs, gone_counts=True):
                 storage.remove(attempt.work)
                 raise MarinError(f"what it reads changed while it was being built ({abridge(changes)}). Run again.")
@@ -124,8 +133,8 @@ class Builder:
             provenance = {"user": self.store.user, "dagster_run": self.dagster_run, **result.machine, **code}
             provenance["resources"] = codec.encode(self.handle.resources, canonical=False)
             record = self._record(attempt, result, sources, provenance)
-            self.folder.commit(attempt, record)
-        except Interrupted as stop:
+            folder.commit(attempt, record, lease.confirm)
+        except (Interrupted, WorkerLost) as stop:
             self._give_up(attempt, decision, "interrupted", str(stop) or None)
             raise
         except Exception as error:
@@ -153,36 +162,21 @@ class Builder:
                 storage.remove(attempt.work)
             attempt.finish(status, error)
 
-    def _run_worker(self, attempt: Attempt, decision: Decision) -> Result:
-        request = Request(
-            name=self.handle.name,
-            version=self.handle.version,
-            config=self.handle.config,
-            resources=codec.encode(self.handle.resources, canonical=False),
-            inputs={parent.handle.name: parent.path for parent in self.inputs},
-            sources={label: dataclasses.asdict(state) for label, state in decision.sources.items()},
-            output=attempt.work,
-            result="",
-            python_path=[os.path.abspath(entry) for entry in sys.path],
-            arguments=sys.argv,
-        )
-        ranks = range(self.handle.resources.replicas if self.handle.recipe.is_distributed else 1)
-        requests = [dataclasses.replace(request, result=storage.join(attempt.results, f"{i}.json")) for i in ranks]
-        with contextlib.closing(Relay(self.handle, attempt, self.folder.path, self.emit)) as relay:
-            statuses = run_workers(requests, relay.on_line, self.stop)
-            results = [Result(**storage.read_json(each.result)) for each in requests if storage.exists(each.result)]
-            for status in (s for each, s in zip(requests, statuses, strict=True) if not storage.exists(each.result)):
-                was_stopped = self.stop.requested.is_set() or status in (-signal.SIGTERM, -signal.SIGINT)
-                error = "" if was_stopped else _explain_exit(status, relay.last_line)
-                results.append(Result(status="interrupted" if was_stopped else "failed", error=error))
-            # A rank that could say what went wrong explains more than one that was ended because of it.
-            result = next((each for each in results if each.status != "succeeded"), results[0])
-            relay.log(result.traceback or result.error)
-        if result.status == "interrupted":
-            raise Interrupted(result.error)
-        if result.status == "failed":
-            raise MarinError(result.error)
-        return result
+    def _run_workers(self, folder: Folder, attempt: Attempt, decision: Decision, lease: Lease) -> Result:
+        with contextlib.closing(Relay(self.handle, attempt, folder, self.emit)) as relay:
+            order = Order(
+                handle=self.handle,
+                request=make_request(decision, self.inputs, attempt),
+                count=count_workers(self.handle),
+                folder=attempt.results,
+                lease=lease,
+                dagster_run=self.dagster_run,
+                on_line=relay.on_line,
+                notify=relay.notify,
+                should_stop=self.stop.requested.is_set,
+                should_kill=lambda: self.stop.forced.is_set() or lease.is_lost(),
+            )
+            return run_workers(order, self.compute, relay)
 
     def _record(self, attempt: Attempt, result: Result, sources: dict[str, SourceState], provenance: dict) -> Record:
         recipe, files, location = self.handle.recipe, result.files, None
@@ -212,10 +206,3 @@ class Builder:
             attempt=attempt.id,
             provenance={"started": attempt.started, "finished": now(), **provenance},
         )
-
-
-def _explain_exit(status: int, last_line: str) -> str:
-    if status == -signal.SIGKILL:
-        return "its worker was killed, perhaps because the machine ran out of memory"
-    how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
-    return f"its worker {how} and left no result" + (f". Its last words: {last_line}" if last_line else "")

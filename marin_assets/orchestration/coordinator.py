@@ -10,16 +10,17 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 
 from marin_assets.artifacts.handle import ArtifactStep, lineage
 from marin_assets.artifacts.planner import BUILDS, Planner
-from marin_assets.artifacts.resources import ram_bytes
+from marin_assets.artifacts.resources import size_bytes
 from marin_assets.artifacts.store import Store
-from marin_assets.compute.local import StopSignal, check_accelerators, machine_means
+from marin_assets.compute.order import STOP_GRACE_SECONDS, StopSignal
+from marin_assets.compute.placement import Compute, count_workers
 from marin_assets.compute.worker import explain
 from marin_assets.errors import Interrupted
 from marin_assets.orchestration.builder import Builder
 from marin_assets.orchestration.events import Event, Failed, Finished, Idle
 
-STOP_GRACE_SECONDS = 300
 _POLL_SECONDS = 1
+_CLEAN_UP_SECONDS = 25
 
 
 class Coordinator:
@@ -28,18 +29,20 @@ class Coordinator:
         store: Store,
         targets: Sequence[ArtifactStep],
         *,
+        compute: Compute | None = None,
         retry_failed: bool = True,
         dagster_run: str | None = None,
         is_cancelled: Callable[[], bool] = lambda: False,
     ) -> None:
         self._store, self._targets, self._handles = store, targets, lineage(targets)
         self._retry_failed, self._dagster_run, self._is_cancelled = retry_failed, dagster_run, is_cancelled
-        self._planner = Planner(store, retry_failed=retry_failed, check=check_accelerators)
+        self._compute = compute = compute or Compute()
+        self._planner = Planner(store, retry_failed=retry_failed, check=lambda step: compute.check(step, store.prefix))
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._stop = StopSignal()
         self._running: dict[str, tuple[ArtifactStep, threading.Thread]] = {}
         self._ended: set[str] = set()
-        self._means = (*machine_means(), 1)
+        self._means = (*compute.means(), 1, compute.cluster.max_steps_at_once)
 
     def run(self) -> Generator[Event]:
         """Yields one `Finished` or `Failed` for each artifact that it reaches, inputs first.
@@ -79,9 +82,14 @@ class Coordinator:
                     self._start(handle)
 
     def _demand(self, handle: ArtifactStep) -> list[float]:
-        """Cores, memory and the accelerators as a whole. A step that asks for more than there is gets all of it."""
-        resources, copies = handle.resources, handle.resources.replicas if handle.recipe.is_distributed else 1
-        wanted = (resources.cpu or handle.recipe.cores, ram_bytes(resources), resources.platform != "cpu")
+        """Cores, memory, the accelerators as a whole, and places on the cluster.
+
+        A step that asks for more than there is gets all of it.
+        """
+        if self._compute.is_remote(handle):
+            return [0, 0, 0, 1]
+        resources, copies = handle.resources, count_workers(handle)
+        wanted = (resources.cpu or handle.recipe.cores, size_bytes(resources.ram), resources.platform != "cpu", 0)
         return [min(copies * amount, limit) for amount, limit in zip(wanted, self._means, strict=True)]
 
     def _can_start(self, handle: ArtifactStep) -> bool:
@@ -93,7 +101,14 @@ class Coordinator:
     def _start(self, handle: ArtifactStep) -> None:
         ancestors = {other.name: self._planner.decisions[other.name] for other in lineage(handle.inputs)}
         builder = Builder(
-            handle, self._store, ancestors, self._retry_failed, self._dagster_run, self._events.put, self._stop
+            handle,
+            self._store,
+            self._compute,
+            ancestors,
+            self._retry_failed,
+            self._dagster_run,
+            self._events.put,
+            self._stop,
         )
 
         def build() -> None:
@@ -139,5 +154,5 @@ class Coordinator:
                 thread.join(max(deadline - time.monotonic(), 0))
         finally:
             self._stop.forced.set()
-            for _, thread in self._running.values():
-                thread.join(5)
+            for handle, thread in self._running.values():
+                thread.join(_CLEAN_UP_SECONDS if self._compute.is_remote(handle) else 5)

@@ -11,6 +11,7 @@ import dagster as dg
 
 from marin_assets.artifacts.handle import ArtifactStep
 from marin_assets.artifacts.store import Store
+from marin_assets.compute.placement import Compute
 from marin_assets.errors import MarinError
 from marin_assets.orchestration.assets import Outcome, build_assets
 from marin_assets.orchestration.results import asset_key
@@ -21,10 +22,10 @@ _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 _INTERRUPTIONS = ("DagsterExecutionInterruptedError", "KeyboardInterrupt")
 
 
-def execute(targets: Sequence[ArtifactStep], store: Store, *, retry_failed: bool) -> dict[str, str]:
+def execute(targets: Sequence[ArtifactStep], store: Store, compute: Compute, *, retry_failed: bool) -> dict[str, str]:
     """Materialize the targets, and return the path of each artifact that the run reached."""
     outcome = Outcome()
-    assets = build_assets(targets, store, retry_failed=retry_failed, outcome=outcome)
+    assets = build_assets(targets, store, compute, retry_failed=retry_failed, outcome=outcome)
     with _open_instance() as instance, _keeping_signal_handlers():
         result = dg.materialize(
             [assets],

@@ -7,13 +7,15 @@ import dagster as dg
 from marin_assets.orchestration.console import ProgressLog
 from marin_assets.orchestration.events import Advanced, Event, Finished, Notice, Output
 
+Context = dg.AssetExecutionContext | dg.OpExecutionContext
+
 _FLUSH_SECONDS = 1
 
 
 class RunLog:
     """Each entry is a database write, so lines go in batches."""
 
-    def __init__(self, context: dg.AssetExecutionContext) -> None:
+    def __init__(self, context: Context) -> None:
         self._context = context
         self._lines: list[str] = []
         self._progress: dict[str, ProgressLog] = {}

@@ -5,9 +5,9 @@ from typing import TypeVar
 
 from marin_assets.artifacts.handle import ArtifactStep, as_handles
 from marin_assets.artifacts.modules import StopImport, is_importing
-from marin_assets.artifacts.planner import Planner
 from marin_assets.orchestration.display import format_plan
-from marin_assets.orchestration.settings import open_store
+from marin_assets.orchestration.plans import plan_on
+from marin_assets.orchestration.settings import open_settings
 
 Handles = TypeVar("Handles")
 
@@ -20,7 +20,7 @@ def lower(handles: Handles) -> Handles:
 
 class StepRunner:
     def __init__(self) -> None:
-        self._store = open_store()
+        self._store, self._compute = open_settings()
 
     def run(
         self,
@@ -39,11 +39,11 @@ class StepRunner:
             raise StopImport
         targets = [] if steps in ([], ()) else as_handles(steps, "steps")
         if dry_run:
-            plan = Planner(self._store, retry_failed=force_run_failed).plan(targets)
+            plan = plan_on(self._compute, self._store, targets, retry_failed=force_run_failed)
             print(format_plan(plan))
             paths = {decision.handle.name: decision.path for decision in plan}
         elif targets:
             from marin_assets.orchestration.execution import execute
 
-            paths = execute(targets, self._store, retry_failed=force_run_failed)
+            paths = execute(targets, self._store, self._compute, retry_failed=force_run_failed)
         return [paths[handle.name] for handle in targets]

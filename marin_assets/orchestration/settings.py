@@ -7,16 +7,27 @@ import uuid
 import dotenv
 
 from marin_assets.artifacts.store import Store
-from marin_assets.fields import reject
+from marin_assets.compute.config_file import find_config
+from marin_assets.compute.placement import Compute
+from marin_assets.compute.variables import load_variables
+
+
+def load_dotenv() -> None:
+    """Keys in `.env` never override a set variable."""
+    if os.path.isfile(".env"):
+        dotenv.load_dotenv(".env", encoding="utf-8-sig")
+
+
+def open_settings() -> tuple[Store, Compute]:
+    """The store and the compute that the environment and `.marin.yaml` name."""
+    load_dotenv()
+    compute = Compute.from_environment(find_config())
+    load_variables(compute.env)
+    return Store.from_environment(compute.cluster.prefix_in(compute.region)), compute
 
 
 def open_store() -> Store:
-    """The store that the environment names. Keys in `.env` are loaded first, and never override a set variable."""
-    if os.path.isfile(".env"):
-        dotenv.load_dotenv(".env", encoding="utf-8-sig")
-    if (compute := os.environ.get("MARIN_COMPUTE") or "local") != "local":
-        reject("MARIN_COMPUTE", compute, "'local'")
-    return Store.from_environment()
+    return open_settings()[0]
 
 
 def dagster_home() -> str:

@@ -17,6 +17,7 @@ from marin_assets.storage import absolute
 class Adopt(Recipe):
     kind = "adopted"
     adopts = True
+    is_light = True
 
     source: str
 

@@ -1,5 +1,6 @@
 """`@step`: the user's own stages."""
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -12,7 +13,9 @@ from marin_assets.artifacts.handle import ArtifactStep, make_handle
 from marin_assets.artifacts.recipe import Job, Recipe
 from marin_assets.artifacts.resources import ResourceConfig
 from marin_assets.errors import ConfigError
+from marin_assets.fields import operational
 from marin_assets.steps.preview import preview_folder
+from marin_assets.steps.scratch import local_inputs, local_output
 
 _RESERVED = ("name", "version", "resources")
 
@@ -27,6 +30,7 @@ class CustomStep(Recipe):
     """Whatever the function's name refers to: the factory, or the function itself."""
     arguments: dict[str, Any]
     resume: bool = False
+    urls: bool = operational(False)
 
     @property
     def resumable(self) -> bool:
@@ -37,25 +41,30 @@ class CustomStep(Recipe):
         return summary or f"Written by the function {self.function.__name__}."
 
     def build(self, job: Job) -> dict[str, Any]:
-        arguments = codec.snapshot(self.arguments, "arguments", replace=job.path)
-        getattr(self.function, "step_body", self.function)(job.output, **arguments)
+        with contextlib.ExitStack() as stack:
+            path = job.path if self.urls else stack.enter_context(local_inputs(job))
+            arguments = codec.snapshot(self.arguments, "arguments", replace=path)
+            output = job.output if self.urls else stack.enter_context(local_output(job, self.resume))
+            getattr(self.function, "step_body", self.function)(output, **arguments)
         return preview_folder(job.output)
 
 
 @overload
 def step(function: Callable[..., Any], /) -> StepFactory: ...
 @overload
-def step(*, resume: bool = False) -> Callable[[Callable[..., Any]], StepFactory]: ...
+def step(*, resume: bool = False, urls: bool = False) -> Callable[[Callable[..., Any]], StepFactory]: ...
 
 
-def step(function: Callable[..., Any] | None = None, /, *, resume: bool = False) -> Any:
+def step(function: Callable[..., Any] | None = None, /, *, resume: bool = False, urls: bool = False) -> Any:
     """Turn `def f(output: str, *, ...)` into a factory of handles, called as `f(name=..., version=..., ...)`.
 
     The function writes its files into the folder `output`; handles among its arguments arrive as paths. `output` starts
     empty, unless `resume=True` and an attempt with the same recipe and inputs left files in it.
+
+    If the store is a bucket, those paths are local copies. With `urls=True` they are the bucket's own URLs.
     """
     if function is None:
-        return functools.partial(step, resume=resume)
+        return functools.partial(step, resume=resume, urls=urls)
     signature = _check_signature(function)
 
     @functools.wraps(function)
@@ -72,7 +81,9 @@ def step(function: Callable[..., Any] | None = None, /, *, resume: bool = False)
         for key, parameter in signature.parameters.items():
             if key in copies and _is_same_scalar(copies[key], parameter.default):
                 del copies[key]
-        return make_handle(name, version, CustomStep(function=code, arguments=copies, resume=resume), resources)
+        return make_handle(
+            name, version, CustomStep(function=code, arguments=copies, resume=resume, urls=urls), resources
+        )
 
     vars(factory)["step_body"] = function
     return factory

@@ -25,6 +25,7 @@ SPLITS_FILE = "splits.json"
 @dataclass(frozen=True, kw_only=True)
 class _Download(Recipe):
     kind = "download"
+    is_sharded = True
 
     hf_id: str
     revision: str | None = None
@@ -42,14 +43,17 @@ class _Download(Recipe):
 
         return Repository(self.hf_id, "dataset", job.source(self.sources()[0]).identity)
 
-    def _fetch(self, job: Job, files: Sequence["HubFile"], sample_count: int | None = None) -> dict[str, Any]:
+    def _fetch(self, job: Job, files: Sequence["HubFile"], sample_count: int | None = None) -> None:
         from marin_assets.data.download import download
 
-        repository = self._repository(job)
-        download(
-            repository, files, job.output, sample_count, lambda done, total: job.report(Progress(done, total, "B"))
-        )
-        return {"commit": repository.revision, **preview_folder(job.output)}
+        def report(done: int, total: int) -> None:
+            job.report(Progress(done, total, "B"))
+
+        download(self._repository(job), files[job.rank.index :: job.rank.count], job.output, sample_count, report)
+
+    def build(self, job: Job) -> dict[str, Any]:
+        self.build_share(job)
+        return {"commit": self._repository(job).revision, **preview_folder(job.output)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +67,7 @@ class HubDownload(_Download):
     def describe(self) -> str:
         return f"Files of the Hub dataset {self.hf_id}."
 
-    def build(self, job: Job) -> dict[str, Any]:
+    def build_share(self, job: Job) -> None:
         repository = self._repository(job)
         repository.info()  # Unlike the listing, this fails within seconds if the Hub is out of reach.
         files = {file.name: file for file in repository.files()}
@@ -76,7 +80,7 @@ class HubDownload(_Download):
                     f"urls_glob {pattern!r} matches no file of {self.hf_id}, which has {abridge(visible, 8)}"
                 )
             wanted.update(found)
-        return self._fetch(job, [files[name] for name in sorted(wanted)])
+        self._fetch(job, [files[name] for name in sorted(wanted)])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,7 +101,7 @@ class HubSplits(_Download):
         sample = f", the first {self.sample_count:,} documents of each file" if self.sample_count else ""
         return f"The Hub dataset {self.hf_id}{sample}."
 
-    def build(self, job: Job) -> dict[str, Any]:
+    def build_share(self, job: Job) -> None:
         from marin_assets.data.download import stored_name
 
         repository = self._repository(job)
@@ -114,10 +118,10 @@ class HubSplits(_Download):
                 "or choose its files with hf_download."
             )
         wanted = sorted({name for names in splits.values() for name in names})
-        summary = self._fetch(job, [files[name] for name in wanted], self.sample_count)
+        self._fetch(job, [files[name] for name in wanted], self.sample_count)
         stored = {split: [stored_name(files[name], self.sample_count) for name in splits[split]] for split in splits}
-        storage.write_json(storage.join(job.output, SPLITS_FILE), stored)
-        return summary
+        if job.rank.count == 1:
+            storage.write_json(storage.join(job.output, SPLITS_FILE), stored)
 
 
 def hf_download(

@@ -28,6 +28,7 @@ _FIGURES = ("validation_loss", "bits_per_byte", "final_loss", "parameters", "tok
 class Comparison(Recipe):
     kind = "comparison"
     reads_logs = True
+    is_light = True
 
     runs: dict[ArtifactRef, dict[str, str]]
     """Each checkpoint with its point of the grid."""

@@ -20,6 +20,7 @@ from marin_assets.steps.hub_source import HubSource, means_hub
 from marin_assets.steps.preview import CHARACTERS, preview
 
 if TYPE_CHECKING:
+    from marin_assets.data.cache_writer import CacheWriter
     from marin_assets.data.token_cache import TokenizedCache
     from marin_assets.data.tokenizer import Tokenizer
 
@@ -39,6 +40,7 @@ def _is_tokenizer_file(name: str) -> bool:
 @dataclass(frozen=True, kw_only=True)
 class Tokenize(Recipe):
     kind = "tokens"
+    is_sharded = True
 
     source: tuple[corpus.Part, ...]
     tokenizer: str | Pointer
@@ -84,9 +86,8 @@ class Tokenize(Recipe):
 
         return Tokenizer.load(Repository(self.tokenizer, "model", state.identity).cached_file, self.tokenizer)
 
-    def build(self, job: Job) -> dict[str, Any]:
+    def _prepare(self, job: Job) -> tuple["CacheWriter", dict[str, list[str]]]:
         from marin_assets.data.cache_writer import CacheWriter
-        from marin_assets.data.token_cache import TokenStream
 
         def report(files_done: int, files: int, tokens: int) -> None:
             job.report(Progress(files_done, files, "files", {"tokens": f"{tokens:,}"}))
@@ -94,9 +95,19 @@ class Tokenize(Recipe):
         splits = {"train": corpus.resolve_files(self.source, job)}
         if validation := corpus.resolve_files(self.validation, job):
             splits["validation"] = validation
-        tokenizer = self._load_tokenizer(job)
-        writer = CacheWriter(job.output, tokenizer, self.text_key, self.sample_count, report)
-        manifest = writer.write(splits)
+        return CacheWriter(job.output, self._load_tokenizer(job), self.text_key, self.sample_count, report), splits
+
+    def build_share(self, job: Job) -> None:
+        writer, splits = self._prepare(job)
+        shards = writer.write_share(splits, job.rank.index, job.rank.count)
+        tokens = sum(shard["tokens"] for split in shards.values() for shard in split)
+        print(f"worker {job.rank.index + 1} of {job.rank.count} has written {tokens:,} tokens")
+
+    def build(self, job: Job) -> dict[str, Any]:
+        from marin_assets.data.token_cache import TokenStream
+
+        writer, splits = self._prepare(job)
+        manifest, tokenizer = writer.write(splits), writer.tokenizer
         counts = {
             f"{split}_{unit}": sum(shard[unit] for shard in shards)
             for split, shards in manifest["splits"].items()

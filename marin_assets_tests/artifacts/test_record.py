@@ -61,7 +61,7 @@ def test_a_store_at_a_url_can_be_read_but_not_built_in(project, monkeypatch):
     assert [str(folder) for folder in store.folders()] == [f"a@{VERSION}"]
     assert Planner(store).plan([handle])[0].action == "cached"
     monkeypatch.setenv("MARIN_PREFIX", store.prefix)
-    assert "needs a file lock" in project.error(write(name="b", version=VERSION))
+    assert "memory:// can only be read" in project.error(write(name="b", version=VERSION))
     storage.remove(store.prefix)
     assert store.folders() == []
 

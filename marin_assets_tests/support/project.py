@@ -99,6 +99,10 @@ class Project:
         self._processes.append(process)
         return process
 
+    def start_logged(self, log, *command, **options):
+        with open(log, "w") as file:
+            return self.start(*command, stdout=file, **options)
+
     def command(self, *command, status=0, **options):
         """Run a program to its end, and return all that it printed."""
         process = self.start(*command, **options)

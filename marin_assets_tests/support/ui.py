@@ -17,8 +17,7 @@ class Webserver:
         """`{port}` in the command stands for a free port."""
         port = free_port()
         self.url, self.log = f"http://127.0.0.1:{port}", project.root / "webserver.log"
-        with self.log.open("w") as log:
-            self.process = project.start(*(part.replace("{port}", str(port)) for part in command), stdout=log)
+        self.process = project.start_logged(self.log, *(part.replace("{port}", str(port)) for part in command))
         wait_until(self._is_up)
 
     def _is_up(self):

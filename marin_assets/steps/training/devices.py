@@ -9,6 +9,7 @@ from marin_assets.errors import MarinError
 from marin_assets.lm.allocator import keep_freed_memory
 
 _COMPILE_CACHE_BYTES = 2 << 30
+_JAX_PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}
 
 
 def claim_devices(job: Job) -> list[Any]:
@@ -18,9 +19,9 @@ def claim_devices(job: Job) -> list[Any]:
         keep_freed_memory()
     import jax
 
-    jax.config.update("jax_platforms", {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}[resources.platform])
+    jax.config.update("jax_platforms", _JAX_PLATFORMS[resources.platform])
     _cache_compilations()
-    own_gpus = list(range(rank.index * resources.count, (rank.index + 1) * resources.count))
+    own_gpus = list(range(rank.on_machine * resources.count, (rank.on_machine + 1) * resources.count))
     if rank.count > 1:
         jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM away from the trainer.
         jax.distributed.initialize(

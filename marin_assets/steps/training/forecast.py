@@ -9,7 +9,7 @@ import psutil
 from marin_assets import storage
 from marin_assets.artifacts.recipe import Estimate
 from marin_assets.artifacts.reference import Pointer, as_path
-from marin_assets.artifacts.resources import ResourceConfig, ram_bytes, requested_devices
+from marin_assets.artifacts.resources import ResourceConfig, requested_devices, size_bytes
 from marin_assets.data.token_cache import read_manifest
 from marin_assets.errors import MarinError
 from marin_assets.lm.config.estimates import count_parameters, estimate_memory, training_flops_per_token
@@ -108,7 +108,7 @@ def _memory(
     # Left to itself, a run on an accelerator rematerializes once memory is tight.
     remat = not is_cpu if recipe.remat is None else recipe.remat
     memory = estimate_memory(recipe, model, vocab_size, platform=resources.platform, mesh_shape=shape, remat=remat)
-    limit = (ram_bytes(resources) or psutil.virtual_memory().total // devices) if is_cpu else chip and chip.memory
+    limit = (size_bytes(resources.ram) or psutil.virtual_memory().total // devices) if is_cpu else chip and chip.memory
     line = f"about {memory.total / 2**30:,.2f} GiB on each of {devices} {resources.platform.upper()} device(s)"
     if not limit or memory.total <= limit:
         return memory.total, line, []

@@ -69,9 +69,8 @@ def run_training(recipe: TrainLm, job: Job, devices: Sequence[Any]) -> dict[str,
 
     def on_step(row: Row) -> None:
         tracker.log(row)
-        if job.rank.index == 0:
-            figures = {"loss": f"{row['loss']:.3f}", "tokens/s": f"{row['tokens_per_second']:,.0f}"}
-            job.report(Progress(row["step"], data.steps, "steps", figures))
+        figures = {"loss": f"{row['loss']:.3f}", "tokens/s": f"{row['tokens_per_second']:,.0f}"}
+        job.report(Progress(row["step"], data.steps, "steps", figures))
 
     with track(job, recipe.run_id, recipe.tags, facts) as tracker, _deferred_stop() as should_stop:
         hooks = Hooks(

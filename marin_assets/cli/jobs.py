@@ -1,0 +1,147 @@
+"""`submit` and `job`: runs that a deployed Dagster carries out."""
+
+import dataclasses
+import sys
+import time
+from collections.abc import Sequence
+
+import click
+
+from marin_assets.cli.options import variables_option
+from marin_assets.cli.output import json_option, print_json
+from marin_assets.compute.variables import given_names
+from marin_assets.errors import MarinError, Unavailable
+from marin_assets.orchestration import submission
+from marin_assets.orchestration.deployment import SECRET_TAG, Deployment, Entry
+from marin_assets.orchestration.display import format_duration, format_table, printable
+from marin_assets.orchestration.experiments import load_experiments
+from marin_assets.orchestration.plans import plan_on
+from marin_assets.orchestration.settings import open_settings
+
+_POLL_SECONDS = 1
+_OUTAGE_SECONDS = 60
+_FAILURES = ("ExecutionStepFailureEvent", "RunFailureEvent")
+_SHOWN = ("LogMessageEvent", "MaterializationEvent", "RunEnqueuedEvent", "RunStartEvent", "RunSuccessEvent")
+_SHOWN_IF_STOPPED = ("RunCancelingEvent", "RunCanceledEvent")
+
+
+@click.command()
+@click.argument("experiment", nargs=-1, required=True)
+@variables_option
+def submit(experiment: Sequence[str]) -> None:
+    """Hand an experiment to a deployed Dagster, and print the run's id.
+
+    The project's files and dependencies go along, so the run needs nothing more of this machine.
+    """
+    store, compute = open_settings()
+    if given_names() and not compute.has_backend:
+        raise MarinError("-e needs a cluster whose secrets can carry the value. Name one with --cluster.")
+    targets = load_experiments(experiment)
+    for decision in plan_on(compute, store, targets):
+        if decision.action == "refused":
+            raise MarinError(f"{decision.handle}: {decision.reason}")
+        for warning in decision.warnings:
+            _note(f"warning: {decision.handle}: {warning}")
+    run_id = submission.submit(experiment, targets, store, compute, _note)
+    click.echo(run_id)
+    where = f" --cluster {compute.cluster.name}" if compute.has_backend else ""
+    _note(f"Follow it with `marin-assets job logs -f {run_id[:8]}{where}`.")
+
+
+def _note(text: str) -> None:
+    click.echo(printable(text), err=True)
+
+
+def _deployment() -> Deployment:
+    return Deployment(open_settings()[1].cluster.dagster)
+
+
+@click.group()
+def job() -> None:
+    """List, follow and stop the runs of a deployed Dagster. The start of a run's id is enough."""
+
+
+@job.command("list")
+@click.option("--limit", type=click.IntRange(1), default=20, show_default=True)
+@json_option
+def list_runs(limit: int, as_json: bool) -> None:
+    """List the latest runs."""
+    runs = _deployment().runs(limit)
+    if as_json:
+        print_json(list(map(dataclasses.asdict, runs)))
+        return
+    rows = [[run.id[:8], run.status, run.what, run.user or "", run.created, _duration(run.seconds)] for run in runs]
+    click.echo(
+        printable(format_table([["ID", "STATUS", "WHAT", "USER", "CREATED", "TOOK"], *rows])) if runs else "No runs."
+    )
+
+
+def _duration(seconds: float | None) -> str:
+    return "" if seconds is None else format_duration(seconds)
+
+
+@job.command()
+@click.argument("run_id")
+@json_option
+def describe(run_id: str, as_json: bool) -> None:
+    """Show a run's state, its artifacts and its error."""
+    deployment = _deployment()
+    run = deployment.run(run_id)
+    entries = deployment.log(run.id)[0]
+    artifacts = [entry.asset for entry in entries if entry.asset]
+    error = (
+        next((entry.text for entry in entries if entry.kind in _FAILURES), None) if run.status == "failure" else None
+    )
+    url = f"{deployment.address}/runs/{run.id}"
+    if as_json:
+        print_json(dataclasses.asdict(run) | {"artifacts": artifacts, "error": error, "url": url})
+        return
+    facts = {"id": run.id, "status": run.status, "what": run.what, "user": run.user, "created": run.created}
+    facts |= {"took": _duration(run.seconds), "done": ", ".join(artifacts), "page": url, "error": error}
+    click.echo(printable(format_table([[name, value] for name, value in facts.items() if value])))
+
+
+@job.command()
+@click.argument("run_id")
+@click.option("-f", "--follow", is_flag=True, help="Go on until the run ends, and exit with 1 unless it succeeded.")
+def logs(run_id: str, follow: bool) -> None:
+    """Print a run's log, with its workers' output."""
+    deployment = _deployment()
+    run, cursor, last_answer = deployment.run(run_id), None, time.monotonic()
+    while True:
+        try:
+            run = deployment.run(run.id)
+            entries, cursor = deployment.log(run.id, cursor)
+        except Unavailable:
+            if not follow or time.monotonic() - last_answer > _OUTAGE_SECONDS:
+                raise
+        else:
+            last_answer = time.monotonic()
+            _print_entries(entries)
+            if run.has_ended or not follow:
+                sys.exit(follow and run.status != "success")
+        time.sleep(_POLL_SECONDS)
+
+
+def _print_entries(entries: Sequence[Entry]) -> None:
+    for entry in entries:
+        if entry.kind in (*_SHOWN, *_FAILURES, *_SHOWN_IF_STOPPED):
+            text = f"{entry.asset}: done" if entry.asset else entry.text or "Waiting in Dagster's queue."
+            for line in text.splitlines():
+                click.echo(printable(f"{entry.time[11:19]}  {line}"))
+
+
+@job.command()
+@click.argument("run_id")
+def stop(run_id: str) -> None:
+    """Stop a run. Its workers save their state, and submitting it again goes on from there."""
+    compute = open_settings()[1]
+    deployment = Deployment(compute.cluster.dagster)
+    run = deployment.run(run_id)
+    if run.has_ended:
+        click.echo(f"{run.id[:8]} has already ended ({run.status}).")
+        return
+    deployment.stop(run.id)
+    if run.status in ("queued", "starting") and SECRET_TAG in run.tags and compute.has_backend:
+        compute.backend.delete_secret(run.tags[SECRET_TAG])  # It will not get as far as doing so itself.
+    click.echo(f"Stopping {run.id[:8]}.")

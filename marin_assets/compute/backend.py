@@ -1,0 +1,67 @@
+"""What the Kubernetes and TPU-VM back ends have in common: they make machines, tell how those fare, and free them."""
+
+import uuid
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from marin_assets.artifacts.resources import ResourceConfig
+from marin_assets.compute.order import Order
+from marin_assets.errors import MarinError
+
+OWNER_LABEL, OWNER = "managed-by", "marin-assets"
+EVICTED_STATUS = 75
+"""How a host exits when its own machine told it to stop."""
+
+Probe = Callable[[Collection[int]], Mapping[int, MarinError]]
+"""Says which of some ranks will never report again, and why. The error is a `WorkerLost` if a restart may help."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    order: Order
+    name: str
+    regions: Sequence[str]
+    arguments: Sequence[str]
+    """For each host's Python. They hold no secret."""
+    secrets: Mapping[str, str] = field(repr=False)
+    """Each host's environment variables."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Owned:
+    """A Job or a queued resource that marin-assets created."""
+
+    name: str
+    place: str
+    lease: str
+    holder: str
+    run: str
+
+
+class Backend(Protocol):
+    def check(self, resources: ResourceConfig, regions: Sequence[str]) -> None:
+        """Raise if the request is impossible."""
+
+    def launch(self, launch: Launch) -> AbstractContextManager[Probe]:
+        """Start the hosts, and delete everything again at the end of the block."""
+
+    def owned(self) -> list[Owned]: ...
+
+    def delete(self, owned: Owned) -> None:
+        """Ask for it to be deleted, without waiting."""
+
+    def put_secret(self, name: str, values: Mapping[str, str]) -> None:
+        """Keep variables for a run that has not started yet."""
+
+    def take_secret(self, name: str) -> Mapping[str, str]:
+        """Those of its variables that the run's launcher has not set already."""
+
+    def delete_secret(self, name: str) -> None: ...
+
+
+def unique_name(text: str) -> str:
+    """A name that both Kubernetes and Google Cloud accept, with room for their suffixes."""
+    words = "".join(c if c.isascii() and c.isalnum() else " " for c in text.lower())[-28:].split()
+    return "-".join(["marin", *words, uuid.uuid4().hex[:8]])

@@ -1,0 +1,151 @@
+"""Packing a request for other machines, with marin-assets itself, the user's project and the local data that it reads.
+
+A worker runs the very marin-assets that its coordinator runs. Its image supplies only the libraries.
+"""
+
+import dataclasses
+import importlib.metadata
+import json
+import os
+import pathlib
+import posixpath
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from marin_assets import storage
+from marin_assets.artifacts import codec, user_code
+from marin_assets.artifacts.modules import is_project_file
+from marin_assets.artifacts.secrets import FORWARDED, redact, redactor, secret_values
+from marin_assets.artifacts.sources import find_files
+from marin_assets.compute.archive import Archive, mirror
+from marin_assets.compute.mailbox import Mailbox
+from marin_assets.compute.order import Order
+from marin_assets.compute.project import project_root
+from marin_assets.compute.protocol import Request
+from marin_assets.compute.requirements import project_requirements
+
+WITHHELD = "_MARIN_WITHHELD"
+"""Carries, with the other secrets, the strings that were taken out of the manifest."""
+
+_PACKAGE = pathlib.Path(__file__).parents[1]
+_MARK = "\x01marin-withheld "
+
+
+def upload_bundle(order: Order, variables: Mapping[str, str]) -> tuple[str, dict[str, str]]:
+    """Returns the bundle's SHA-256, and the variables that must reach the hosts by a safer way."""
+    variables = {**variables, FORWARDED: ",".join(variables)}
+    archive = Archive(secret_values(os.environ) | secret_values(variables))
+    library = _add_library(archive)
+    codes = codec.code_in(order.handle.recipe)
+    sources = [path for code in codes for path in user_code.source_files(code, order.handle.analyses)]
+    sources = [path for path in sources if is_project_file(path) and not lies_in(path, [str(_PACKAGE)])]
+    # Code from an installed package has no project, but the project that uses it says how to install it.
+    installed = any(not is_project_file(reference["file"]) for reference in _references(order.request.config))
+    users = [order.handle.defined_at[0]] if installed and os.path.isfile(order.handle.defined_at[0]) else []
+    requirements = add_projects(archive, [*sources, *users], order.handle.resources.platform, order.notify)
+    request = _with_staged_data(order)
+    paths = [path for path in request.python_path if lies_in(path, requirements)]
+    manifest = {
+        "request": dataclasses.asdict(request) | {"python_path": paths},
+        "requirements": requirements,
+        "directory": os.getcwd(),
+        "folder": order.folder,
+        "count": order.count,
+        "lease": [order.lease.path, order.lease.holder],
+    }
+    manifest, withheld = withhold(manifest, variables, always=request.arguments[1:])
+    digest = archive.upload(Mailbox(order.folder).bundle, {**manifest, "library": library})
+    return digest, variables | {WITHHELD: withheld}
+
+
+def add_projects(
+    archive: Archive, files: Iterable[str], platform: str, notify: Callable[[str], None]
+) -> dict[str, list[str]]:
+    """Add files and the projects that they belong to. Returns each project's requirements."""
+    archive.add_needed(files := sorted(set(files)))
+    requirements = {}
+    for root in dict.fromkeys(map(project_root, files)):
+        archive.add_project(root, notify)
+        requirements[root], packages = project_requirements(root, platform)
+        archive.add_needed(filter(os.path.isfile, packages))
+    return requirements
+
+
+def lies_in(path: str, folders: Iterable[str]) -> bool:
+    return any(pathlib.Path(path).is_relative_to(folder) for folder in folders)
+
+
+def _add_library(archive: Archive) -> str:
+    """It stays what it is here, a checkout or an installed package, because the hash of user code depends on that."""
+    parent = mirror(str(_PACKAGE.parent)) if is_project_file(__file__) else "site-packages"
+    for name in storage.list_files(str(_PACKAGE)):
+        if "__pycache__" not in name:
+            archive.add_bytes(f"{parent}/marin_assets/{name}", (_PACKAGE / name).read_bytes())
+    version = importlib.metadata.version("marin-assets")
+    archive.add_bytes(
+        f"metadata/marin_assets-{version}.dist-info/METADATA", f"Name: marin-assets\nVersion: {version}\n".encode()
+    )
+    return parent
+
+
+def _with_staged_data(order: Order) -> Request:
+    """Local files that the step reads go to the job's folder in the bucket."""
+    staged: list[str] = []
+
+    def stage(location: str, names: Iterable[str]) -> str:
+        if not staged:
+            order.notify("copying the local files that it reads to the bucket")
+        staged.append(storage.join(order.folder, "staged", str(len(staged)), posixpath.basename(location)))
+        storage.copy_files(location, staged[-1], names)
+        return staged[-1]
+
+    sources = {
+        label: state | {"location": stage(state["location"], state["files"])}
+        for label, state in order.request.sources.items()
+        if state["files"] and storage.is_local(state["location"])
+    }
+    inputs = {
+        name: stage(*find_files(path, lambda name: True))
+        for name, path in order.request.inputs.items()
+        if storage.is_local(path)
+    }
+    request = order.request
+    return dataclasses.replace(request, sources=request.sources | sources, inputs=request.inputs | inputs)
+
+
+def _references(config: Any) -> list[dict[str, Any]]:
+    if isinstance(config, dict) and "$code" in config and "file" in config:
+        return [config]
+    items = config.values() if isinstance(config, dict) else config if isinstance(config, list) else ()
+    return [reference for item in items for reference in _references(item)]
+
+
+def withhold(manifest: dict[str, Any], variables: Mapping[str, str], always: Iterable[str] = ()) -> tuple[Any, str]:
+    """Replace each string that holds a secret with a mark. Also returns what the marks stand for."""
+    hiders, private = [redactor(), redactor(variables)], set(always)
+    marks: dict[str, str] = {}
+
+    def mask(text: str) -> str:
+        if text not in private and all(hide(text) == text for hide in hiders):
+            return text
+        return marks.setdefault(text, f"{_MARK}{len(marks)}")
+
+    return redact(manifest, mask), json.dumps({mark: text for text, mark in marks.items()})
+
+
+def restore(manifest: dict[str, Any]) -> dict[str, Any]:
+    texts = json.loads(os.environ.pop(WITHHELD, "{}"))
+    return redact(manifest, lambda text: texts.get(text, text))
+
+
+def unpacked_request(manifest: dict[str, Any], folder: str) -> Request:
+    """The request, with the paths of its code leading into the unpacked bundle."""
+    request = Request(**manifest["request"])
+
+    def moved(paths: Iterable[str]) -> list[str]:
+        return list(filter(os.path.exists, (os.path.join(folder, mirror(path)) for path in paths)))
+
+    for reference in _references(request.config):
+        # A file that is not in the bundle belongs to an installed package, which is imported by its name.
+        reference.update(file="".join(moved([reference["file"]])), roots=moved(reference["roots"]))
+    return dataclasses.replace(request, python_path=[os.path.join(folder, "metadata"), *moved(request.python_path)])

@@ -1,0 +1,158 @@
+"""A worker's keeper on a pod or a TPU VM: it stands in for the coordinator, and talks to it through the mailbox."""
+
+import contextlib
+import dataclasses
+import os
+import queue
+import signal
+import sys
+import threading
+import time
+import uuid
+from typing import Any
+
+from marin_assets import storage
+from marin_assets.artifacts.bucket_lease import LeaseWatch
+from marin_assets.artifacts.secrets import redactor
+from marin_assets.compute.archive import mirror
+from marin_assets.compute.backend import EVICTED_STATUS
+from marin_assets.compute.bundle import restore, unpacked_request
+from marin_assets.compute.mailbox import Mailbox, Message
+from marin_assets.compute.order import result_path
+from marin_assets.compute.process import free_address, run_worker
+from marin_assets.compute.protocol import Result, parse_line
+from marin_assets.compute.requirements import install_on_top, is_satisfied
+from marin_assets.errors import MarinError
+
+_TICK_SECONDS = 0.5
+_BEATS_PER_LEASE = 10
+_MEGASCALE_PORT = 8081
+
+
+def serve(folder: str, manifest: dict[str, Any]) -> int:
+    """Returns 0 whenever the coordinator has been told how the worker ended, even if it failed."""
+    rank = int(os.environ["MARIN_FIRST_RANK"]) + int(os.environ.get("JOB_COMPLETION_INDEX", 0))
+    host = Host(folder, restore(manifest), rank)
+    signal.signal(signal.SIGTERM, lambda *_: host.evicted.set())
+    return host.run()
+
+
+class Host:
+    def __init__(self, folder: str, manifest: dict[str, Any], rank: int) -> None:
+        self._folder, self._manifest, self._rank = folder, manifest, rank
+        self._mailbox, self._hide = Mailbox(manifest["folder"]), redactor()
+        self._lease, self._holder = LeaseWatch(manifest["lease"][0]), manifest["lease"][1]
+        self._lines: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._boot, self._posted = f"{time.time_ns()}{uuid.uuid4().hex[:4]}", 0
+        self._command, self._is_orphaned = "run", False
+        self._done, self.evicted = threading.Event(), threading.Event()
+
+    def run(self) -> int:
+        self._listen()
+        if self._is_orphaned:
+            return 0
+        self._post()
+        keeper = threading.Thread(target=self._keep_in_touch, daemon=True)
+        keeper.start()
+        try:
+            status = self._work()
+        except (MarinError, OSError) as error:
+            failure = Result(status="failed", error=self._hide(str(error)))
+            storage.write_json(result_path(self._mailbox.folder, self._rank), dataclasses.asdict(failure))
+            status = 1
+        self._done.set()
+        keeper.join()
+        if self._is_orphaned:
+            return 0
+        if status and self.evicted.is_set():
+            self._post()
+            return EVICTED_STATUS
+        self._post(status)
+        if os.environ.get("MARIN_WATCHDOG"):
+            self._outlast_job()
+        return 0
+
+    def _should_stop(self) -> bool:
+        return self._command == "stop" or self.evicted.is_set()
+
+    def _should_kill(self) -> bool:
+        return self._command == "kill" or self._is_orphaned
+
+    def _work(self) -> int:
+        request, python = unpacked_request(self._manifest, self._folder), self._install()
+        os.makedirs(directory := os.path.join(self._folder, mirror(self._manifest["directory"])), exist_ok=True)
+        os.chdir(directory)
+        count, address = self._manifest["count"], ""
+        if count > 1 and not request.is_share and not (address := self._meet_others(count)):
+            return -signal.SIGTERM
+        rank = {"index": self._rank, "count": count, "address": address}
+        request = dataclasses.replace(request, rank=rank, result=result_path(self._mailbox.folder, self._rank))
+        return run_worker(request, self._on_line, self._should_stop, self._should_kill, python)
+
+    def _install(self) -> str:
+        """Returns the Python that has the project's dependencies."""
+        python, files = sys.executable, os.path.join(self._folder, "files")
+        for root, lines in self._manifest["requirements"].items():
+            if not is_satisfied(lines):
+                self._on_line("installing the project's dependencies" if self._rank == 0 else "")
+                install_on_top(lines, files + root, files, environment := os.path.join(self._folder, "environment"))
+                python = os.path.join(environment, "bin", "python")
+        return python
+
+    def _meet_others(self, count: int) -> str:
+        """Waiting here and not in JAX lets the last machine take longer to come than JAX would allow."""
+        self._mailbox.check_in(self._rank, free_address(os.environ["MARIN_HOST_IP"]))
+        while self._mailbox.count_checked_in() < count:
+            if self._should_stop() or self._should_kill():
+                return ""
+            time.sleep(_TICK_SECONDS)
+        if size := int(os.environ.get("MARIN_SLICE_HOSTS", 0)):
+            os.environ.update(self._tpu_variables(size, count // size))
+        return self._mailbox.addresses([0])[0]
+
+    def _tpu_variables(self, size: int, slices: int) -> dict[str, str]:
+        """What a TPU VM has in its metadata, and a pod has to be told."""
+        own_slice, worker = divmod(self._rank, size)
+        addresses = self._mailbox.addresses([0, *range(own_slice * size, (own_slice + 1) * size)])
+        hosts = [address.rpartition(":")[0] for address in addresses]
+        variables = {"TPU_WORKER_ID": str(worker), "TPU_WORKER_HOSTNAMES": ",".join(hosts[1:])}
+        multislice = {
+            "MEGASCALE_COORDINATOR_ADDRESS": f"{hosts[0]}:{_MEGASCALE_PORT}",
+            "MEGASCALE_PORT": str(_MEGASCALE_PORT),
+            "MEGASCALE_NUM_SLICES": str(slices),
+            "MEGASCALE_SLICE_ID": str(own_slice),
+        }
+        return variables | (multislice if slices > 1 else {})
+
+    def _on_line(self, line: str) -> None:
+        self._lines.put(self._hide(line))
+        if text := parse_line(line)[0].strip():
+            print(self._hide(text), flush=True)
+
+    def _post(self, status: int | None = None) -> None:
+        lines = [self._lines.get() for _ in range(self._lines.qsize())]
+        self._posted += 1
+        self._mailbox.post(Message(rank=self._rank, boot=self._boot, number=self._posted, lines=lines, status=status))
+
+    def _listen(self) -> None:
+        self._is_orphaned = self._is_orphaned or self._lease.holder() != self._holder
+        command = self._mailbox.command()
+        self._command, self._is_orphaned = command or "kill", self._is_orphaned or command is None
+
+    def _keep_in_touch(self) -> None:
+        last_post = last_listen = time.monotonic()
+        while not self._done.wait(_TICK_SECONDS) and not self._is_orphaned:
+            now = time.monotonic()
+            with contextlib.suppress(OSError):
+                if now - last_listen >= self._lease.seconds / 30:
+                    last_listen = now
+                    self._listen()
+                if not self._lines.empty() or now - last_post >= self._lease.seconds / _BEATS_PER_LEASE:
+                    last_post = now
+                    self._post()
+
+    def _outlast_job(self) -> None:
+        """When a TPU VM's host ends, it deletes its slice. The other hosts may still be working."""
+        while not self._is_orphaned and not self.evicted.wait(self._lease.seconds / _BEATS_PER_LEASE):
+            with contextlib.suppress(OSError):
+                self._listen()

@@ -1,0 +1,1 @@
+"""The Kubernetes back end: a job is an Indexed Job with a pod for each host."""

@@ -1,0 +1,81 @@
+"""One namespace of a Kubernetes API server: plain JSON, patience with passing errors, and short messages."""
+
+import json
+import os
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import urllib3
+from kubernetes import client, config
+
+from marin_assets.errors import MarinError, Unavailable
+
+_NAMESPACE_FILE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
+_TIMEOUT_SECONDS = 30
+_TRIES = 4
+
+
+class Namespace:
+    def __init__(self, context: str | None, name: str | None) -> None:
+        """In a pod it is that pod's cluster, so one `.marin.yaml` serves on a laptop and in the deployment."""
+        settings = client.Configuration()
+        try:
+            if "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ:
+                config.load_incluster_config(settings)
+                with open(_NAMESPACE_FILE) as file:
+                    default = file.read().strip()
+            else:
+                files = os.environ.get("KUBECONFIG") or "~/.kube/config"
+                config.load_kube_config(files, context, settings)
+                contexts, current = config.list_kube_config_contexts(files)
+                chosen = next((each for each in contexts if each["name"] == context), current)
+                default = chosen["context"].get("namespace", "default")
+        except config.ConfigException as error:
+            which = f"the context {context}" if context else "a context"
+            raise MarinError(f"cannot use {which} of your kubeconfig: {error}") from None
+        settings.retries = False
+        self.name, self._host = name or default, settings.host
+        connection = client.ApiClient(settings)
+        self._apis = {
+            "job": client.BatchV1Api(connection),
+            **dict.fromkeys(("pod", "secret"), client.CoreV1Api(connection)),
+        }
+
+    def create(self, body: Mapping[str, Any], **options: Any) -> dict[str, Any]:
+        """Names are unique, so one that is taken means that an earlier try arrived after all."""
+        kind = body["kind"].lower()
+        created = self._call("create", kind, self.name, body, tolerate=409, field_validation="Strict", **options)
+        return created or (self._call("read", kind, body["metadata"]["name"], self.name) if kind == "job" else {})
+
+    def list(self, kind: str, labels: Mapping[str, str]) -> list[dict[str, Any]]:
+        selector = ",".join(f"{key}={value}" for key, value in labels.items())
+        return self._call("list", kind, self.name, label_selector=selector)["items"]
+
+    def delete(self, kind: str, name: str) -> None:
+        self._call("delete", kind, name, self.name, tolerate=404, propagation_policy="Background")
+
+    def _call(self, verb: str, kind: str, *arguments: Any, tolerate: int = 0, **options: Any) -> dict[str, Any]:
+        method: Callable[..., Any] = getattr(self._apis[kind], f"{verb}_namespaced_{kind}")
+        for number in range(_TRIES):
+            time.sleep(number**2 / 2)
+            try:
+                return json.loads(
+                    method(*arguments, **options, _preload_content=False, _request_timeout=_TIMEOUT_SECONDS).data
+                )
+            except client.ApiException as error:
+                if tolerate and error.status == tolerate:
+                    return {}
+                cause = _explain(error)
+                if error.status and error.status < 500 and error.status != 429:
+                    raise MarinError(f"Kubernetes refused to {verb} a {kind} in {self.name}: {cause}") from None
+            except urllib3.exceptions.HTTPError as error:
+                cause = str(error).rpartition(": ")[2]
+        raise Unavailable(f"cannot reach Kubernetes at {self._host}: {cause}")
+
+
+def _explain(error: Any) -> str:
+    try:
+        return json.loads(error.body)["message"][:1000]
+    except (TypeError, ValueError, KeyError):
+        return str(error.reason)

@@ -1,0 +1,195 @@
+"""A job's Kubernetes objects, as plain data."""
+
+import base64
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from marin_assets.accelerators import parse_tpu
+from marin_assets.artifacts.resources import ResourceConfig, size_bytes
+from marin_assets.compute.backend import OWNER, OWNER_LABEL, Launch
+from marin_assets.compute.clusters import Cluster
+from marin_assets.compute.order import STOP_GRACE_SECONDS
+from marin_assets.errors import MarinError
+
+OURS = {f"app.kubernetes.io/{OWNER_LABEL}": OWNER, "app.kubernetes.io/component": "worker"}
+JOB_LABEL, RUN_LABEL, LEASE_NOTE, HOLDER_NOTE = "marin/job", "marin/run", "marin/lease", "marin/holder"
+FIRST_RANK_LABEL = "marin/first-rank"
+
+_DEFAULT_CPU, _DEFAULT_RAM = 1, "4g"
+_KEEP_FINISHED_SECONDS = 600
+_GKE_TPUS = {
+    "v4": "tpu-v4-podslice",
+    "v5litepod": "tpu-v5-lite-podslice",
+    "v5p": "tpu-v5p-slice",
+    "v6e": "tpu-v6e-slice",
+}
+# GKE has labels of its own. Elsewhere, NVIDIA's GPU feature discovery sets the product, which depends on the board.
+_GKE_GPUS = {
+    "A100": ["nvidia-tesla-a100"],
+    "A100-80G": ["nvidia-a100-80gb"],
+    "H100": ["nvidia-h100-80gb", "nvidia-h100-mega-80gb"],
+    "H200": ["nvidia-h200-141gb"],
+    "B200": ["nvidia-b200"],
+    "GB200": ["nvidia-gb200"],
+    "L4": ["nvidia-l4"],
+}
+_NVIDIA_PRODUCTS = {
+    "A100": ["NVIDIA-A100-SXM4-40GB", "NVIDIA-A100-PCIE-40GB"],
+    "A100-80G": ["NVIDIA-A100-SXM4-80GB", "NVIDIA-A100-80GB-PCIe"],
+    "H100": ["NVIDIA-H100-80GB-HBM3", "NVIDIA-H100-PCIe", "NVIDIA-H100-NVL"],
+    "H200": ["NVIDIA-H200", "NVIDIA-H200-NVL"],
+    "B200": ["NVIDIA-B200"],
+    "GB200": ["NVIDIA-GB200"],
+    "L4": ["NVIDIA-L4"],
+}
+_SPOT_LABELS = {
+    "gke": {"cloud.google.com/gke-spot": "true"},
+    "eks": {"eks.amazonaws.com/capacityType": "SPOT"},
+    "aks": {"kubernetes.azure.com/scalesetpriority": "spot"},
+}
+
+
+def node_labels(cluster: Cluster, resources: ResourceConfig, regions: Sequence[str]) -> dict[str, list[str]]:
+    """The values that each of a node's labels may have. Raises if the cluster can have no such node."""
+    labels = _device_labels(cluster, resources)
+    if resources.spot:
+        labels |= {key: [value] for key, value in _spot_labels(cluster).items()}
+    # A cluster within one region need not label its nodes, so only a step that names regions gets this.
+    return labels | ({"topology.kubernetes.io/region": list(regions)} if resources.regions else {})
+
+
+def _device_labels(cluster: Cluster, resources: ResourceConfig) -> dict[str, list[str]]:
+    for name in (resources.variant, resources.platform):
+        if name in cluster.selectors:
+            return {key: [value] for key, value in cluster.selectors[name].items()}
+    if tpu := parse_tpu(resources.variant):
+        if cluster.cloud != "gke":
+            raise MarinError(f"TPUs exist only on GKE, and the cloud of the cluster {cluster.name} is {cluster.cloud}")
+        return {
+            "cloud.google.com/gke-tpu-accelerator": [_GKE_TPUS[tpu.family]],
+            "cloud.google.com/gke-tpu-topology": [tpu.topology],
+        }
+    if resources.platform == "cpu" or resources.variant == "auto":
+        return {}
+    if cluster.cloud == "gke":
+        return {"cloud.google.com/gke-accelerator": _GKE_GPUS[resources.variant]}
+    return {"nvidia.com/gpu.product": _NVIDIA_PRODUCTS[resources.variant]}
+
+
+def _spot_labels(cluster: Cluster) -> Mapping[str, str]:
+    labels = cluster.selectors.get("spot", _SPOT_LABELS.get(cluster.cloud))
+    if labels is None:
+        raise MarinError(
+            f"it asks for spot nodes. Give their labels as `selectors.spot` of the cluster {cluster.name}."
+        )
+    return labels
+
+
+def jobs(cluster: Cluster, launch: Launch) -> list[dict[str, Any]]:
+    """One Job, or one for each slice of TPUs: a slice's pods must all land in one node pool."""
+    order = launch.order
+    tpu = parse_tpu(order.handle.resources.variant)
+    size = min(tpu.hosts, order.count) if tpu else order.count
+    return [_job(cluster, launch, first, size) for first in range(0, order.count, size)]
+
+
+def _job(cluster: Cluster, launch: Launch, first_rank: int, size: int) -> dict[str, Any]:
+    order = launch.order
+    labels = OURS | {JOB_LABEL: launch.name, FIRST_RANK_LABEL: str(first_rank), RUN_LABEL: order.dagster_run or ""}
+    notes = {"marin/artifact": str(order.handle), LEASE_NOTE: order.lease.path, HOLDER_NOTE: order.lease.holder}
+    pod = {
+        "metadata": {"labels": labels, "annotations": {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}},
+        "spec": _merge(_pod(cluster, launch, first_rank, size), cluster.pod),
+    }
+    name = launch.name + (f"-{first_rank // size}" if size < order.count else "")
+    return {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": {"name": name, "labels": labels, "annotations": notes},
+        "spec": {
+            "completionMode": "Indexed",
+            "completions": size,
+            "parallelism": size,
+            "backoffLimit": 0,  # A lone pod cannot rejoin the others. The coordinator restarts them all.
+            "ttlSecondsAfterFinished": _KEEP_FINISHED_SECONDS,
+            "template": pod,
+        },
+    }
+
+
+def _pod(cluster: Cluster, launch: Launch, first_rank: int, size: int) -> dict[str, Any]:
+    resources = launch.order.handle.resources
+    labels = node_labels(cluster, resources, launch.regions)
+    choices = [{"key": key, "operator": "In", "values": values} for key, values in labels.items() if len(values) > 1]
+    required = "requiredDuringSchedulingIgnoredDuringExecution"
+    affinity: dict[str, Any] = {}
+    if choices:
+        affinity["nodeAffinity"] = {required: {"nodeSelectorTerms": [{"matchExpressions": choices}]}}
+    if resources.platform == "tpu" and size > 1:
+        own_slice = {"matchLabels": {JOB_LABEL: launch.name, FIRST_RANK_LABEL: str(first_rank)}}
+        affinity["podAffinity"] = {
+            required: [{"labelSelector": own_slice, "topologyKey": "cloud.google.com/gke-nodepool"}]
+        }
+    taints = [*_accelerators(resources), *(_spot_labels(cluster) if resources.spot else ())]
+    return {
+        "restartPolicy": "Never",
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "terminationGracePeriodSeconds": STOP_GRACE_SECONDS,
+        "nodeSelector": {key: values[0] for key, values in labels.items() if len(values) == 1},
+        "affinity": affinity,
+        "tolerations": [{"key": key, "operator": "Exists"} for key in taints],
+        "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},
+        "volumes": [{"name": "shared-memory", "emptyDir": {"medium": "Memory"}}],
+        "containers": [_merge(_container(cluster, launch, first_rank, size), cluster.container)],
+    }
+
+
+def _container(cluster: Cluster, launch: Launch, first_rank: int, size: int) -> dict[str, Any]:
+    resources = launch.order.handle.resources
+    limits = _accelerators(resources)
+    limits |= {"memory": str(size_bytes(resources.ram))} if resources.ram else {}
+    limits |= {"ephemeral-storage": str(size_bytes(resources.disk))} if resources.disk else {}
+    requests = {"cpu": f"{round(1000 * (resources.cpu or _DEFAULT_CPU))}m", "memory": str(size_bytes(_DEFAULT_RAM))}
+    variables = {"MARIN_FIRST_RANK": first_rank, **({"MARIN_SLICE_HOSTS": size} if resources.platform == "tpu" else {})}
+    return {
+        "name": "worker",
+        "image": str(cluster.image).replace("{platform}", resources.platform),
+        # Kubernetes would expand $(NAME), and so put a secret where a path has such text.
+        "command": ["python", *(argument.replace("$", "$$") for argument in launch.arguments)],
+        "env": [
+            {"name": "MARIN_HOST_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
+            *({"name": name, "value": str(value)} for name, value in variables.items()),
+        ],
+        "envFrom": [{"secretRef": {"name": launch.name}}],
+        "resources": {"requests": requests | limits, "limits": limits},
+        "securityContext": {"allowPrivilegeEscalation": False},
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "volumeMounts": [{"name": "shared-memory", "mountPath": "/dev/shm"}],
+    }
+
+
+def _accelerators(resources: ResourceConfig) -> dict[str, str]:
+    if tpu := parse_tpu(resources.variant):
+        return {"google.com/tpu": str(tpu.chips // tpu.hosts)}
+    return {"nvidia.com/gpu": str(resources.count)} if resources.platform == "gpu" else {}
+
+
+def secret(name: str, values: Mapping[str, str], owner: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """With the metadata of a Job as its owner, it is deleted when that is, whatever becomes of the coordinator."""
+    owners = [{"apiVersion": "batch/v1", "kind": "Job", "name": owner["name"], "uid": owner["uid"]}] if owner else []
+    return {
+        "apiVersion": "v1",
+        "kind": "Secret",
+        "metadata": {"name": name, "labels": OURS, "ownerReferences": owners},
+        "immutable": True,
+        "data": {key: base64.b64encode(os.fsencode(value)).decode() for key, value in values.items()},
+    }
+
+
+def _merge(ours: Any, theirs: Any) -> Any:
+    """The user's sections are merged into ours, their lists are appended, and their values win."""
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        return ours | {key: _merge(ours.get(key), value) for key, value in theirs.items()}
+    return ours + theirs if isinstance(ours, list) and isinstance(theirs, list) else theirs

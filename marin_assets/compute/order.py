@@ -1,0 +1,48 @@
+"""What a builder asks of a back end."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from marin_assets import storage
+from marin_assets.artifacts.handle import ArtifactStep
+from marin_assets.artifacts.lease import Lease
+from marin_assets.compute.process import Flag
+from marin_assets.compute.protocol import Request
+from marin_assets.errors import MarinError
+
+STOP_GRACE_SECONDS = 300
+"""How long a worker that is asked to stop may take to save its state."""
+
+
+class WorkerLost(MarinError):
+    """A machine was taken away. That is no fault of the step, so it is started again."""
+
+
+class StopSignal:
+    """Asks workers to save and stop, or, when that is not enough, ends them."""
+
+    def __init__(self) -> None:
+        self.requested = threading.Event()
+        self.forced = threading.Event()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    """One job: `count` workers that run the same request, each with a rank of its own."""
+
+    handle: ArtifactStep
+    request: Request
+    count: int
+    folder: str
+    """The job's own folder within its attempt."""
+    lease: Lease
+    dagster_run: str | None
+    on_line: Callable[[str], None]
+    notify: Callable[[str], None]
+    should_stop: Flag
+    should_kill: Flag
+
+
+def result_path(folder: str, rank: int) -> str:
+    return storage.join(folder, f"{rank}.json")

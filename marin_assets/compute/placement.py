@@ -1,0 +1,131 @@
+"""The compute setting: which cluster and region a command works with, and which steps go there."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from marin_assets import storage
+from marin_assets.artifacts.handle import ArtifactStep
+from marin_assets.artifacts.resources import count_processes, size_bytes
+from marin_assets.compute.clusters import BACKENDS, Cluster
+from marin_assets.compute.config_file import FILE_NAME, ConfigFile
+from marin_assets.compute.local import check_accelerators, machine_means, run_here
+from marin_assets.compute.order import Order
+from marin_assets.errors import MarinError
+from marin_assets.fields import reject
+from marin_assets.storage import buckets
+
+if TYPE_CHECKING:
+    from marin_assets.compute.backend import Backend
+
+THIS_MACHINE = Cluster(name="local", backend="local")
+
+
+@dataclass(frozen=True)
+class Compute:
+    cluster: Cluster = THIS_MACHINE
+    region: str | None = None
+    env: Mapping[str, str | None] = field(default_factory=dict, repr=False)
+    stays_here: bool = False
+    """Whether all steps run on this machine, although the store is the cluster's."""
+
+    @classmethod
+    def from_environment(cls, config: ConfigFile, environment: Mapping[str, str] = os.environ) -> "Compute":
+        backend, region = environment.get("MARIN_COMPUTE"), environment.get("MARIN_REGION")
+        if backend and backend not in BACKENDS:
+            reject("MARIN_COMPUTE", backend, "one of " + ", ".join(map(repr, BACKENDS)))
+        cluster = _choose_cluster(config, environment.get("MARIN_CLUSTER"), backend)
+        if region and cluster is THIS_MACHINE:
+            raise MarinError(f"the region {region} needs a cluster. Name one with --cluster or MARIN_CLUSTER.")
+        return cls(cluster, cluster.region(region), {**config.env, **cluster.env}, stays_here=backend == "local")
+
+    @cached_property
+    def backend(self) -> "Backend":
+        try:
+            if self.cluster.backend == "kubernetes":
+                from marin_assets.compute.kubernetes.backend import Kubernetes
+
+                return Kubernetes(self.cluster, self.region)
+            from marin_assets.compute.tpu.backend import TpuVms
+
+            return TpuVms(self.cluster)
+        except ImportError as error:
+            name = self.cluster.backend
+            raise MarinError(f"the cluster {self.cluster.name} needs the `{name}` extra. Install it.") from error
+
+    @property
+    def has_backend(self) -> bool:
+        return self.cluster.backend != "local"
+
+    def is_remote(self, handle: ArtifactStep) -> bool:
+        if self.stays_here or not self.has_backend or handle.recipe.is_light:
+            return False
+        return self.cluster.backend == "kubernetes" or handle.resources.platform != "cpu"
+
+    def means(self) -> tuple[float, int]:
+        """The cores and bytes that steps beside the coordinator share. A pod has fewer than its machine."""
+        (cores, memory), size = machine_means(), self.cluster.coordinator
+        return min(cores, size.cpu or cores), min(memory, size_bytes(size.memory) or memory)
+
+    def check(self, handle: ArtifactStep, prefix: str) -> None:
+        """Refuse a step that cannot run, before anything is created."""
+        if not self.is_remote(handle):
+            check_accelerators(handle.resources)
+            return
+        if buckets.cloud_of(prefix) is None:
+            raise MarinError(
+                f"workers on {self.cluster.name} cannot reach the store {prefix}. "
+                f"Give the cluster a gs:// or s3:// `prefix` in {FILE_NAME}."
+            )
+        if handle.resources.platform == "tpu" and count_workers(handle) < count_processes(handle.resources):
+            raise MarinError(
+                f"it runs in one process, which cannot use the several hosts of {handle.resources.variant}"
+            )
+        self.backend.check(handle.resources, self.cluster.regions_for(handle.resources, self.region))
+
+    def warnings(self, handle: ArtifactStep, prefix: str) -> list[str]:
+        regions = self.cluster.regions_for(handle.resources, self.region) if self.is_remote(handle) else []
+        if not regions:
+            return []
+        has_own_prefix = self.region and self.cluster.regions[self.region].prefix
+        location = buckets.bucket_location(prefix) or (self.region if has_own_prefix else None)
+        far = [region for region in regions if location and not buckets.covers(location, region)]
+        text = f"the store {prefix} is in {location} and this step may run in {', '.join(far)}"
+        return [f"{text}. Traffic between regions is slower, and is charged for."] if far else []
+
+    def run(self, order: Order) -> list[int]:
+        """Returns the workers' exit statuses, or raises `WorkerLost`."""
+        if not self.is_remote(order.handle):
+            return run_here(order)
+        from marin_assets.compute.remote import run_remotely
+
+        assert not storage.is_local(order.folder)
+        regions = self.cluster.regions_for(order.handle.resources, self.region)
+        return run_remotely(order, self.backend, regions, self.env, self.cluster.wait_minutes)
+
+
+def count_workers(handle: ArtifactStep) -> int:
+    return count_processes(handle.resources) if handle.recipe.is_distributed or handle.recipe.is_sharded else 1
+
+
+def _choose_cluster(config: ConfigFile, name: str | None, backend: str | None) -> Cluster:
+    where = config.path or f"{FILE_NAME}, as there is no such file here or in a folder above"
+    if name and name not in config.clusters and name != THIS_MACHINE.name:
+        known = f" Its clusters: {', '.join(config.clusters)}." if config.clusters else ""
+        raise MarinError(f"there is no cluster {name} in {where}.{known}")
+    if name:
+        cluster = config.clusters.get(name, THIS_MACHINE)
+        if backend and backend not in ("local", cluster.backend):
+            raise MarinError(f"MARIN_COMPUTE is {backend}, but the back end of the cluster {name} is {cluster.backend}")
+        return cluster
+    if not backend or backend == "local":
+        return THIS_MACHINE
+    fitting = [cluster for cluster in config.clusters.values() if cluster.backend == backend]
+    if not fitting:
+        raise MarinError(f"MARIN_COMPUTE is {backend}, and no such cluster is in {where}. See docs/clusters.md.")
+    if len(fitting) > 1:
+        names = ", ".join(cluster.name for cluster in fitting)
+        raise MarinError(f"MARIN_COMPUTE is {backend}, which fits {names}. Name one with --cluster or MARIN_CLUSTER.")
+    return fitting[0]

@@ -1,0 +1,98 @@
+"""Checking requests for TPU VMs, running jobs on them, and finding those that are ours."""
+
+import contextlib
+import datetime
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+
+from marin_assets.artifacts.resources import ResourceConfig, size_bytes
+from marin_assets.compute.backend import OWNER, OWNER_LABEL, Launch, Owned, Probe
+from marin_assets.compute.clusters import Cluster
+from marin_assets.compute.tpu import request
+from marin_assets.compute.tpu.service import PATIENTLY, Service, explained
+from marin_assets.compute.tpu.slices import Slices
+from marin_assets.errors import MarinError
+
+_DISK = "100g"
+_SUBMITTED_SECRET_LIFETIME = datetime.timedelta(days=7)
+
+
+class TpuVms:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster, self._service = cluster, Service(cluster)
+        self._offers = cache(self._service.offers)
+        self._live: list[Slices] = []
+
+    def _zones_in(self, regions: Sequence[str]) -> list[str]:
+        return [
+            zone
+            for region in regions
+            for zone in self._cluster.regions[region].zones
+            or [zone for zone in self._service.zones if zone.rpartition("-")[0] == region]
+        ]
+
+    def _zones_with(self, variant: str, regions: Sequence[str]) -> list[str]:
+        return [zone for zone in self._zones_in(regions) if self._offers(zone, variant)]
+
+    def check(self, resources: ResourceConfig, regions: Sequence[str]) -> None:
+        if resources.platform != "tpu":
+            raise MarinError(f"it asks for a GPU, and the cluster {self._cluster.name} has only TPU VMs")
+        if size_bytes(resources.disk) > size_bytes(_DISK):
+            raise MarinError(f"it asks for disk={resources.disk!r}, and a TPU VM has {_DISK}")
+        request.network_of(self._cluster)
+        if not self._zones_with(resources.variant, regions):
+            others = [region for region in self._cluster.regions if self._zones_with(resources.variant, [region])]
+            advice = f"It is in {', '.join(others)}: pick one with --region." if others else "Nor does another region."
+            raise MarinError(f"no zone of {' or '.join(regions)} has {resources.variant}. {advice}")
+
+    @contextlib.contextmanager
+    def launch(self, launch: Launch) -> Iterator[Probe]:
+        slices = Slices(self._cluster, self._service, launch)
+        zones = self._zones_with(launch.order.handle.resources.variant, launch.regions)
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._discard_secret, launch.name)
+            lifetime = datetime.timedelta(minutes=self._cluster.wait_minutes, hours=2)
+            self._service.put_secret(launch.name, launch.secrets, lifetime)
+            self._live.append(slices)
+            stack.callback(self._live.remove, slices)
+            stack.callback(slices.release)
+            slices.acquire(zones, lambda: any(other.name for other in self._live))
+            yield slices.probe
+
+    def _discard_secret(self, name: str) -> None:
+        with contextlib.suppress(MarinError):  # It expires anyway.
+            self._service.delete_secret(name)
+
+    def owned(self) -> list[Owned]:
+        with explained("list the project's TPUs"):
+            nodes = {
+                resource.name: resource.tpu.node_spec[0].node
+                for zone in self._zones_in(list(self._cluster.regions))
+                for resource in self._service.tpu.list_queued_resources(parent=self._service.zone(zone), **PATIENTLY)
+                if resource.tpu.node_spec and resource.state.state.name != "DELETING"
+            }
+        return [
+            Owned(
+                name=name.rpartition("/")[2],
+                place=name.split("/")[3],
+                lease=node.metadata.get(request.LEASE_KEY, ""),
+                holder=node.metadata.get(request.HOLDER_KEY, ""),
+                run=node.labels.get(request.RUN_LABEL, ""),
+            )
+            for name, node in nodes.items()
+            if node.labels.get(OWNER_LABEL) == OWNER
+        ]
+
+    def delete(self, owned: Owned) -> None:
+        if not self._service.delete_resource(f"{self._service.zone(owned.place)}/queuedResources/{owned.name}"):
+            raise MarinError(f"{owned.name} cannot be deleted until it has been provisioned")
+        self._discard_secret(owned.name.rpartition("-")[0])
+
+    def put_secret(self, name: str, values: Mapping[str, str]) -> None:
+        self._service.put_secret(name, values, _SUBMITTED_SECRET_LIFETIME)
+
+    def take_secret(self, name: str) -> Mapping[str, str]:
+        return self._service.read_secret(name)
+
+    def delete_secret(self, name: str) -> None:
+        self._service.delete_secret(name)

@@ -1,0 +1,135 @@
+"""Google's TPU and Secret Manager services, with timeouts, retries and short messages."""
+
+import contextlib
+import datetime
+import json
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import google.auth.exceptions
+import requests
+from google.api_core import exceptions, retry
+from google.auth.credentials import AnonymousCredentials
+from google.cloud import secretmanager_v1, tpu_v2
+
+from marin_assets.compute.backend import OWNER, OWNER_LABEL
+from marin_assets.compute.clusters import Cluster
+from marin_assets.errors import MarinError, Unavailable
+
+_ENDPOINTS = {"tpu": "https://tpu.googleapis.com", "secrets": "https://secretmanager.googleapis.com"}
+_PASSING = (exceptions.ServerError, requests.ConnectionError, requests.Timeout, google.auth.exceptions.TransportError)
+
+# The clients have no timeout of their own. Every request that changes something is safe to repeat.
+PATIENTLY: dict[str, Any] = {
+    "timeout": 60,
+    "retry": retry.Retry(retry.if_exception_type(*_PASSING), 0.5, 10, timeout=90),
+}
+
+
+@contextlib.contextmanager
+def explained(action: str) -> Iterator[None]:
+    try:
+        yield
+    except google.auth.exceptions.DefaultCredentialsError:
+        raise MarinError(
+            "no Google Cloud credentials were found. Run `gcloud auth application-default login`."
+        ) from None
+    except (exceptions.RetryError, exceptions.TooManyRequests, *_PASSING) as error:
+        raise Unavailable(f"cannot {action}: {cause_of(getattr(error, 'cause', error))}") from error
+    except (exceptions.GoogleAPICallError, google.auth.exceptions.GoogleAuthError) as error:
+        raise MarinError(f"cannot {action}: {cause_of(error)}") from error
+
+
+def cause_of(error: Exception) -> str:
+    """Without the method and address that the client puts first."""
+    text = str(getattr(error, "message", error))
+    return text.partition(": ")[2] if text.startswith(("GET ", "POST ", "DELETE ")) else text
+
+
+class Service:
+    def __init__(self, cluster: Cluster) -> None:
+        if unknown := set(cluster.endpoints) - set(_ENDPOINTS):
+            raise MarinError(f"`endpoints` takes {' and '.join(_ENDPOINTS)}, not {', '.join(unknown)}")
+        self.project, self.endpoints = f"projects/{cluster.project}", _ENDPOINTS | dict(cluster.endpoints)
+
+    def _options(self, name: str) -> dict[str, Any]:
+        # Credentials are never sent without TLS.
+        credentials = AnonymousCredentials() if self.endpoints[name].startswith("http://") else None
+        return {
+            "transport": "rest",
+            "credentials": credentials,
+            "client_options": {"api_endpoint": self.endpoints[name]},
+        }
+
+    @cached_property
+    def tpu(self) -> tpu_v2.TpuClient:
+        return tpu_v2.TpuClient(**self._options("tpu"))
+
+    @cached_property
+    def _secrets(self) -> secretmanager_v1.SecretManagerServiceClient:
+        return secretmanager_v1.SecretManagerServiceClient(**self._options("secrets"))
+
+    def zone(self, name: str) -> str:
+        return f"{self.project}/locations/{name}"
+
+    @cached_property
+    def zones(self) -> list[str]:
+        names, token = [], ""
+        with explained("list the zones that have TPUs"):
+            while True:
+                page = self.tpu.list_locations({"name": self.project, "page_token": token}, **PATIENTLY)
+                names += [location.location_id for location in page.locations]
+                if not (token := page.next_page_token):
+                    return sorted(names)
+
+    def offers(self, zone: str, accelerator: str) -> bool:
+        with explained(f"look up {accelerator} in {zone}"):
+            try:
+                self.tpu.get_accelerator_type(name=f"{self.zone(zone)}/acceleratorTypes/{accelerator}", **PATIENTLY)
+            except exceptions.NotFound:
+                return False
+        return True
+
+    def resource(self, name: str) -> tpu_v2.QueuedResource | None:
+        with explained(f"look up {name}"), contextlib.suppress(exceptions.NotFound):
+            return self.tpu.get_queued_resource(name=name, **PATIENTLY)
+        return None
+
+    def delete_resource(self, name: str) -> bool:
+        """False if the service will not yet, as it does while the slice is being provisioned."""
+        with explained(f"delete {name}"), contextlib.suppress(exceptions.NotFound):
+            try:
+                self.tpu.delete_queued_resource(request={"name": name, "force": True}, **PATIENTLY)
+            except (exceptions.BadRequest, exceptions.Conflict):
+                return False
+        return True
+
+    def start_up_error(self, node: str) -> str | None:
+        """What the start-up script of one of the node's VMs has reported."""
+        with explained(f"look up {node}"), contextlib.suppress(exceptions.ClientError):
+            found = self.tpu.get_guest_attributes({"name": node, "query_path": "marin/"}, **PATIENTLY)
+            return next((item.value for each in found.guest_attributes for item in each.query_value.items), None)
+        return None
+
+    def secret_version(self, name: str) -> str:
+        return f"{self.project}/secrets/{name}/versions/latest"
+
+    def put_secret(self, name: str, values: Mapping[str, str], lifetime: datetime.timedelta) -> None:
+        """It expires by itself, in case nobody lives to delete it."""
+        secret = {"replication": {"automatic": {}}, "labels": {OWNER_LABEL: OWNER}, "ttl": lifetime}
+        with explained("keep the job's variables in Secret Manager"):
+            with contextlib.suppress(exceptions.Conflict):
+                self._secrets.create_secret({"parent": self.project, "secret_id": name, "secret": secret}, **PATIENTLY)
+            version = {"parent": f"{self.project}/secrets/{name}", "payload": {"data": json.dumps(values).encode()}}
+            self._secrets.add_secret_version(version, **PATIENTLY)
+
+    def read_secret(self, name: str) -> dict[str, str]:
+        with explained(f"read the secret {name}"):
+            return json.loads(
+                self._secrets.access_secret_version(name=self.secret_version(name), **PATIENTLY).payload.data
+            )
+
+    def delete_secret(self, name: str) -> None:
+        with explained(f"delete the secret {name}"), contextlib.suppress(exceptions.NotFound):
+            self._secrets.delete_secret(name=f"{self.project}/secrets/{name}", **PATIENTLY)

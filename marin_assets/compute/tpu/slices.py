@@ -1,0 +1,170 @@
+"""One job's slices: getting them in whichever zone has room, watching them, and giving them back."""
+
+import contextlib
+import time
+import uuid
+from collections.abc import Callable, Collection, Sequence
+
+from google.api_core import exceptions
+from google.cloud import tpu_v2
+
+from marin_assets.artifacts.bucket_lease import lease_seconds
+from marin_assets.compute.backend import Launch
+from marin_assets.compute.clusters import Cluster
+from marin_assets.compute.order import WorkerLost
+from marin_assets.compute.tpu.request import node_names, queued_resource
+from marin_assets.compute.tpu.service import PATIENTLY, Service, cause_of, explained
+from marin_assets.errors import Interrupted, MarinError, Unavailable
+
+_ZONE_SECONDS = 600
+_SERVICE_SECONDS = 1800
+"""The longest that provisioning or deleting is waited for."""
+# DEADLINE_EXCEEDED, RESOURCE_EXHAUSTED, INTERNAL and UNAVAILABLE: the service's ways to say that a zone is full.
+_NO_CAPACITY = (4, 8, 13, 14)
+_TAKEN_NODES = ("PREEMPTED", "TERMINATED", "STOPPING", "STOPPED", "REPAIRING", "HIDING", "HIDDEN")
+
+
+class _ZoneFull(MarinError):
+    pass
+
+
+class _NoQuota(_ZoneFull):
+    pass
+
+
+class Slices:
+    def __init__(self, cluster: Cluster, service: Service, launch: Launch) -> None:
+        self._cluster, self._service, self._launch, self._order = cluster, service, launch, launch.order
+        self._tries = 0
+        self.name: str | None = None
+        """The queued resource's full name, from just before it may exist until it is known to be gone."""
+
+    def acquire(self, zones: Sequence[str], is_quota_ours: Callable[[], bool]) -> None:
+        """Go round the zones until `wait_minutes` are over. Quota is waited for only if another step of ours has it."""
+        variant, seconds = self._order.handle.resources.variant, 60 * self._cluster.wait_minutes
+        deadline, patience = time.monotonic() + seconds, min(_ZONE_SECONDS, seconds / len(zones))
+        refusals: dict[str, _ZoneFull] = {}
+        while True:
+            was_quota_ours = is_quota_ours()
+            for zone in zones:
+                try:
+                    return self._acquire_in(zone, patience if len(zones) > 1 else deadline - time.monotonic())
+                except _ZoneFull as refusal:
+                    if zone not in refusals:
+                        self._order.notify(f"no {variant} in {zone}: {refusal}")
+                    refusals[zone] = refusal
+                    self.release()
+            causes = "; ".join(f"{zone}: {refusal}" for zone, refusal in refusals.items())
+            is_all_quota = all(isinstance(refusal, _NoQuota) for refusal in refusals.values())
+            if is_all_quota and not (was_quota_ours or is_quota_ours()):
+                raise MarinError(f"the project {self._cluster.project} lacks the quota for {variant} ({causes})")
+            self._pause(min(lease_seconds(), deadline - time.monotonic()))
+            if time.monotonic() >= deadline:
+                raise MarinError(f"no zone had a {variant} within wait_minutes={seconds / 60:g} ({causes})")
+
+    def _pause(self, seconds: float) -> None:
+        until = time.monotonic() + seconds
+        while not (self._order.should_stop() or self._order.should_kill()):
+            if time.monotonic() >= until:
+                return
+            time.sleep(0.1)
+        raise Interrupted
+
+    def _acquire_in(self, zone: str, patience: float) -> None:
+        self._pause(0)
+        self._tries += 1
+        parent, own_id = self._service.zone(zone), f"{self._launch.name}-{self._tries}"
+        self.name = name = f"{parent}/queuedResources/{own_id}"
+        resource = queued_resource(self._cluster, self._service, self._launch, name, patience)
+        request = {"parent": parent, "queued_resource_id": own_id, "queued_resource": resource}
+        with explained(f"create a TPU in {zone}"):
+            try:
+                operation = self._service.tpu.create_queued_resource(
+                    request | {"request_id": str(uuid.uuid4())}, **PATIENTLY
+                )
+            except exceptions.TooManyRequests as error:
+                self.name = None
+                raise _NoQuota(cause_of(error)) from None
+            except (exceptions.BadRequest, exceptions.Forbidden, exceptions.Unauthorized):
+                self.name = None
+                raise
+        began, last_state = time.monotonic(), ""
+        while True:
+            with contextlib.suppress(Unavailable):
+                with explained(f"follow {name}"):
+                    failure = operation.operation.error if operation.done() else None
+                found = self._service.resource(name)
+                state = found.state.state.name if found else "CREATING"
+                if found and state == "FAILED":
+                    failure = found.state.failed_data.error
+                if failure is not None and (failure.code or state == "FAILED"):
+                    raise _refusal(failure.code, failure.message, zone)
+                if state != last_state and state in ("WAITING_FOR_RESOURCES", "PROVISIONING", "ACTIVE"):
+                    self._order.notify(f"{own_id} in {zone}: {state.lower().replace('_', ' ')}")
+                if (last_state := state) == "ACTIVE":
+                    return
+            if last_state in ("SUSPENDING", "SUSPENDED"):
+                raise _ZoneFull("it was preempted before it started")
+            if last_state == "DELETING":
+                raise MarinError(f"its queued resource {own_id} was deleted")
+            if time.monotonic() - began > patience + _SERVICE_SECONDS * (last_state == "PROVISIONING"):
+                raise _ZoneFull("no capacity came free in time")
+            self._pause(lease_seconds() / 12)
+
+    def probe(self, ranks: Collection[int]) -> dict[int, MarinError]:
+        try:
+            error = self._judge()
+        except Unavailable:
+            return {}  # The hosts' heartbeats still say whether they live.
+        return dict.fromkeys(ranks, error) if error else {}
+
+    def _judge(self) -> MarinError | None:
+        assert self.name is not None
+        found, own_id = self._service.resource(self.name), self.name.rpartition("/")[2]
+        if found is None or found.state.state.name == "DELETING":
+            return MarinError(f"its queued resource {own_id} was deleted")
+        if found.state.state.name != "ACTIVE":
+            return WorkerLost(f"the TPU {own_id} was preempted")
+        for node in node_names(self.name, self._order.handle.resources.slice_count):
+            with explained(f"look up {node}"):
+                try:
+                    state = tpu_v2.Node.State(self._service.tpu.get_node(name=node, **PATIENTLY).state).name
+                except exceptions.NotFound:
+                    state = "TERMINATED"
+            if state in _TAKEN_NODES:
+                return WorkerLost(f"the TPU {own_id} was {'preempted' if state == 'PREEMPTED' else 'taken down'}")
+            if error := self._service.start_up_error(node):
+                return MarinError(f"its TPU VM could not run it: {error}")
+        return None
+
+    def release(self) -> None:
+        """Waits until it is gone, because it holds quota until then."""
+        deadline, cause = time.monotonic() + _SERVICE_SECONDS, ""
+        while self.name:
+            try:
+                if (found := self._service.resource(self.name)) is None:
+                    self.name = None
+                    return
+                if found.state.state.name != "DELETING" and not self._service.delete_resource(self.name) and not cause:
+                    cause = "it cannot be deleted until it has been provisioned"
+                    self._order.notify(f"waiting to delete {self.name.rpartition('/')[2]}: {cause}")
+            except Unavailable as error:
+                cause = str(error)
+            except MarinError as error:
+                cause, deadline = str(error), 0
+            if self._order.should_kill() or time.monotonic() > deadline:
+                self._order.notify(
+                    f"warning: {self.name} may still exist ({cause or 'its deletion has begun'}). "
+                    "Its watchdog or `marin-assets cluster sweep` deletes it."
+                )
+                self.name = None
+                return
+            time.sleep(lease_seconds() / 30)
+
+
+def _refusal(code: int, message: str, zone: str) -> MarinError:
+    if "quota" in message.lower():
+        return _NoQuota(message)
+    if code in _NO_CAPACITY or not code:
+        return _ZoneFull(message or "it failed to start")
+    return MarinError(f"cannot create a TPU in {zone}: {message}")

@@ -1,0 +1,147 @@
+"""A deployed Dagster, through its webserver's GraphQL API."""
+
+import datetime
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import httpx2
+
+from marin_assets.artifacts.secrets import redact_url
+from marin_assets.errors import MarinError, Unavailable
+
+SUBMITTED_JOB = "submitted"
+EXPERIMENTS_TAG, USER_TAG, SECRET_TAG = "marin/experiments", "marin/user", "marin/secret"
+
+_ERROR = "__typename ... on Error { message }"
+_RUN = "runId jobName status creationTime startTime endTime tags { key value }"
+_ENDED = ("success", "failure", "canceled")
+_SEARCHED_RUNS = 1000
+
+
+@dataclass(frozen=True)
+class Run:
+    id: str
+    status: str
+    what: str
+    user: str | None
+    created: str
+    seconds: float | None
+    tags: dict[str, str]
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status in _ENDED
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One event of a run's log."""
+
+    time: str
+    kind: str
+    text: str
+    asset: str | None
+
+
+def _time(seconds: float) -> str:
+    return datetime.datetime.fromtimestamp(seconds, datetime.UTC).isoformat(timespec="seconds")
+
+
+def _run(found: dict[str, Any]) -> Run:
+    tags = {tag["key"]: tag["value"] for tag in found["tags"]}
+    start, end = found["startTime"], found["endTime"] or datetime.datetime.now().timestamp()
+    what = tags.get(EXPERIMENTS_TAG) or ("assets" if found["jobName"].startswith("__") else found["jobName"])
+    seconds = start and round(end - start, 1)
+    return Run(
+        found["runId"], found["status"].lower(), what, tags.get(USER_TAG), _time(found["creationTime"]), seconds, tags
+    )
+
+
+class Deployment:
+    def __init__(self, url: str) -> None:
+        self._url, self.address = url.rstrip("/"), redact_url(url.rstrip("/"))
+
+    def _ask(self, query: str, **variables: Any) -> Any:
+        """The value of the query's only field."""
+        try:
+            response = httpx2.post(f"{self._url}/graphql", json={"query": query, "variables": variables}, timeout=120)
+        except httpx2.HTTPError as error:
+            raise Unavailable(
+                f"no Dagster answers at {self.address} ({error}). Forward its port to there, or set the cluster's "
+                "`dagster` in .marin.yaml."
+            ) from None
+        try:
+            (value,) = response.json()["data"].values()
+        except (ValueError, LookupError, AttributeError, TypeError):
+            raise Unavailable(f"{self.address} does not answer as Dagster does (HTTP {response.status_code})") from None
+        if "message" in value:
+            raise MarinError(f"Dagster at {self.address} says: {value['message'].strip()}")
+        return value
+
+    def location(self) -> dict[str, str]:
+        """Selects the job that takes submitted experiments."""
+        fields = _ERROR + " ... on RepositoryConnection { nodes { name location { name } jobs { name } } }"
+        for repository in self._ask(f"{{ repositoriesOrError {{ {fields} }} }}")["nodes"]:
+            if {"name": SUBMITTED_JOB} in repository["jobs"]:
+                names = {"repositoryName": repository["name"], "repositoryLocationName": repository["location"]["name"]}
+                return names | {"jobName": SUBMITTED_JOB}
+        raise MarinError(f"Dagster at {self.address} has not loaded the code location marin_assets.definitions")
+
+    def submit(self, location: Mapping[str, str], config: Mapping[str, Any], tags: Mapping[str, str]) -> str:
+        launch = {
+            "selector": location,
+            "runConfigData": {"ops": {"build_submitted": {"config": config}}},
+            "executionMetadata": {"tags": [{"key": key, "value": value} for key, value in tags.items()]},
+        }
+        fields = f"{_ERROR} ... on LaunchRunSuccess {{ run {{ runId }} }}"
+        answer = self._ask(
+            f"mutation($p: ExecutionParams!) {{ launchRun(executionParams: $p) {{ {fields} }} }}", p=launch
+        )
+        if "run" not in answer:
+            raise MarinError(f"Dagster refused the run ({answer['__typename']}). Is its marin-assets older than yours?")
+        return answer["run"]["runId"]
+
+    def runs(self, limit: int, ids: list[str] | None = None) -> list[Run]:
+        """Newest first."""
+        fields = f"{_ERROR} ... on Runs {{ results {{ {_RUN} }} }}"
+        query = f"query($n: Int, $ids: [String]) {{ runsOrError(limit: $n, filter: {{runIds: $ids}}) {{ {fields} }} }}"
+        return list(map(_run, self._ask(query, n=limit, ids=ids)["results"]))
+
+    def run(self, text: str) -> Run:
+        """The run whose id is, or starts with, the text."""
+        found = self.runs(1, [text]) or [run for run in self.runs(_SEARCHED_RUNS) if text and run.id.startswith(text)]
+        if len(found) > 1:
+            raise MarinError(f"{len(found)} runs have an id that starts with {text}. Give more of it.")
+        if not found:
+            raise MarinError(f"Dagster at {self.address} has no run {text}. `marin-assets job list` shows its runs.")
+        return found[0]
+
+    def log(self, run_id: str, cursor: str | None = None) -> tuple[list[Entry], str | None]:
+        """The entries after a cursor, and the cursor for those that follow."""
+        event = """__typename ... on MessageEvent { message timestamp } ... on ErrorEvent { error { message } }
+            ... on MaterializationEvent { assetKey { path } }"""
+        fields = f"{_ERROR} ... on EventConnection {{ cursor hasMore events {{ {event} }} }}"
+        query = f"query($id: ID!, $cursor: String) {{ logsForRun(runId: $id, afterCursor: $cursor) {{ {fields} }} }}"
+        entries = []
+        while True:
+            page = self._ask(query, id=run_id, cursor=cursor)
+            for found in page["events"]:
+                text = found["error"]["message"] if found.get("error") else found.get("message", "")
+                asset = "/".join(found["assetKey"]["path"]) if "assetKey" in found else None
+                time = _time(int(found.get("timestamp", 0)) / 1000)
+                entries.append(
+                    Entry(
+                        time,
+                        found["__typename"],
+                        text.strip().removeprefix("dagster._core.definitions.events.Failure: "),
+                        asset,
+                    )
+                )
+            cursor = page["cursor"]
+            if not page["hasMore"]:
+                return entries, cursor
+
+    def stop(self, run_id: str) -> None:
+        fields = f"{_ERROR} ... on TerminateRunFailure {{ message }}"
+        self._ask(f"mutation($id: String!) {{ terminateRun(runId: $id) {{ {fields} }} }}", id=run_id)

@@ -1,0 +1,90 @@
+"""Handing experiments to a deployed Dagster, with the project's files, dependencies and variables."""
+
+import contextlib
+import json
+import os
+import sys
+import uuid
+from collections.abc import Callable, Sequence
+
+from marin_assets import storage
+from marin_assets.artifacts.handle import ArtifactStep, lineage
+from marin_assets.artifacts.modules import is_project_file
+from marin_assets.artifacts.resources import size_bytes
+from marin_assets.artifacts.secrets import FORWARDED, secret_values
+from marin_assets.artifacts.sources import FileSource, find_files
+from marin_assets.artifacts.store import Store
+from marin_assets.compute.archive import Archive
+from marin_assets.compute.backend import unique_name
+from marin_assets.compute.bundle import WITHHELD, add_projects, lies_in, withhold
+from marin_assets.compute.placement import Compute
+from marin_assets.compute.variables import forwarded_variables
+from marin_assets.errors import MarinError
+from marin_assets.orchestration.deployment import EXPERIMENTS_TAG, SECRET_TAG, USER_TAG, Deployment
+from marin_assets.orchestration.experiments import experiment_file
+
+SUBMITTED_FOLDER = ".submitted"
+
+
+def submit(
+    names: Sequence[str], targets: Sequence[ArtifactStep], store: Store, compute: Compute, notify: Callable[[str], None]
+) -> str:
+    """Returns the run's id."""
+    deployment = Deployment(compute.cluster.dagster)
+    location = deployment.location()
+    variables = forwarded_variables(compute.env) if compute.has_backend else {}
+    variables[FORWARDED] = ",".join(variables)
+    archive = Archive(secret_values(os.environ) | secret_values(variables))
+    files = [file for file in map(experiment_file, names) if is_project_file(file) and file]
+    requirements = add_projects(archive, files, "cpu", notify)
+    archive.add_needed(_local_data(targets, is_elsewhere=compute.has_backend))
+    manifest = {
+        "experiments": [os.path.relpath(os.path.expanduser(name)) if "/" in name else name for name in names],
+        "requirements": requirements,
+        "directory": os.getcwd(),
+        "python_path": [path for path in map(os.path.abspath, sys.path) if lies_in(path, requirements)],
+    }
+    if compute.has_backend:
+        manifest, variables[WITHHELD] = withhold(manifest, variables)
+    bundle = storage.join(store.prefix, SUBMITTED_FOLDER, f"{uuid.uuid4().hex}.tar.gz")
+    secret = unique_name("submitted") if compute.has_backend else ""
+    with contextlib.ExitStack() as undo:
+        undo.callback(storage.remove, bundle)
+        config = {"bundle": bundle, "sha256": archive.upload(bundle, manifest), "prefix": store.prefix}
+        config |= {"user": store.user, "backend": compute.cluster.backend, "region": compute.region or ""}
+        tags = {EXPERIMENTS_TAG: " ".join(names), USER_TAG: store.user}
+        if secret:
+            compute.backend.put_secret(secret, variables)
+            undo.callback(compute.backend.delete_secret, secret)
+            tags |= {SECRET_TAG: secret} | _pod_tags(compute, secret)
+        run_id = deployment.submit(location, config, tags)
+        undo.pop_all()
+    return run_id
+
+
+def _local_data(targets: Sequence[ArtifactStep], is_elsewhere: bool) -> list[str]:
+    """A path is part of a recipe as it was written, so only a relative one can mean the same on another machine."""
+    paths = []
+    for handle in lineage(targets):
+        for source in handle.sources:
+            if not isinstance(source, FileSource) or not storage.is_local(source.pattern):
+                continue
+            is_relative = not source.pattern.startswith(("/", "~", "file:"))
+            if is_relative and not handle.recipe.adopts:
+                location, names = find_files(source.pattern, source.folder_filter)
+                paths += [storage.join(location, name) for name in names]
+            elif is_elsewhere or is_relative:
+                way_out = "a URL" if handle.recipe.adopts else "a relative path or a URL"
+                raise MarinError(f"{handle} reads {source.label}, which a submitted run cannot find. Use {way_out}.")
+    return paths
+
+
+def _pod_tags(compute: Compute, secret: str) -> dict[str, str]:
+    if compute.cluster.backend != "kubernetes":
+        return {}
+    size = compute.cluster.coordinator
+    memory = {"memory": str(size_bytes(size.memory))} if size.memory else {}
+    requests = memory | ({"cpu": f"{round(1000 * size.cpu)}m"} if size.cpu else {})
+    container: dict[str, object] = {"env_from": [{"secret_ref": {"name": secret, "optional": True}}]}
+    container |= {"resources": {"requests": requests, "limits": memory}} if requests else {}
+    return {"dagster-k8s/config": json.dumps({"container_config": container})}

@@ -1,0 +1,1 @@
+"""The real servers and the fakes that `make test-cluster` starts."""
