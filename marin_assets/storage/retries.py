@@ -40,8 +40,10 @@ def with_retries(url: str, request: Callable[[], Value]) -> Value:
     while True:
         try:
             value = request()
-        except _PLAIN_ANSWERS:
+        except _PLAIN_ANSWERS as answer:
             _reached.add(bucket)
+            if "bucket does not exist" in str(answer):
+                raise OSError(f"there is no bucket {bucket}. Create it first.") from answer
             raise
         except Exception as error:
             is_passing = _is_passing(error)

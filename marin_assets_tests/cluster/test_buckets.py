@@ -92,7 +92,9 @@ def test_a_paused_builder_that_lost_its_lease_cannot_commit(project, any_bucket,
     assert "lost its lease" in first.communicate(timeout=60)[0]
     assert first.returncode == 1
     assert len(set(builders())) == 2
-    assert project.cli_json("show", "raw/slow") == record
+    after = project.cli_json("show", "raw/slow")
+    assert [attempt["status"] for attempt in after.pop("attempts")] == ["failed", "succeeded"]
+    assert after == {key: value for key, value in record.items() if key != "attempts"}
     project.cli("verify")
 
 
@@ -168,7 +170,7 @@ def test_the_stores_rules_hold_in_a_bucket(project, bucket):
     assert "Bump the version" in project.try_build(graph("b", VERSION)).failed["quiet"]
     storage.write_bytes(storage.join(project.folder(graph("a", VERSION)).path, "data.txt"), b"spoiled")
     assert "it is damaged" in project.error(graph("a", VERSION))
-    project.cli("verify", f"loud@{VERSION}", "--repair", status=1)
+    project.cli("verify", f"loud@{VERSION}", "--repair")
     project.build(graph("a", VERSION))
     assert content(graph("a", VERSION)) == b"A"
 

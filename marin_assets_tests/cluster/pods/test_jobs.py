@@ -1,0 +1,112 @@
+"""`run --cluster`: the coordinator is here, and its workers are pods."""
+
+import json
+import signal
+
+import pytest
+
+from marin_assets import storage
+from marin_assets_tests.cluster import experiments
+from marin_assets_tests.cluster.experiments import folder, write_step
+from marin_assets_tests.cluster.pods.conftest import WORKERS
+from marin_assets_tests.support.project import wait_until
+
+pytestmark = pytest.mark.pods
+
+SMALL = 'ResourceConfig.with_cpu(cpu=0.1, ram="500m")'
+SLEEP = 'print("working", flush=True); time.sleep(600)'
+
+
+def start_working(project):
+    log = project.root / "run.log"
+    run = project.start_logged(log, "marin-assets", "run", write_step(project, SLEEP, SMALL))
+    wait_until(lambda: "working" in log.read_text() or run.poll() is not None)
+    assert run.poll() is None, log.read_text()
+    return run, log
+
+
+def edit_config(project, old, new):
+    path = project.root / ".marin.yaml"
+    path.write_text(path.read_text().replace(old, new))
+
+
+def test_code_data_dependencies_and_variables_arrive_and_secrets_stay_in_secrets(project, cluster, bucket, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "made-up-hub-token")
+    monkeypatch.setenv("UNRELATED", "stays here")
+    project.write("requirements.txt", f"./wheels/{experiments.write_wheel(project).name}")
+    project.write("mine/words.py", "WORD = 'from a module'")
+    project.write("../outside/data.txt", "adopted data")
+    body = (
+        "import greeting; from mine import words; print(os.environ['HF_TOKEN'], flush=True); time.sleep(3); "
+        "found = [greeting.TEXT, words.WORD, Path(argument, 'data.txt').read_text(), os.getuid()]; "
+        "Path(output, 'found.json').write_text(json.dumps([found, {k: v[::-1] for k, v in os.environ.items()}]))"
+    )
+    adopted = "__import__('marin_assets').adopt('raw/mine', '../outside', '2026.06.28')"
+    run = project.start("marin-assets", "run", write_step(project, body, SMALL, argument=adopted), "-e", "A", "$(B) $c")
+    wait_until(lambda: cluster.items("pods", WORKERS) or run.poll() is not None, pause=0.3)
+    seen = json.dumps(cluster.items("jobs,pods", WORKERS)).encode() + experiments.everything_in(bucket)
+    output = run.communicate(timeout=120)[0]
+    assert run.returncode == 0, output
+    found, variables = storage.read_json(folder(project, "raw/work").path + "/found.json")
+    assert found == ["hello from a dependency", "from a module", "adopted data", 1000]
+    assert [variables[name][::-1] for name in ("HF_TOKEN", "A")] == ["made-up-hub-token", "$(B) $c"]
+    assert "UNRELATED" not in variables
+    seen += output.encode() + experiments.everything_in(bucket)
+    assert b'"kind": "Pod"' in seen
+    assert not [text for text in (b"made-up-hub-token", b"made-up-minio-secret", b"$(B) $c") if text in seen]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [("os._exit(0)", "exited with status 0 and left no result"), ("data = b'x' * (1 << 30)", "memory")],
+)
+def test_a_worker_that_leaves_no_result_fails_and_is_not_restarted(project, cluster, body, message):
+    assert message in project.cli("run", write_step(project, body, SMALL), status=1)
+    assert [attempt.status for attempt in folder(project, "raw/work").attempts()] == ["failed"]
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("container: {command: null, args: [python, -c, pass]}", "exited with status 0 and left no result"),
+        ("container: {image: absent, imagePullPolicy: Never}", "cannot start"),
+        ("container: {imagePolicy: Never}", 'unknown field "spec.template.spec.containers[0].imagePolicy"'),
+        ("selectors: {cpu: {no: such}}\n    wait_minutes: 0.35", "didn't match Pod's node affinity/selector"),
+    ],
+)
+def test_a_pod_that_never_runs_the_worker_fails_in_bounded_time(project, cluster, setting, message):
+    edit_config(project, "    cloud:", f"    {setting}\n    cloud:")
+    assert message in project.cli("run", write_step(project, SLEEP, SMALL), status=1)
+    assert folder(project, "raw/work").record() is None
+
+
+def test_a_deleted_pod_is_retried_until_max_restarts(project, cluster):
+    edit_config(project, "    cloud:", "    max_restarts: 1\n    cloud:")
+    run, log = start_working(project)
+    cluster.kubectl("delete", "pods", "-l", WORKERS, "--wait=false")
+    wait_until(lambda: log.read_text().count("working") == 2)
+    cluster.kubectl("delete", "pods", "-l", WORKERS, "--force", "--grace-period=0")
+    assert run.wait(60) == 1
+    assert "max_restarts=1 is used up" in log.read_text()
+
+
+def test_a_deleted_job_is_not_restarted(project, cluster):
+    run, log = start_working(project)
+    cluster.kubectl("delete", "jobs", "-l", WORKERS)
+    assert run.wait(60) == 1
+    assert "its Job marin-raw-work-" in log.read_text()
+    assert len(folder(project, "raw/work").attempts()) == 1
+
+
+def test_an_interrupt_stops_the_pod(project, cluster):
+    run, _ = start_working(project)
+    run.send_signal(signal.SIGINT)
+    assert run.wait(60) == 130
+    assert folder(project, "raw/work").last_attempt().status == "interrupted"
+
+
+def test_the_pod_of_a_killed_coordinator_ends_by_itself(project, cluster):
+    run, _ = start_working(project)
+    run.kill()
+    wait_until(lambda: cluster.items("pods", WORKERS)[0]["status"]["phase"] == "Succeeded", 60, pause=1)
+    assert "deleted marin-raw-work-" in project.cli("cluster", "sweep")

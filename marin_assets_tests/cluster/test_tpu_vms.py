@@ -1,0 +1,277 @@
+"""The real TPU client against a fake service, whose VMs run our start-up script. Every test ends with no slice left."""
+
+import json
+import os
+import re
+import signal
+
+import psutil
+import pytest
+import yaml
+
+from marin_assets import storage
+from marin_assets_tests.cluster import experiments
+from marin_assets_tests.cluster.experiments import folder, losses, write_step, write_training
+from marin_assets_tests.cluster.rig import servers
+from marin_assets_tests.cluster.rig.tpu_service import TpuService
+from marin_assets_tests.support.project import CHECKOUT, wait_until
+from marin_assets_tests.support.ui import Webserver
+
+pytestmark = pytest.mark.cluster
+
+ONE_CHIP = 'ResourceConfig.with_tpu("v6e-1")'
+WRITE = 'Path(output, "data.txt").write_text("done")'
+SLEEP = 'print("working", flush=True); time.sleep(600)'
+
+
+@pytest.fixture(scope="session")
+def vm_cache(tmp_path_factory):
+    """VMs share their disk's cache, so only the first installs anything."""
+    return tmp_path_factory.mktemp("vm-cache")
+
+
+@pytest.fixture
+def service(project, bucket, minio, vm_cache, tmp_path, monkeypatch):
+    with TpuService(tmp_path / "vms", vm_cache) as service:
+        regions = {"us-central1": {"prefix": bucket}, "europe-west4": {"prefix": f"{bucket}/europe"}}
+        cluster = {"backend": "tpu-vm", "project": "made-up", "regions": regions, "wait_minutes": 5}
+        cluster["endpoints"] = {"tpu": service.url, "secrets": service.url}
+        project.write(".marin.yaml", yaml.safe_dump({"env": minio, "clusters": {"tpus": cluster}}, sort_keys=False))
+        monkeypatch.setenv("MARIN_CLUSTER", "tpus")
+        monkeypatch.setenv("MARIN_LEASE_SECONDS", "12")
+        yield service
+        assert not service.violations
+        assert not service.resources
+
+
+def set_wait(project, minutes):
+    path = project.root / ".marin.yaml"
+    path.write_text(path.read_text().replace("wait_minutes: 5", f"wait_minutes: {minutes}"))
+
+
+def start_run(project, experiment, until):
+    log = project.root / "run.log"
+    run = project.start_logged(log, "marin-assets", "run", experiment)
+    wait_until(lambda: run.poll() is not None or (until in log.read_text() if isinstance(until, str) else until()), 400)
+    assert run.poll() is None, log.read_text()
+    return run, log
+
+
+def test_two_hosts_train_together_and_a_preempted_run_ends_like_an_unbroken_one(project, service, small_tokenizer):
+    resources = 'ResourceConfig.with_tpu("v4-16", spot=True)'
+    project.command("marin-assets", "run", write_training(project, small_tokenizer, "unbroken", resources))
+    assert folder(project, "checkpoints/unbroken").record().summary["devices"] == "2 x cpu"
+    assert len(service.created) == 1  # Tokenizing needs no TPU.
+    assert "spot" in service.created[0].request
+    assert not service.resources
+
+    experiment = write_training(project, small_tokenizer, "broken", resources)
+    run, log = start_run(project, experiment, lambda: experiments.has_saved(project, "broken"))
+    service.preempt()
+    assert run.wait(300) == 0, log.read_text()
+    assert re.search(r"resuming: the TPU \S+ was preempted", log.read_text())
+    assert [each.status for each in folder(project, "checkpoints/broken").attempts()] == ["interrupted", "succeeded"]
+    assert losses(project, "broken") == losses(project, "unbroken")
+    assert losses(project, "broken")[-1] < losses(project, "broken")[0] - 2
+    assert set(service.deleted_by.values()) == {"coordinator"}
+    assert not service.secrets
+
+
+def test_two_slices_train_together(project, service, small_tokenizer):
+    resources = 'ResourceConfig.with_tpu("v6e-1", slice_count=2)'
+    project.cli("run", write_training(project, small_tokenizer, "sliced", resources, steps=20))
+    assert folder(project, "checkpoints/sliced").record().summary["devices"] == "2 x cpu"
+    assert service.created[0].spec.multislice_params.node_count == 2
+
+
+def test_code_dependencies_and_variables_arrive_and_no_secret_is_left_anywhere(project, service, bucket, monkeypatch):
+    secrets = {"WANDB_API_KEY": "made-up-wandb-key", "HF_TOKEN": "made-up-hub-token"}
+    for name, value in {**secrets, "UNRELATED": "stays here"}.items():
+        monkeypatch.setenv(name, value)
+    wheel = experiments.write_wheel(project)
+    extras = f'[project.optional-dependencies]\ntpu = ["greeting @ {wheel.as_uri()}"]\ngpu = ["absent"]'
+    project.write("pyproject.toml", f'[project]\nname = "mine"\ndependencies = ["marin-assets"]\n{extras}')
+    project.write("words/list.txt", "a file of the project")
+    project.write("notes.txt", "my key is made-up-wandb-key")
+    project.write(".env", "OTHER_TOKEN=made-up-other-token")
+    body = (
+        "import greeting, importlib.metadata as m; print(os.environ['SERVICE_KEY'], argument); "
+        "found = [greeting.TEXT, open('words/list.txt').read(), m.version('libtpu'), argument[::-1], os.listdir()]; "
+        "Path(output, 'found.json').write_text(json.dumps([*found, {k: v[::-1] for k, v in os.environ.items()}]))"
+    )
+    experiment = write_step(project, body, ONE_CHIP, argument="'Bearer ' + os.environ['HF_TOKEN']")
+    service.holds_provisioning = True
+    run = project.start("marin-assets", "run", experiment, "-e", "SERVICE_KEY", "made-up-service-key")
+    wait_until(lambda: service.states() == ["PROVISIONING"])
+    seen = experiments.everything_in(bucket)
+    assert b"a file of the project" in seen
+    service.holds_provisioning = False
+    output = run.communicate(timeout=400)[0]
+    assert run.returncode == 0, output
+    assert "[hidden] Bearer [hidden]" in output
+    assert "notes.txt (holds the value of WANDB_API_KEY)" in output
+
+    *found, files, variables = storage.read_json(folder(project, "raw/work").path + "/found.json")
+    assert [*found[:2], found[3][::-1]] == [
+        "hello from a dependency",
+        "a file of the project",
+        "Bearer made-up-hub-token",
+    ]
+    assert {".env", ".marin.yaml", "notes.txt"}.isdisjoint(files)
+    secrets |= {"SERVICE_KEY": "made-up-service-key", "AWS_SECRET_ACCESS_KEY": os.environ["AWS_SECRET_ACCESS_KEY"]}
+    assert {name: variables[name][::-1] for name in secrets} == secrets
+    assert {"UNRELATED", "OTHER_TOKEN", "MARIN_CLUSTER"}.isdisjoint(variables)
+    seen += experiments.everything_in(bucket) + output.encode() + str(service.created[0].request).encode()
+    seen += b"".join(log.read_bytes() for log in project.root.parent.glob("vms/*/serial.log"))
+    assert not [value for value in [*secrets.values(), "made-up-other-token"] if value.encode() in seen]
+    assert not service.secrets
+
+
+@pytest.mark.parametrize(
+    ("body", "message"), [("raise ValueError('no luck')", "no luck"), ("os._exit(0)", "status 0 and left no result")]
+)
+def test_a_step_that_fails_gives_its_slice_back(project, service, body, message):
+    assert message in project.cli("run", write_step(project, body, ONE_CHIP), status=1)
+    assert len(service.created) == 1
+    assert folder(project, "raw/work").record() is None
+
+
+def test_a_vm_that_cannot_start_the_worker_says_why(project, service):
+    output = project.cli("run", write_step(project, WRITE, ONE_CHIP), "-e", "PYTHONHOME", "/absent", status=1)
+    assert "its TPU VM could not run it" in output
+
+
+def test_a_zone_without_capacity_gives_way_to_the_next(project, service):
+    service.full = {"us-central1-a"}
+    assert "no v6e-1 in us-central1-a: There is no more capacity" in project.cli(
+        "run", write_step(project, WRITE, ONE_CHIP)
+    )
+    assert [resource.zone for resource in service.created] == ["us-central1-a", "us-central1-b"]
+
+
+def test_no_capacity_anywhere_fails_in_bounded_time(project, service):
+    service.full, service.queued = {"us-central1-a"}, {"us-central1-b"}
+    set_wait(project, 0.1)
+    output = project.cli("run", write_step(project, WRITE, ONE_CHIP), status=1)
+    assert re.search("no zone had a v6e-1 within wait_minutes=0.1 .*no more capacity.*us-central1-b", output)
+    assert not service.secrets
+
+
+def test_a_lack_of_quota_fails_at_once(project, service):
+    service.quota = 0
+    output = project.cli("run", write_step(project, WRITE, ONE_CHIP), status=1)
+    assert "lacks the quota for v6e-1" in output
+    assert "Limit 0 in zone us-central1-a" in output
+    assert not service.secrets
+
+
+def test_steps_take_turns_when_the_quota_fits_only_one(project, service):
+    service.quota = 1
+    project.cli("run", *(write_step(project, WRITE, ONE_CHIP, name=name) for name in ("first", "second")))
+    assert len(service.created) == 2
+
+
+def test_a_region_that_lacks_the_device_is_refused_before_anything_is_created(
+    project, service, bucket, small_tokenizer
+):
+    experiment = write_training(project, small_tokenizer, "far", 'ResourceConfig.with_tpu("v6e-4")')
+    assert "no zone of us-central1 has v6e-4. It is in europe-west4" in project.cli("run", experiment, status=1)
+    assert not service.created
+    assert not storage.list_files(bucket)
+    assert "is in us-central1 and this step may run in europe-west4" in project.cli(
+        "plan", experiment, "--region", "europe-west4"
+    )
+
+
+def test_cancelling_while_provisioning_waits_until_the_slice_can_be_deleted(project, service):
+    service.holds_provisioning = True
+    run, log = start_run(project, write_step(project, WRITE, ONE_CHIP), "provisioning")
+    run.send_signal(signal.SIGINT)
+    wait_until(lambda: service.refused_deletes > 1)
+    service.holds_provisioning = False
+    assert run.wait(60) == 130, log.read_text()
+    assert list(service.deleted_by.values()) == ["coordinator"]
+    assert folder(project, "raw/work").last_attempt().status == "interrupted"
+    assert not service.secrets
+
+
+def test_the_watchdog_deletes_the_slice_of_a_killed_coordinator(project, service):
+    run, _ = start_run(project, write_step(project, SLEEP, ONE_CHIP), "working")
+    run.kill()
+    wait_until(lambda: not service.resources, 60)
+    assert list(service.deleted_by.values()) == ["worker"]
+
+
+def test_the_sweeper_deletes_a_slice_that_has_no_watchdog_yet_and_nothing_else(project, service, bucket):
+    service.queued = {"us-central1-a"}
+    run, _ = start_run(project, write_step(project, SLEEP, ONE_CHIP), "waiting for resources")
+    lapsed = {"marin-lease": f"{bucket}/.locks/none.lock", "marin-holder": "gone"}
+    service.plant("unlabelled", {}, lapsed)
+    service.plant(
+        "another-store", {"managed-by": "marin-assets"}, lapsed | {"marin-lease": "s3://store/theirs/.locks/a"}
+    )
+    assert "Nothing was left behind" in project.cli("cluster", "sweep")
+    run.kill()
+    assert "deleted marin-raw-work-" in project.cli("cluster", "sweep")
+    wait_until(lambda: len(service.resources) == 2)
+    assert [name.rpartition("/")[2] for name in service.resources] == ["unlabelled", "another-store"]
+    assert not service.secrets
+    service.resources.clear()
+
+
+def test_the_run_launcher_with_the_shipped_settings(project, service, monkeypatch):
+    """No VM boots for the last run, and the sweeper is off, so only the launcher can free its slice."""
+    settings = yaml.safe_load((CHECKOUT / "deploy/tpu-vm/dagster.yaml").read_text())
+    settings["run_monitoring"]["poll_interval_seconds"] = 2
+    settings["run_retries"]["enabled"] = False
+    project.write("home/dagster.yaml", yaml.safe_dump(settings))
+    with servers.gcs_emulator(enforces_conditions=False) as gcs, monkeypatch.context() as patch:
+        patch.delenv("MARIN_CLUSTER")
+        variables = {
+            "DAGSTER_HOME": str(project.root / "home"),
+            "DAGSTER_LOG_BUCKET": "store",
+            "GOOGLE_CLOUD_PROJECT": "made-up",
+        }
+        for name, value in (gcs | variables).items():
+            patch.setenv(name, value)
+        command = ["dagster", "dev", "-m", "marin_assets.definitions", "--port", "{port}"]
+        dagster = Webserver(project, *command)
+        config = project.root / ".marin.yaml"
+        config.write_text(config.read_text() + f"    dagster: {dagster.url}\n")
+        patch.setenv("MARIN_CLUSTER", "tpus")
+
+        def submit(name, body):
+            experiment = write_step(project, body, ONE_CHIP, name=name)
+            return project.cli("submit", experiment, "-e", "COLOUR", "green").split()[0]
+
+        def status(run):
+            return project.cli_json("job", "describe", run[:8])["status"]
+
+        run = submit("quick", 'print("it is", os.environ["COLOUR"]); ' + WRITE)
+        assert "it is green" in project.cli("job", "logs", "-f", run)
+        assert project.cli_json("job", "describe", run)["artifacts"] == ["raw/quick"]
+        wait_until(lambda: "it is green" in json.dumps(compute_logs(gcs, run)))
+
+        run = submit("stopped", SLEEP)
+        wait_until(lambda: "working" in project.cli("job", "logs", run))
+        project.cli("job", "stop", run)
+        wait_until(lambda: status(run) == "canceled")
+        assert not service.resources
+        assert not service.secrets
+
+        service.boots = False
+        run = submit("killed", SLEEP)
+        wait_until(lambda: service.states() == ["ACTIVE"])
+        coordinator = project.cli_json("job", "describe", run)["tags"]["marin/coordinator"]
+        psutil.Process(int(coordinator.split("/")[1])).kill()
+        wait_until(lambda: status(run) == "failure" and not service.resources)
+        assert "process has died" in project.cli("job", "describe", run)
+        assert [each["status"] for each in project.cli_json("job", "list")] == ["failure", "canceled", "success"]
+        project.end_processes()
+
+
+def compute_logs(gcs, run):
+    import gcsfs
+
+    files = gcsfs.GCSFileSystem(token="anon", endpoint_url=gcs["STORAGE_EMULATOR_HOST"], skip_instance_cache=True)
+    return [files.cat_file(path).decode() for path in files.find("store") if run in path]

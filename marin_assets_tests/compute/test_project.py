@@ -1,0 +1,95 @@
+"""Which files and dependencies of a project travel."""
+
+import importlib.metadata
+import os
+import subprocess
+
+import pytest
+
+from marin_assets import MarinError
+from marin_assets.compute import archive
+from marin_assets.compute.bootstrap import unpack
+from marin_assets.compute.project import project_files, project_root
+from marin_assets.compute.requirements import is_satisfied, own_requirements, project_requirements
+
+SENT = ["data/words.txt", "lib/helper.py", "pyproject.toml", "run.py"]
+KEPT = [
+    ".env",
+    ".marin.yaml",
+    ".aws/config",
+    "id_rsa",
+    "tls.pem",
+    "env/pyvenv.cfg",
+    "env/a.py",
+    "out/.locks/a",
+    "out/b",
+]
+
+
+def names(project, root):
+    return [os.path.relpath(path, project.root) for path in project_files(root)]
+
+
+@pytest.mark.parametrize("has_git", [False, True])
+def test_a_project_travels_without_its_keys_environments_and_stores(project, has_git):
+    for name in [*SENT, *KEPT]:
+        project.write(name, "")
+    if has_git:
+        subprocess.run(["git", "init", "-q"], check=True)
+        project.write(".gitignore", "ignored.txt")
+        project.write("ignored.txt", "")
+    assert names(project, project_root(str(project.root / "lib/helper.py"))) == SENT
+
+
+def test_of_a_folder_that_is_no_project_only_python_files_travel(project):
+    for name in ("run.py", "helper.py", "diary.txt", "photos/a.py"):
+        project.write(name, "")
+    assert names(project, project_root(str(project.root / "run.py"))) == ["helper.py", "run.py"]
+
+
+def test_files_with_secrets_stay_behind_and_needed_ones_are_refused(project, monkeypatch):
+    project.write("requirements.txt", "")
+    project.write("account.json", '{"private_key": "-----BEGIN PRIVATE KEY-----\\n' + "A" * 64)
+    leaky = project.write("run.py", "KEY = 'made-up-key'")
+    packed, notes = archive.Archive({"MY_KEY": "made-up-key"}), []
+    packed.add_project(str(project.root), notes.append)
+    assert notes == ["not sent to the cluster: account.json (holds a private key), run.py (holds the value of MY_KEY)"]
+    with pytest.raises(MarinError, match="holds the value of MY_KEY"):
+        packed.add_needed([str(leaky)])
+    monkeypatch.setattr(archive, "MAX_BYTES", 100)
+    with pytest.raises(MarinError, match=r"The largest: .*/b\.txt"):
+        packed.add_needed([str(project.write("a.txt", "a" * 50)), str(project.write("b.txt", "b" * 60))])
+
+
+def test_a_bundle_that_was_changed_is_not_run(project):
+    digest = archive.Archive({}).upload("first.tar.gz", {"a": 1})
+    assert unpack("first.tar.gz", digest, "first") == {"a": 1}
+    archive.Archive({}).upload("first.tar.gz", {"a": 2})
+    with pytest.raises(OSError, match="is not the bundle that was uploaded"):
+        unpack("first.tar.gz", digest, "second")
+
+
+def test_dependencies_get_the_platforms_extra_and_this_machines_versions(project):
+    content = """
+        [project]
+        dependencies = ["marin-assets[gcs] @ file:///elsewhere", "pytest>=1", "numpy>=1", "absent<2"]
+        optional-dependencies = {gpu = ["for-gpu"], tpu = ["for-tpu"]}
+    """
+    project.write("pyproject.toml", content)
+    lines, _ = project_requirements(str(project.root), "tpu")
+    assert lines == [f"pytest=={importlib.metadata.version('pytest')}", "numpy>=1", "absent<2", "for-tpu"]
+    assert is_satisfied(lines[:2])
+    assert not is_satisfied(lines)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_requirements_file_reads_the_same_however_it_was_saved(project, encoding):
+    text = "absent==1 \\\r\n  --hash=sha256:ab  # why\r\n\r\n# a comment\r\n-e .\r\n--find-links wheels"
+    project.write("requirements.txt", text.encode(encoding))
+    assert project_requirements(str(project.root), "cpu")[0] == ["absent==1", "--find-links wheels"]
+
+
+def test_a_tpu_vm_installs_jax_for_tpus_and_no_dagster():
+    lines = list(map(str, own_requirements(["tpu", "gcs"])))
+    assert "jax[tpu]" in lines
+    assert not [line for line in lines if "dagster" in line or "cuda" in line]
