@@ -33,7 +33,7 @@ _CONFIG = dict.fromkeys(("bundle", "sha256", "prefix", "user", "backend", "regio
 
 
 def submitted_job(compute: Compute) -> dg.JobDefinition:
-    @dg.op(config_schema=_CONFIG, out={})
+    @dg.op(config_schema=_CONFIG, out=dg.Out(dg.Nothing))
     def build_submitted(context: dg.OpExecutionContext) -> None:
         try:
             with tempfile.TemporaryDirectory(prefix="marin-") as folder:

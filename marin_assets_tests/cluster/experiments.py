@@ -27,7 +27,7 @@ TRAINING = """
             batch_size=8,
             seq_len=32,
             num_train_steps={steps},
-            checkpoint_every=50,
+            checkpoint_every=20,
             resources={training},
         )
 """
@@ -46,7 +46,7 @@ STEP = """
 """
 
 
-def write_training(project, tokenizer, name, training, tokenizing=None, steps=400):
+def write_training(project, tokenizer, name, training, tokenizing=None, steps=150):
     project.write("train.jsonl", jsonl(sentences(400)))
     project.write("valid.jsonl", jsonl(sentences(20, seed=1)))
     for file in tokenizer.iterdir():
@@ -82,7 +82,7 @@ def losses(project, name):
 def has_saved(project, name):
     """Whether the running attempt has a whole training state: a later step shows that the save has ended."""
     attempt = folder(project, f"checkpoints/{name}").last_attempt()
-    return attempt and len(read_metrics(attempt.work)) > 100
+    return attempt and len(read_metrics(attempt.work)) > 40
 
 
 def everything_in(prefix):

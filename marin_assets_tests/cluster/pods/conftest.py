@@ -1,5 +1,6 @@
 """A node with deploy/kubernetes applied to it. These tests run in the sandbox that `make test-cluster` makes."""
 
+import functools
 import os
 import shutil
 
@@ -51,6 +52,15 @@ def cluster(project, node, minio, bucket, monkeypatch):
     wait_until(lambda: not node.items("jobs,pods,secrets", WORKERS), 60, pause=1)
 
 
+def ready_address(node, name):
+    for pod in node.items("pods", f"app.kubernetes.io/name=marin-{name}"):
+        for container in pod["status"].get("containerStatuses", ()):
+            assert not container["restartCount"], node.kubectl("logs", "--previous", pod["metadata"]["name"])
+            if container["ready"] and "deletionTimestamp" not in pod["metadata"]:
+                return pod["status"]["podIP"]
+    return None
+
+
 @pytest.fixture(scope="module")
 def dagster(node, minio, tmp_path_factory):
     """Dagster from deploy/, on port 3000. Postgres runs beside the node, as its image cannot be pulled."""
@@ -66,10 +76,7 @@ def dagster(node, minio, tmp_path_factory):
         node.kubectl("scale", "deployment/marin-daemon", "deployment/marin-webserver", "--replicas=0")
         for name in ("code", "webserver", "daemon"):
             node.kubectl("scale", f"deployment/marin-{name}", "--replicas=1")
-            node.kubectl("rollout", "status", f"deployment/marin-{name}", "--timeout=200s")
-            addresses[f"marin-{name}"] = node.items("pods", f"app.kubernetes.io/name=marin-{name}")[0]["status"][
-                "podIP"
-            ]
+            addresses[f"marin-{name}"] = wait_until(functools.partial(ready_address, node, name), 200, pause=1)
         forward = ["--kubeconfig", node.kubeconfig, "-n", "marin", "port-forward", "deployment/marin-webserver", "3000"]
         with servers.running([servers.program("kubectl"), *forward], folder / "forward.log"):
             wait_until(lambda: servers.answers("http://127.0.0.1:3000/server_info"), pause=0.5)
