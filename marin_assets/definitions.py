@@ -7,7 +7,7 @@ from marin_assets.orchestration.automation import schedules_and_sensors, store_s
 from marin_assets.orchestration.experiments import load_declarations, named_experiments
 from marin_assets.orchestration.selection import accept_folder_globs
 from marin_assets.orchestration.settings import open_settings
-from marin_assets.orchestration.submitted import submitted_job
+from marin_assets.orchestration.submitted import clean_up_sensors, submitted_job
 from marin_assets.orchestration.sweeping import sweeper_sensor
 
 accept_folder_globs()
@@ -15,11 +15,13 @@ accept_folder_globs()
 _store, _compute = open_settings()
 _targets, _automations = load_declarations(named_experiments())
 _schedules, _sensors = schedules_and_sensors(_automations, _store)
-_sensors += [sweeper_sensor(_store, _compute)] if _compute.has_backend else []
+_submitted = submitted_job(_compute)
+if _compute.has_backend:
+    _sensors += [sweeper_sensor(_store, _compute), *clean_up_sensors(_submitted, _compute)]
 
 defs = dg.Definitions(
     assets=[build_assets(_targets, _store, _compute)],
-    jobs=[submitted_job(_compute)],
+    jobs=[_submitted],
     schedules=_schedules,
     sensors=[*_sensors, store_sensor(_targets, _store)],
     # The work happens in workers, so a process for the step would only add start-up time.

@@ -37,7 +37,7 @@ metadata: {name: marin-webserver}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: marin-webserver}
 subjects: [{kind: ServiceAccount, name: marin-webserver, namespace: marin}]
 ---
-# The code location's sweeper deletes the Jobs of lost coordinators.
+# The code location's sweeper deletes the Jobs and Secrets of lost coordinators.
 apiVersion: v1
 kind: ServiceAccount
 metadata: {name: marin-code}
@@ -47,6 +47,7 @@ kind: Role
 metadata: {name: marin-code}
 rules:
   - {apiGroups: [batch], resources: [jobs], verbs: [delete, list]}
+  - {apiGroups: [""], resources: [secrets], verbs: [delete]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

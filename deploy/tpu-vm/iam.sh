@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
 # Creates the two service accounts of a TPU-VM deployment, with what each needs and no more.
 #
-#   deploy/tpu-vm/iam.sh PROJECT BUCKET
+#   deploy/tpu-vm/iam.sh PROJECT BUCKET...
 set -euo pipefail
-project=${1:?usage: iam.sh PROJECT BUCKET}
-bucket=gs://${2:?usage: iam.sh PROJECT BUCKET}
+: "${2:?usage: iam.sh PROJECT BUCKET...}"
+project=$1
+shift
 number=$(gcloud projects describe "$project" --format='value(projectNumber)')
 
 account() { echo "$1@$project.iam.gserviceaccount.com"; }
@@ -20,8 +21,10 @@ for name in marin-coordinator marin-worker; do
   gcloud iam service-accounts create "$name" --project="$project"
   # The second role lets it see the bucket's region.
   for storage_role in roles/storage.objectUser roles/storage.legacyBucketReader; do
-    gcloud storage buckets add-iam-policy-binding "$bucket" --member="serviceAccount:$(account "$name")" \
-      --role="$storage_role"
+    for bucket in "$@"; do
+      gcloud storage buckets add-iam-policy-binding "gs://${bucket#gs://}" --role="$storage_role" \
+        --member="serviceAccount:$(account "$name")"
+    done
   done
 done
 

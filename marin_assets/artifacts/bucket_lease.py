@@ -73,6 +73,8 @@ class BucketLease:
         self._version: str | None = None
         self._renewed = (0.0, 0.0)
         self._next_try = 0.0
+        self.lapses = 0
+        """How often it has stood still for so long that others may have given it up."""
         self._lock, self._released = threading.Lock(), threading.Event()
 
     def try_acquire(self) -> bool:
@@ -89,6 +91,7 @@ class BucketLease:
         began = time.monotonic(), time.time()
         content = {"holder": holder, "seconds": self._seconds, "beat": uuid.uuid4().hex}
         self._version = buckets.swap(self.path, version, json.dumps(content).encode())
+        self.lapses += version is not None and self._age() > 0.8 * self._seconds
         self._renewed = began
         return self._version is not None
 
@@ -106,13 +109,16 @@ class BucketLease:
             with contextlib.suppress(OSError):
                 self._renew(None if self._released.is_set() else self.holder)
 
+    def _age(self) -> float:
+        """One clock stops while a machine sleeps, and the other can jump."""
+        return max(time.monotonic() - self._renewed[0], time.time() - self._renewed[1])
+
     def is_lost(self) -> bool:
         return self._version is None
 
     def check(self) -> None:
-        """Asks the store only if the last heartbeat is old. One clock stops in sleep, and the other can jump."""
-        age = max(time.monotonic() - self._renewed[0], time.time() - self._renewed[1])
-        if age > self._seconds / 2 or self.is_lost():
+        """Asks the store only if the last heartbeat is old."""
+        if self._age() > self._seconds / 2 or self.is_lost():
             self.confirm()
 
     def confirm(self) -> None:

@@ -14,6 +14,7 @@ from typing import Any, Protocol
 
 from marin_assets import storage
 from marin_assets.artifacts import syntax
+from marin_assets.artifacts.modules import MIRROR
 
 _MAX_DEPTH = 12
 
@@ -80,9 +81,14 @@ def _parts(value: Any, project: Project) -> list[Any]:
     return [wrapped] if inspect.isfunction(wrapped) else []
 
 
+def _as_at_home(text: str) -> str:
+    """A path in a cluster's copy of the project, as it is on the machine that sent the copy."""
+    return re.sub(rf"^/.*/{MIRROR}(/|$)", "/", text) if MIRROR in text else text
+
+
 def _portable(text: str, entry_file: str) -> str:
     """Paths that derive from `__file__` must not tie the hash to where the project is checked out."""
-    folder = os.path.dirname(entry_file)
+    text, folder = _as_at_home(text), os.path.dirname(_as_at_home(entry_file))
     for levels_up in range(3):
         if folder.count("/") > 1 and (text + "/").startswith(folder + "/"):
             return "../" * levels_up + "." + text.removeprefix(folder)

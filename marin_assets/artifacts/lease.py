@@ -22,7 +22,7 @@ class Busy(MarinError):
 
 
 class FileLease:
-    holder = ""
+    holder, lapses = "", 0
 
     def __init__(self, path: str) -> None:
         storage.make_folder(os.path.dirname(path))

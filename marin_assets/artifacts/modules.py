@@ -11,6 +11,9 @@ from collections.abc import Sequence
 from functools import cache
 from types import CodeType, ModuleType
 
+MIRROR = "marin-mirror"
+"""A folder of this name holds files of another machine, at their absolute paths."""
+
 
 class StopImport(BaseException):
     """Ends the import of a script that starts a run at its top level. All that the run needs is defined by then."""
@@ -39,6 +42,19 @@ def is_project_file(path: str | None) -> bool:
     if path is None or not path.endswith(".py"):
         return False
     return not os.path.realpath(path).startswith(_installed_folders()) and "/site-packages/" not in path
+
+
+def project_modules() -> dict[str, str]:
+    """The user's modules that have been imported, with their files. A namespace package has an empty one."""
+    found = {}
+    for name, module in list(sys.modules.items()):
+        attributes = getattr(module, "__dict__", {})
+        file = attributes.get("__file__") or ""
+        places = [file] if file else [f"{path}/.py" for path in attributes.get("__path__", ())]
+        is_ours = name.partition(".")[0] in ("marin_assets", "__main__", "__mp_main__", "sitecustomize")
+        if places and not is_ours and all(os.path.isabs(place) and is_project_file(place) for place in places):
+            found[name] = file
+    return found
 
 
 def find_file(name: str) -> str | None:

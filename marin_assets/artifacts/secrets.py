@@ -11,7 +11,7 @@ FORWARDED = "_MARIN_FORWARDED"
 
 _SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|SECRET|PASS(WORD|WD)?|(API|ACCESS|SECRET|PRIVATE)_?KEY)$", re.IGNORECASE)
 _SECRET_IF_FORWARDED = re.compile(r"(^|_)(KEYS?|TOKENS?|SECRETS?|PASS\w*|PWD|AUTH|CREDENTIALS)(_|$)", re.IGNORECASE)
-_MIN_SECRET_LENGTH = 8
+_MIN_SECRET_LENGTH, _MIN_LINE_LENGTH = 8, 16
 _URL_PASSWORD = re.compile(r"(?<=://)[^/\s@]{1,500}(?=@)")
 _URL_PARAMETER = re.compile(
     r"([?&][\w-]{0,30}(?:token|sig|signature|key|credential|password)=)[^&\s\"']+", re.IGNORECASE
@@ -37,7 +37,10 @@ def secret_values(environment: Mapping[str, str]) -> dict[str, str]:
 
 def redactor(environment: Mapping[str, str] = os.environ) -> Callable[[str], str]:
     """A function that hides URL credentials, well-known kinds of token, and the values of secret variables."""
-    longest_first = sorted(secret_values(environment).values(), key=len, reverse=True)
+    values = list(secret_values(environment).values())
+    # Output comes a line at a time, and a key file has many.
+    lines = [line.strip() for value in values for line in value.splitlines() if len(line.strip()) >= _MIN_LINE_LENGTH]
+    longest_first = sorted({*values, *lines}, key=len, reverse=True)
 
     def hide(text: str) -> str:
         for value in longest_first:

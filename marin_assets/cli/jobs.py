@@ -1,18 +1,19 @@
 """`submit` and `job`: runs that a deployed Dagster carries out."""
 
 import dataclasses
+import shlex
 import sys
 import time
 from collections.abc import Sequence
 
 import click
 
-from marin_assets.cli.options import variables_option
+from marin_assets.cli.options import options_for, variables_option
 from marin_assets.cli.output import json_option, print_json
 from marin_assets.compute.variables import given_names
 from marin_assets.errors import MarinError, Unavailable
 from marin_assets.orchestration import submission
-from marin_assets.orchestration.deployment import SECRET_TAG, Deployment, Entry
+from marin_assets.orchestration.deployment import Deployment, Entry
 from marin_assets.orchestration.display import format_duration, format_table, printable
 from marin_assets.orchestration.experiments import load_experiments
 from marin_assets.orchestration.plans import plan_on
@@ -44,8 +45,7 @@ def submit(experiment: Sequence[str]) -> None:
             _note(f"warning: {decision.handle}: {warning}")
     run_id = submission.submit(experiment, targets, store, compute, _note)
     click.echo(run_id)
-    where = f" --cluster {compute.cluster.name}" if compute.has_backend else ""
-    _note(f"Follow it with `marin-assets job logs -f {run_id[:8]}{where}`.")
+    _note(f"Follow it with `{shlex.join(['marin-assets', 'job', 'logs', '-f', run_id[:8], *options_for(compute)])}`.")
 
 
 def _note(text: str) -> None:
@@ -53,7 +53,7 @@ def _note(text: str) -> None:
 
 
 def _deployment() -> Deployment:
-    return Deployment(open_settings()[1].cluster.dagster)
+    return Deployment(open_settings()[1].dagster)
 
 
 @click.group()
@@ -135,13 +135,10 @@ def _print_entries(entries: Sequence[Entry]) -> None:
 @click.argument("run_id")
 def stop(run_id: str) -> None:
     """Stop a run. Its workers save their state, and submitting it again goes on from there."""
-    compute = open_settings()[1]
-    deployment = Deployment(compute.cluster.dagster)
+    deployment = _deployment()
     run = deployment.run(run_id)
     if run.has_ended:
         click.echo(f"{run.id[:8]} has already ended ({run.status}).")
         return
     deployment.stop(run.id)
-    if run.status in ("queued", "starting") and SECRET_TAG in run.tags and compute.has_backend:
-        compute.backend.delete_secret(run.tags[SECRET_TAG])  # It will not get as far as doing so itself.
     click.echo(f"Stopping {run.id[:8]}.")

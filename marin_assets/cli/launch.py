@@ -14,9 +14,8 @@ import click
 from marin_assets.artifacts.handle import ArtifactStep, lineage
 from marin_assets.artifacts.recipe import Estimate
 from marin_assets.artifacts.store import Store
-from marin_assets.cli.options import variables_option
+from marin_assets.cli.options import options_for, variables_option
 from marin_assets.cli.output import json_option, print_json, short_path
-from marin_assets.compute.placement import THIS_MACHINE
 from marin_assets.exhibits import format_value
 from marin_assets.orchestration.display import estimates, format_plan, format_table, printable
 from marin_assets.orchestration.experiments import load_experiments, named_experiments
@@ -80,8 +79,7 @@ def run(experiment: Sequence[str]) -> None:
     for handle in [*(each for each in checkpoints if each.name not in compared), *comparisons]:
         click.echo(_describe(handle, store))
     command = "marin-assets" if shutil.which("marin-assets") else short_path(sys.argv[0])
-    where = [] if compute.cluster is THIS_MACHINE else ["--cluster", compute.cluster.name]
-    where += ["--region", compute.region] if compute.region else []
+    where = options_for(compute)
     rows = [
         ["Artifacts:", short_path(store.prefix)],
         ["Open the UI:", shlex.join([command, "ui", *experiment, *where])],

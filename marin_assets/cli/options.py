@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import click
 
+from marin_assets.compute.placement import THIS_MACHINE, Compute
 from marin_assets.compute.variables import give_variables
 
 
@@ -15,6 +16,12 @@ def _set_variable(_: click.Context, option: click.Parameter, value: str | None) 
 
 def _give(_: click.Context, option: click.Parameter, pairs: Sequence[tuple[str, str]]) -> None:
     give_variables(dict(pairs))
+
+
+def options_for(compute: Compute) -> list[str]:
+    """For the commands that we suggest."""
+    cluster = [] if compute.cluster is THIS_MACHINE else ["--cluster", compute.cluster.name]
+    return cluster + (["--region", compute.region] if compute.region else [])
 
 
 def _option(name: str, metavar: str, text: str) -> click.Option:

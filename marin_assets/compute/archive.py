@@ -1,4 +1,4 @@
-"""A bundle's archive: files of this machine, mirrored under `files/` by their absolute paths, and a manifest."""
+"""A bundle's archive: files of this machine, mirrored under one folder by their absolute paths, and a manifest."""
 
 import hashlib
 import io
@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from marin_assets import storage
+from marin_assets.artifacts.modules import MIRROR
 from marin_assets.artifacts.sources import abridge
 from marin_assets.compute.project import MAX_FILE_BYTES, project_files
 from marin_assets.errors import MarinError
@@ -21,7 +22,11 @@ _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(\s|\\n)+[A-
 
 
 def mirror(path: str) -> str:
-    return "files" + os.path.abspath(path).rstrip("/")
+    return MIRROR + os.path.abspath(path).rstrip("/")
+
+
+def mirror_root(folder: str) -> str:
+    return os.path.join(folder, MIRROR)
 
 
 class Archive:
@@ -38,7 +43,7 @@ class Archive:
             largest = sorted(self._contents, key=lambda name: -len(self._contents[name]))
             raise MarinError(
                 f"the project's files come to more than {MAX_BYTES >> 20} MB. Put data in the bucket, and list it in "
-                f".gitignore. The largest: {abridge([name.removeprefix('files') for name in largest])}."
+                f".gitignore. The largest: {abridge([name.removeprefix(MIRROR) for name in largest])}."
             )
 
     def add_needed(self, paths: Iterable[str]) -> None:

@@ -11,8 +11,8 @@ from marin_assets.compute.order import Order
 from marin_assets.errors import MarinError
 
 OWNER_LABEL, OWNER = "managed-by", "marin-assets"
-EVICTED_STATUS = 75
-"""How a host exits when its own machine told it to stop."""
+EVICTED_STATUS, ORPHANED_STATUS = 75, 76
+"""How a host exits when its own machine told it to stop, and when it has lost its coordinator."""
 
 Probe = Callable[[Collection[int]], Mapping[int, MarinError]]
 """Says which of some ranks will never report again, and why. The error is a `WorkerLost` if a restart may help."""

@@ -9,7 +9,7 @@ import json
 import os
 import pathlib
 import posixpath
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from marin_assets import storage
@@ -17,15 +17,18 @@ from marin_assets.artifacts import codec, user_code
 from marin_assets.artifacts.modules import is_project_file
 from marin_assets.artifacts.secrets import FORWARDED, redact, redactor, secret_values
 from marin_assets.artifacts.sources import find_files
-from marin_assets.compute.archive import Archive, mirror
+from marin_assets.compute.archive import Archive, mirror, mirror_root
 from marin_assets.compute.mailbox import Mailbox
 from marin_assets.compute.order import Order
 from marin_assets.compute.project import project_root
 from marin_assets.compute.protocol import Request
-from marin_assets.compute.requirements import project_requirements
+from marin_assets.compute.requirements import Needs, Resolver
 
 WITHHELD = "_MARIN_WITHHELD"
 """Carries, with the other secrets, the strings that were taken out of the manifest."""
+
+submitted_needs: dict[str, Needs] = {}
+"""For each platform, in the process of a submitted run: only the machine that it came from could work them out."""
 
 _PACKAGE = pathlib.Path(__file__).parents[1]
 _MARK = "\x01marin-withheld "
@@ -39,15 +42,13 @@ def upload_bundle(order: Order, variables: Mapping[str, str]) -> tuple[str, dict
     codes = codec.code_in(order.handle.recipe)
     sources = [path for code in codes for path in user_code.source_files(code, order.handle.analyses)]
     sources = [path for path in sources if is_project_file(path) and not lies_in(path, [str(_PACKAGE)])]
-    # Code from an installed package has no project, but the project that uses it says how to install it.
-    installed = any(not is_project_file(reference["file"]) for reference in _references(order.request.config))
-    users = [order.handle.defined_at[0]] if installed and os.path.isfile(order.handle.defined_at[0]) else []
-    requirements = add_projects(archive, [*sources, *users], order.handle.resources.platform, order.notify)
+    installed = [each["module"] for each in _references(order.request.config) if not is_project_file(each["file"])]
+    needs = find_needs(sources, installed, order.handle.resources.platform, order.request.python_path)
+    add_needs(archive, needs, order.notify)
     request = _with_staged_data(order)
-    paths = [path for path in request.python_path if lies_in(path, requirements)]
     manifest = {
-        "request": dataclasses.asdict(request) | {"python_path": paths},
-        "requirements": requirements,
+        "request": dataclasses.asdict(request) | {"python_path": []},
+        "needs": dataclasses.asdict(needs) | {"files": []},
         "directory": os.getcwd(),
         "folder": order.folder,
         "count": order.count,
@@ -58,17 +59,25 @@ def upload_bundle(order: Order, variables: Mapping[str, str]) -> tuple[str, dict
     return digest, variables | {WITHHELD: withheld}
 
 
-def add_projects(
-    archive: Archive, files: Iterable[str], platform: str, notify: Callable[[str], None]
-) -> dict[str, list[str]]:
-    """Add files and the projects that they belong to. Returns each project's requirements."""
-    archive.add_needed(files := sorted(set(files)))
-    requirements = {}
-    for root in dict.fromkeys(map(project_root, files)):
+def find_needs(files: Sequence[str], modules: Sequence[str], platform: str, python_path: Iterable[str]) -> Needs:
+    """Of the user's code: some files of projects, and some modules of installed packages."""
+    if submitted_needs and (files or modules):
+        return submitted_needs[platform]
+    resolver = Resolver(platform)
+    for file in files:
+        resolver.add_project(project_root(file))
+    for module in modules:
+        resolver.add_module(module)
+    needs = resolver.needs
+    own_paths = [path for path in python_path if lies_in(path, needs.projects) and is_project_file(f"{path}/.py")]
+    paths = list(dict.fromkeys([*own_paths, *needs.import_paths]))
+    return dataclasses.replace(needs, files=[*files, *needs.files], import_paths=paths)
+
+
+def add_needs(archive: Archive, needs: Needs, notify: Callable[[str], None]) -> None:
+    archive.add_needed(filter(os.path.isfile, needs.files))
+    for root in needs.projects:
         archive.add_project(root, notify)
-        requirements[root], packages = project_requirements(root, platform)
-        archive.add_needed(filter(os.path.isfile, packages))
-    return requirements
 
 
 def lies_in(path: str, folders: Iterable[str]) -> bool:
@@ -138,14 +147,14 @@ def restore(manifest: dict[str, Any]) -> dict[str, Any]:
     return redact(manifest, lambda text: texts.get(text, text))
 
 
-def unpacked_request(manifest: dict[str, Any], folder: str) -> Request:
-    """The request, with the paths of its code leading into the unpacked bundle."""
-    request = Request(**manifest["request"])
+def unpacked(manifest: dict[str, Any], folder: str) -> tuple[Request, Needs]:
+    """With the paths of code leading into the unpacked bundle."""
+    request, needs = Request(**manifest["request"]), Needs(**manifest["needs"]).moved(files := mirror_root(folder))
 
     def moved(paths: Iterable[str]) -> list[str]:
-        return list(filter(os.path.exists, (os.path.join(folder, mirror(path)) for path in paths)))
+        return list(filter(os.path.exists, (files + path for path in paths)))
 
     for reference in _references(request.config):
         # A file that is not in the bundle belongs to an installed package, which is imported by its name.
         reference.update(file="".join(moved([reference["file"]])), roots=moved(reference["roots"]))
-    return dataclasses.replace(request, python_path=[os.path.join(folder, "metadata"), *moved(request.python_path)])
+    return dataclasses.replace(request, python_path=[os.path.join(folder, "metadata"), *needs.import_paths]), needs

@@ -27,12 +27,13 @@ BACKENDS = ("local", "kubernetes", "tpu-vm")
 class Region:
     prefix: str | None = None
     context: str | None = None
+    dagster: str | None = None
     devices: Any = None
     """None if they are not listed, which allows any."""
     zones: Any = ()
 
     def __post_init__(self) -> None:
-        check_texts(self, "prefix", "context", optional=True)
+        check_texts(self, "prefix", "context", "dagster", optional=True)
         check_text_list(self, "zones")
         if self.devices is not None:
             check_text_list(self, "devices")

@@ -15,14 +15,14 @@ from marin_assets import storage
 from marin_assets.artifacts.bucket_lease import LeaseWatch
 from marin_assets.artifacts.secrets import redactor
 from marin_assets.compute.archive import mirror
-from marin_assets.compute.backend import EVICTED_STATUS
-from marin_assets.compute.bundle import restore, unpacked_request
+from marin_assets.compute.backend import EVICTED_STATUS, ORPHANED_STATUS
+from marin_assets.compute.bundle import restore, unpacked
+from marin_assets.compute.installer import install_on_top, is_satisfied
 from marin_assets.compute.mailbox import Mailbox, Message
 from marin_assets.compute.order import result_path
 from marin_assets.compute.process import free_address, run_worker
 from marin_assets.compute.protocol import Result, parse_line
-from marin_assets.compute.requirements import install_on_top, is_satisfied
-from marin_assets.errors import MarinError
+from marin_assets.errors import Interrupted, MarinError
 
 _TICK_SECONDS = 0.5
 _BEATS_PER_LEASE = 10
@@ -50,12 +50,14 @@ class Host:
     def run(self) -> int:
         self._listen()
         if self._is_orphaned:
-            return 0
+            return ORPHANED_STATUS
         self._post()
         keeper = threading.Thread(target=self._keep_in_touch, daemon=True)
         keeper.start()
         try:
             status = self._work()
+        except Interrupted:
+            status = -signal.SIGTERM
         except (MarinError, OSError) as error:
             failure = Result(status="failed", error=self._hide(str(error)))
             storage.write_json(result_path(self._mailbox.folder, self._rank), dataclasses.asdict(failure))
@@ -63,7 +65,7 @@ class Host:
         self._done.set()
         keeper.join()
         if self._is_orphaned:
-            return 0
+            return ORPHANED_STATUS
         if status and self.evicted.is_set():
             self._post()
             return EVICTED_STATUS
@@ -79,7 +81,8 @@ class Host:
         return self._command == "kill" or self._is_orphaned
 
     def _work(self) -> int:
-        request, python = unpacked_request(self._manifest, self._folder), self._install()
+        request, needs = unpacked(self._manifest, self._folder)
+        python = self._install(needs.lines)
         os.makedirs(directory := os.path.join(self._folder, mirror(self._manifest["directory"])), exist_ok=True)
         os.chdir(directory)
         count, address = self._manifest["count"], ""
@@ -89,15 +92,14 @@ class Host:
         request = dataclasses.replace(request, rank=rank, result=result_path(self._mailbox.folder, self._rank))
         return run_worker(request, self._on_line, self._should_stop, self._should_kill, python)
 
-    def _install(self) -> str:
+    def _install(self, lines: list[str]) -> str:
         """Returns the Python that has the project's dependencies."""
-        python, files = sys.executable, os.path.join(self._folder, "files")
-        for root, lines in self._manifest["requirements"].items():
-            if not is_satisfied(lines):
-                self._on_line("installing the project's dependencies" if self._rank == 0 else "")
-                install_on_top(lines, files + root, files, environment := os.path.join(self._folder, "environment"))
-                python = os.path.join(environment, "bin", "python")
-        return python
+        if is_satisfied(lines):
+            return sys.executable
+        self._on_line("installing the project's dependencies" if self._rank == 0 else "")
+        environment = os.path.join(self._folder, "environment")
+        install_on_top(lines, environment, lambda: self._should_stop() or self._should_kill())
+        return os.path.join(environment, "bin", "python")
 
     def _meet_others(self, count: int) -> str:
         """Waiting here and not in JAX lets the last machine take longer to come than JAX would allow."""

@@ -56,6 +56,10 @@ class Compute:
             raise MarinError(f"the cluster {self.cluster.name} needs the `{name}` extra. Install it.") from error
 
     @property
+    def dagster(self) -> str:
+        return (self.region and self.cluster.regions[self.region].dagster) or self.cluster.dagster
+
+    @property
     def has_backend(self) -> bool:
         return self.cluster.backend != "local"
 

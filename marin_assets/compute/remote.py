@@ -23,7 +23,7 @@ _PEER_GRACE_SECONDS = 10
 def run_remotely(
     order: Order, backend: Backend, regions: Sequence[str], env: Mapping[str, str | None], wait_minutes: float
 ) -> list[int]:
-    mailbox = Mailbox(order.folder)
+    mailbox, lapses = Mailbox(order.folder), order.lease.lapses
     try:
         digest, secrets = upload_bundle(order, forwarded_variables(env))
         mailbox.set_command("run")
@@ -37,6 +37,11 @@ def run_remotely(
         )
         with backend.launch(launch) as probe:
             return _Watch(order, mailbox, probe, wait_minutes).follow()
+    except MarinError as error:
+        order.lease.check()
+        if order.lease.lapses == lapses:
+            raise
+        raise WorkerLost("its workers gave up while the coordinator was asleep or cut off") from error
     finally:
         with contextlib.suppress(OSError):
             for name in ("command", "bundle.tar.gz", "staged"):

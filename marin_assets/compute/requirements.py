@@ -3,19 +3,19 @@
 import importlib.metadata
 import json
 import os
+import pathlib
 import re
-import site
-import subprocess
-import sys
 import tomllib
 import urllib.parse
-import venv
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
+from marin_assets import storage
 from marin_assets.errors import MarinError
 
 _OWN_NAME = "marin-assets"
@@ -31,15 +31,17 @@ def _installed(name: str) -> tuple[str | None, dict[str, Any]]:
     return None if origin else distribution.version.partition("+")[0], origin
 
 
-def own_requirements(extras: Sequence[str]) -> list[Requirement]:
-    """What marin-assets itself needs in a worker on Linux, which is all but Dagster."""
-    wanted = []
-    for requirement in map(Requirement, importlib.metadata.requires(_OWN_NAME) or ()):
+def _requirements_of(name: str, extras: Sequence[str]) -> Iterator[Requirement]:
+    """On Linux."""
+    for requirement in map(Requirement, importlib.metadata.requires(name) or ()):
         marker, requirement.marker = requirement.marker, None
-        applies = not marker or any(marker.evaluate({"extra": e, "sys_platform": "linux"}) for e in ("", *extras))
-        if applies and not requirement.name.startswith("dagster"):
-            wanted.append(requirement)
-    return wanted
+        if not marker or any(marker.evaluate({"extra": extra, "sys_platform": "linux"}) for extra in ("", *extras)):
+            yield requirement
+
+
+def own_requirements(extras: Sequence[str]) -> list[Requirement]:
+    """What marin-assets itself needs in a worker, which is all but Dagster."""
+    return [each for each in _requirements_of(_OWN_NAME, extras) if not each.name.startswith("dagster")]
 
 
 def installed_versions() -> list[str]:
@@ -47,52 +49,120 @@ def installed_versions() -> list[str]:
     return [f"{name}=={version}" for name in sorted(names) if (version := _installed(name)[0])]
 
 
-def project_requirements(root: str, platform: str) -> tuple[list[str], list[str]]:
-    """The lines of a requirements file for a project, with its extra for the platform, and the files that they name."""
-    lines, files = [], []
-    # A worker's image has these, built for its hardware.
-    provided = {canonicalize_name(each.name) for each in own_requirements(["gcs", "s3"])} | {"jaxlib"}
-    for line in _declared(root, platform):
-        try:
-            requirement = Requirement(line)
-        except InvalidRequirement:
-            is_project_itself = re.fullmatch(r"(-e\s+)?\./?(\[.*\])?", line)
-            lines += [] if is_project_itself else [line]
-            continue
-        name, (version, origin) = canonicalize_name(requirement.name), _installed(requirement.name)
-        if name == _OWN_NAME or origin.get("dir_info", {}).get("editable"):
-            continue  # It travels as source.
-        if "vcs_info" in origin:
-            requirement.url = f"{origin['vcs_info']['vcs']}+{origin['url']}@{origin['vcs_info']['commit_id']}"
-            requirement.url += f"#subdirectory={origin['subdirectory']}" if "subdirectory" in origin else ""
-        elif "archive_info" in origin:
-            requirement.url = origin["url"]
-        elif version and name not in provided and requirement.specifier.contains(version, prereleases=True):
-            requirement.specifier = Requirement(f"{name}=={version}").specifier
-        if requirement.url:
-            requirement.specifier = Requirement(name).specifier
-        if requirement.url and requirement.url.startswith("file://"):
-            files.append(urllib.parse.unquote(urllib.parse.urlsplit(requirement.url).path))
-        lines.append(str(requirement))
-    return lines, files
+@dataclass
+class Needs:
+    """What must reach another machine for a project's code to run there. All paths are absolute."""
+
+    lines: list[str] = field(default_factory=list)
+    """Of a requirements file."""
+    files: list[str] = field(default_factory=list)
+    projects: list[str] = field(default_factory=list)
+    import_paths: list[str] = field(default_factory=list)
+
+    def moved(self, folder: str) -> "Needs":
+        """As they are once this machine's files lie below a folder."""
+        lines = [line.replace("file:///", f"file://{urllib.parse.quote(folder)}/") for line in self.lines]
+        paths = (self.files, self.projects, self.import_paths)
+        return Needs(lines, *([folder + path for path in each] for each in paths))
 
 
-def _declared(root: str, platform: str) -> Iterator[str]:
-    if os.path.isfile(path := os.path.join(root, "pyproject.toml")):
-        try:
-            project = tomllib.loads(_read_text(path)).get("project", {})
-        except tomllib.TOMLDecodeError as error:
-            raise MarinError(f"{path}: {error}") from None
+class Resolver:
+    """A package that came from a folder is on no index, so it travels as files. Its bare name could be a stranger's."""
+
+    def __init__(self, platform: str) -> None:
+        self.needs, self._platform = Needs(), platform
+        self._seen: set[str] = set()
+        # A worker's image has these, built for its hardware.
+        self._provided = {canonicalize_name(each.name) for each in own_requirements(["gcs", "s3"])} | {"jaxlib"}
+
+    def add_project(self, root: str) -> None:
+        if root in self.needs.projects:
+            return
+        self.needs.projects.append(root)
+        settings = _read_pyproject(root)
+        project = settings.get("project", {})
         if project.get("name") == _OWN_NAME:
             return
-        yield from project.get("dependencies", ())
-        yield from project.get("optional-dependencies", {}).get(platform, ())
-        if "dependencies" in project:
-            return
-    if os.path.isfile(path := os.path.join(root, "requirements.txt")):
-        for line in _read_text(path).replace("\\\n", " ").splitlines():
-            # Hashes go too: pip takes them for all lines or for none.
-            yield from filter(None, [re.sub(r"(^|\s)#.*|\s--hash=\S+", "", line).strip()])
+        off_index = set(map(canonicalize_name, settings.get("tool", {}).get("uv", {}).get("sources", {})))
+        lines = [*project.get("dependencies", ()), *project.get("optional-dependencies", {}).get(self._platform, ())]
+        if "dependencies" not in project and os.path.isfile(path := os.path.join(root, "requirements.txt")):
+            self._add_listing(path)
+        for line in lines:
+            self._add_line(line, root, off_index)
+
+    def add_module(self, module: str) -> None:
+        """Add the installed package that a module belongs to."""
+        for name in importlib.metadata.packages_distributions().get(module.partition(".")[0], ()):
+            self._add(Requirement(name))
+
+    def _add_listing(self, path: str) -> None:
+        if path not in self._seen:
+            self._seen.add(path)
+            for line in _read_text(path).replace("\\\n", " ").splitlines():
+                # Hashes go too: pip takes them for all lines or for none.
+                self._add_line(re.sub(r"(^|\s)#.*|\s--hash=\S+", "", line).strip(), os.path.dirname(path))
+
+    def _add_line(self, line: str, folder: str, off_index: Collection[str] = ()) -> None:
+        option = "".join(re.findall(r"^(?:--[a-z-]+|-[a-z])", line))
+        written = re.sub(r"^[\s=]*(file:(//)?)?|\[.*\]$", "", line.removeprefix(option))
+        path = os.path.normpath(os.path.join(folder, written))
+        is_path = bool(written) and os.path.exists(path) and bool(option or re.search(r"^\.|/|\.whl$", written))
+        if not is_path:
+            try:
+                self._add(Requirement(line), off_index)
+            except InvalidRequirement:
+                self.needs.lines += filter(None, [line])
+        elif option in ("-r", "--requirement"):
+            self._add_listing(path)
+        elif os.path.isdir(path) and option in ("", "-e", "--editable"):
+            self._add_folder(path)
+        else:
+            self.needs.files += [os.path.join(path, name).rstrip("/") for name in storage.list_files(path) or [""]]
+            self.needs.lines.append(f"{option} {pathlib.Path(path).as_uri()}".strip())
+
+    def _add_folder(self, folder: str) -> None:
+        if _read_pyproject(folder).get("project", {}).get("name") != _OWN_NAME:
+            self.add_project(folder)
+            self.needs.import_paths += filter(os.path.isdir, [os.path.join(folder, "src"), folder])
+
+    def _add(self, requirement: Requirement, off_index: Collection[str] = ()) -> None:
+        name, (version, origin) = canonicalize_name(requirement.name), _installed(requirement.name)
+        if name == _OWN_NAME or str(requirement) in self._seen:
+            return None
+        self._seen.add(str(requirement))
+        url = origin.get("url") or requirement.url or ""
+        path = urllib.parse.unquote(urllib.parse.urlsplit(url).path) if url.startswith("file:") else None
+        if path and os.path.isdir(path) and (not origin or origin.get("dir_info", {}).get("editable")):
+            return self._add_folder(path)
+        if path and origin and not os.path.isfile(path):
+            return self._add_installed_files(requirement)
+        if "vcs_info" in origin:
+            url = f"{origin['vcs_info']['vcs']}+{url}@{origin['vcs_info']['commit_id']}"
+            url += f"#subdirectory={origin['subdirectory']}" if "subdirectory" in origin else ""
+        if url:
+            requirement.url, requirement.specifier = url, SpecifierSet()
+            self.needs.files += filter(None, [path])
+        elif name in off_index and not version:
+            raise MarinError(f"{name} comes from [tool.uv.sources] and is not installed here. Run `uv sync` first.")
+        elif version and name not in self._provided and requirement.specifier.contains(version, prereleases=True):
+            requirement.specifier = SpecifierSet(f"=={version}")
+        return self.needs.lines.append(str(requirement))
+
+    def _add_installed_files(self, requirement: Requirement) -> None:
+        distribution = importlib.metadata.distribution(requirement.name)
+        names = [name for name in map(str, distribution.files or ()) if not name.startswith("..")]
+        self.needs.files += [str(distribution.locate_file(name)) for name in names if not name.endswith(".pyc")]
+        self.needs.import_paths.append(str(distribution.locate_file("")))
+        for each in _requirements_of(requirement.name, [self._platform, *requirement.extras]):
+            self._add(each)
+
+
+def _read_pyproject(root: str) -> dict[str, Any]:
+    path = os.path.join(root, "pyproject.toml")
+    try:
+        return tomllib.loads(_read_text(path)) if os.path.isfile(path) else {}
+    except tomllib.TOMLDecodeError as error:
+        raise MarinError(f"{path}: {error}") from None
 
 
 def _read_text(path: str) -> str:
@@ -100,35 +170,3 @@ def _read_text(path: str) -> str:
         raw = file.read()
     text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
     return text.replace("\r\n", "\n")
-
-
-def is_satisfied(lines: Iterable[str]) -> bool:
-    try:
-        return all(
-            (each.marker and not each.marker.evaluate())
-            or (not (each.url or each.extras) and each.specifier.contains(importlib.metadata.version(each.name), True))
-            for each in map(Requirement, lines)
-        )
-    except (InvalidRequirement, importlib.metadata.PackageNotFoundError):
-        return False
-
-
-def install_on_top(lines: Sequence[str], project: str, mirror: str, folder: str) -> str:
-    """Install into a new environment that also sees this one, which stays as it is. Returns its site-packages.
-
-    `mirror` is where the files of the machine that wrote the lines are now.
-    """
-    packages = os.path.join(folder, "lib", f"python{sys.version_info[0]}.{sys.version_info[1]}", "site-packages")
-    if not os.path.isdir(packages):
-        venv.create(folder, symlinks=True)
-        with open(os.path.join(packages, "parent.pth"), "w") as file:
-            file.writelines(f"import site; site.addsitedir({path!r})\n" for path in site.getsitepackages())
-    listing = os.path.join(project, ".marin-requirements.txt")
-    with open(listing, "w", encoding="utf-8") as file:
-        file.writelines(line.replace("file:///", f"file://{urllib.parse.quote(mirror)}/") + "\n" for line in lines)
-    command = [os.path.join(folder, "bin", "python"), "-P", "-m", "pip", "install", "-q", "--disable-pip-version-check"]
-    ended = subprocess.run([*command, "-r", listing], cwd=project, capture_output=True, stdin=subprocess.DEVNULL)
-    if ended.returncode:
-        last_lines = ended.stderr.decode(errors="replace").strip().splitlines()[-5:]
-        raise MarinError("the project's dependencies could not be installed:\n" + "\n".join(last_lines))
-    return packages

@@ -38,9 +38,9 @@ def load_declarations(names: Sequence[str]) -> tuple[list[ArtifactStep], list[Au
     return handles, [item for item in declared if isinstance(item, Automation)]
 
 
-def experiment_file(name: str) -> str | None:
-    """The file of an experiment that has been loaded, unless it is a shipped one."""
-    return None if name in shipped_experiments() else _import(name).__file__
+def experiment_module(name: str) -> ModuleType | None:
+    """Of an experiment that has been loaded, unless it is a shipped one."""
+    return None if name in shipped_experiments() else _import(name)
 
 
 def _load(name: str) -> list[Any]:

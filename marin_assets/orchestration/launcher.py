@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -63,6 +64,8 @@ class TpuVmRunLauncher(RunLauncher, ConfigurableClass):
         run, origin, (_, environment) = context.dagster_run, context.job_code_origin, self._settings()
         assert origin is not None
         command = ExecuteRunArgs(origin, run.run_id, self._instance.get_ref()).get_command_args()
+        if command[0] == "dagster":  # A daemon that a service manager started need not have it on its PATH.
+            command = [sys.executable, "-m", *command]
         # In a session of its own, it outlives a restart of the daemon.
         process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, start_new_session=True)
         self._instance.add_run_tags(run.run_id, {_PROCESS_TAG: _identify(psutil.Process(process.pid))})

@@ -1,6 +1,7 @@
 """Handing experiments to a deployed Dagster, with the project's files, dependencies and variables."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import sys
@@ -8,20 +9,22 @@ import uuid
 from collections.abc import Callable, Sequence
 
 from marin_assets import storage
+from marin_assets.artifacts import codec
 from marin_assets.artifacts.handle import ArtifactStep, lineage
-from marin_assets.artifacts.modules import is_project_file
+from marin_assets.artifacts.modules import is_project_file, project_modules
 from marin_assets.artifacts.resources import size_bytes
 from marin_assets.artifacts.secrets import FORWARDED, secret_values
 from marin_assets.artifacts.sources import FileSource, find_files
 from marin_assets.artifacts.store import Store
 from marin_assets.compute.archive import Archive
 from marin_assets.compute.backend import unique_name
-from marin_assets.compute.bundle import WITHHELD, add_projects, lies_in, withhold
+from marin_assets.compute.bundle import WITHHELD, add_needs, find_needs, withhold
 from marin_assets.compute.placement import Compute
+from marin_assets.compute.requirements import Needs
 from marin_assets.compute.variables import forwarded_variables
 from marin_assets.errors import MarinError
 from marin_assets.orchestration.deployment import EXPERIMENTS_TAG, SECRET_TAG, USER_TAG, Deployment
-from marin_assets.orchestration.experiments import experiment_file
+from marin_assets.orchestration.experiments import experiment_module, shipped_experiments
 
 SUBMITTED_FOLDER = ".submitted"
 
@@ -30,19 +33,22 @@ def submit(
     names: Sequence[str], targets: Sequence[ArtifactStep], store: Store, compute: Compute, notify: Callable[[str], None]
 ) -> str:
     """Returns the run's id."""
-    deployment = Deployment(compute.cluster.dagster)
+    deployment = Deployment(compute.dagster)
     location = deployment.location()
     variables = forwarded_variables(compute.env) if compute.has_backend else {}
     variables[FORWARDED] = ",".join(variables)
     archive = Archive(secret_values(os.environ) | secret_values(variables))
-    files = [file for file in map(experiment_file, names) if is_project_file(file) and file]
-    requirements = add_projects(archive, files, "cpu", notify)
+    needs = _needs(names)
+    for each in needs.values():
+        add_needs(archive, each, notify if each is needs["cpu"] else lambda text: None)
     archive.add_needed(_local_data(targets, is_elsewhere=compute.has_backend))
+    own = [name for name in names if name not in shipped_experiments()]
     manifest = {
         "experiments": [os.path.relpath(os.path.expanduser(name)) if "/" in name else name for name in names],
-        "requirements": requirements,
+        "needs": {platform: dataclasses.asdict(each) for platform, each in needs.items()},
         "directory": os.getcwd(),
-        "python_path": [path for path in map(os.path.abspath, sys.path) if lies_in(path, requirements)],
+        "accelerator": os.environ.get("ACCELERATOR", "cpu"),
+        "expected": outline(targets) if own == list(names) else {},
     }
     if compute.has_backend:
         manifest, variables[WITHHELD] = withhold(manifest, variables)
@@ -60,6 +66,26 @@ def submit(
         run_id = deployment.submit(location, config, tags)
         undo.pop_all()
     return run_id
+
+
+def outline(targets: Sequence[ArtifactStep]) -> dict[str, str]:
+    """Differs between two machines if an experiment means something else on each."""
+    return {
+        str(handle): storage.hash_json([handle.fingerprint, codec.encode(handle.resources, canonical=True)])
+        for handle in lineage(targets)
+    }
+
+
+def _needs(names: Sequence[str]) -> dict[str, Needs]:
+    modules = list(filter(None, map(experiment_module, names)))
+    # The deployment loads the experiments again, so it needs whatever loading them has imported here.
+    loaded = list(filter(os.path.isfile, project_modules().values()))
+    installed = [module.__name__ for module in modules if not is_project_file(module.__file__)]
+    paths = list(map(os.path.abspath, sys.path))
+    return {
+        platform: find_needs(loaded if modules else [], installed, platform, paths)
+        for platform in ("cpu", "gpu", "tpu")
+    }
 
 
 def _local_data(targets: Sequence[ArtifactStep], is_elsewhere: bool) -> list[str]:

@@ -6,28 +6,30 @@ import os
 import site
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import dagster as dg
 
 from marin_assets import storage
 from marin_assets.artifacts.handle import lineage
-from marin_assets.artifacts.modules import is_project_file
+from marin_assets.artifacts.modules import project_modules
 from marin_assets.artifacts.secrets import FORWARDED, redact
+from marin_assets.artifacts.sources import abridge
 from marin_assets.artifacts.store import Store
-from marin_assets.compute.archive import mirror
+from marin_assets.compute.archive import mirror, mirror_root
 from marin_assets.compute.bootstrap import unpack
-from marin_assets.compute.bundle import WITHHELD, restore
+from marin_assets.compute.bundle import WITHHELD, restore, submitted_needs
+from marin_assets.compute.installer import install_on_top, is_satisfied
 from marin_assets.compute.placement import Compute
-from marin_assets.compute.requirements import install_on_top, is_satisfied
+from marin_assets.compute.requirements import Needs
 from marin_assets.compute.variables import give_variables
-from marin_assets.errors import MarinError
+from marin_assets.errors import Interrupted, MarinError
 from marin_assets.orchestration.assets import Outcome, cancel_poll, code_versions, report
 from marin_assets.orchestration.coordinator import Coordinator
 from marin_assets.orchestration.deployment import SECRET_TAG, SUBMITTED_JOB
 from marin_assets.orchestration.experiments import load_experiments
-from marin_assets.orchestration.submission import SUBMITTED_FOLDER
+from marin_assets.orchestration.submission import SUBMITTED_FOLDER, outline
 
 _CONFIG = dict.fromkeys(("bundle", "sha256", "prefix", "user", "backend", "region"), str)
 
@@ -46,7 +48,7 @@ def submitted_job(compute: Compute) -> dg.JobDefinition:
                 run and run.status == dg.DagsterRunStatus.STARTED
             )
             if not was_evicted:  # Dagster tries such a run again, as it does one that crashed.
-                _clean_up(context, compute)
+                _clean_up(context.run, compute)
 
     @dg.job(name=SUBMITTED_JOB, description="Runs the experiments that `marin-assets submit` hands in.")
     def job() -> None:
@@ -67,8 +69,12 @@ def _build(context: dg.OpExecutionContext, compute: Compute, folder: str) -> Non
     if secret := context.run.tags.get(SECRET_TAG):
         _take_variables(compute.backend.take_secret(secret))
     manifest = restore(unpack(config["bundle"], config["sha256"], folder))
-    _enter_project(manifest, folder)
+    try:
+        _enter_project(manifest, folder, cancel_poll(context))
+    except Interrupted:
+        raise dg.DagsterExecutionInterruptedError from None
     targets = load_experiments(manifest["experiments"])
+    _check_same(manifest["expected"], outline(targets))
     coordinator = Coordinator(
         Store(config["prefix"], config["user"]),
         targets,
@@ -80,13 +86,14 @@ def _build(context: dg.OpExecutionContext, compute: Compute, folder: str) -> Non
         context.log_event(event)
 
 
-def _clean_up(context: dg.OpExecutionContext, compute: Compute) -> None:
+def _clean_up(run: dg.DagsterRun, compute: Compute) -> None:
     with contextlib.suppress(MarinError):
-        if (secret := context.run.tags.get(SECRET_TAG, "")).startswith("marin-submitted-") and compute.has_backend:
+        if (secret := run.tags.get(SECRET_TAG, "")).startswith("marin-submitted-") and compute.has_backend:
             compute.backend.delete_secret(secret)
-    with contextlib.suppress(OSError):
-        if f"/{SUBMITTED_FOLDER}/" in context.op_config["bundle"]:
-            storage.remove_file(context.op_config["bundle"])
+    config: Any = run.run_config
+    with contextlib.suppress(OSError, KeyError):
+        if f"/{SUBMITTED_FOLDER}/" in (bundle := config["ops"]["build_submitted"]["config"]["bundle"]):
+            storage.remove_file(bundle)
 
 
 def _take_variables(secret: Mapping[str, str]) -> None:
@@ -96,26 +103,45 @@ def _take_variables(secret: Mapping[str, str]) -> None:
     give_variables({name: os.environ[name] for name in os.environ[FORWARDED].split(",") if name in os.environ})
 
 
-def _enter_project(manifest: dict[str, Any], folder: str) -> None:
-    files = os.path.join(folder, "files")
-    for root, lines in manifest["requirements"].items():
-        os.makedirs(os.path.join(files + root, ".git"), exist_ok=True)  # All that is in it belongs to the project.
-        if not is_satisfied(lines):
-            packages = install_on_top(lines, files + root, files, os.path.join(folder, "environment"))
-            sys.path.insert(0, packages)
-            site.addsitedir(packages)
+def _enter_project(manifest: dict[str, Any], folder: str, should_stop: Callable[[], bool]) -> None:
+    submitted_needs.update({name: Needs(**each).moved(mirror_root(folder)) for name, each in manifest["needs"].items()})
+    needs = submitted_needs["cpu"]
+    for root in needs.projects:
+        os.makedirs(os.path.join(root, ".git"), exist_ok=True)  # All that is in it belongs to the project.
+    if not is_satisfied(needs.lines):
+        sys.path.insert(0, packages := install_on_top(needs.lines, os.path.join(folder, "environment"), should_stop))
+        site.addsitedir(packages)
     os.makedirs(directory := os.path.join(folder, mirror(manifest["directory"])), exist_ok=True)
     os.chdir(directory)
-    sys.path[:0] = [os.path.join(folder, mirror(path)) for path in manifest["python_path"]]
+    os.environ["ACCELERATOR"] = manifest["accelerator"]
+    sys.path[:0] = needs.import_paths
     # The deployment's own experiments may have modules of the same names, in an older state.
-    for name in list(_project_modules()):
+    for name in project_modules():
         del sys.modules[name]
 
 
-def _project_modules() -> Iterator[str]:
-    for name, module in list(sys.modules.items()):
-        attributes = getattr(module, "__dict__", {})
-        is_namespace = "__path__" in attributes and not attributes.get("__file__")
-        files = [f"{path}/.py" for path in attributes["__path__"]] if is_namespace else [attributes.get("__file__")]
-        if name.partition(".")[0] not in ("marin_assets", "__main__") and files and all(map(is_project_file, files)):
-            yield name
+def _check_same(expected: Mapping[str, str], found: Mapping[str, str]) -> None:
+    if expected and (differing := sorted({name for name, _ in expected.items() ^ found.items()})):
+        raise MarinError(
+            f"the experiment is not the same here as where it was submitted: {abridge(differing)}. "
+            "If it reads an environment variable, pass that with -e."
+        )
+
+
+def clean_up_sensors(job: dg.JobDefinition, compute: Compute) -> list[dg.SensorDefinition]:
+    """For a run that never got as far as cleaning up after itself."""
+
+    def clean_up(context: dg.RunStatusSensorContext) -> None:
+        if context.dagster_run.tags.get("dagster/will_retry") != "true":
+            _clean_up(context.dagster_run, compute)
+
+    return [
+        dg.run_status_sensor(
+            status,
+            name=f"submitted_{status.value.lower()}",
+            description="Deletes the secrets and the code of a submitted run that ended early. It starts no run.",
+            monitored_jobs=[job],
+            default_status=dg.DefaultSensorStatus.RUNNING,
+        )(clean_up)
+        for status in (dg.DagsterRunStatus.FAILURE, dg.DagsterRunStatus.CANCELED)
+    ]

@@ -1,6 +1,7 @@
 """Which files and dependencies of a project travel."""
 
 import importlib.metadata
+import json
 import os
 import subprocess
 
@@ -9,8 +10,10 @@ import pytest
 from marin_assets import MarinError
 from marin_assets.compute import archive
 from marin_assets.compute.bootstrap import unpack
+from marin_assets.compute.installer import is_satisfied
 from marin_assets.compute.project import project_files, project_root
-from marin_assets.compute.requirements import is_satisfied, own_requirements, project_requirements
+from marin_assets.compute.requirements import Resolver, own_requirements
+from marin_assets_tests.support.project import CHECKOUT
 
 SENT = ["data/words.txt", "lib/helper.py", "pyproject.toml", "run.py"]
 KEPT = [
@@ -24,6 +27,12 @@ KEPT = [
     "out/.locks/a",
     "out/b",
 ]
+
+
+def needs_of(project, platform="cpu"):
+    resolver = Resolver(platform)
+    resolver.add_project(str(project.root))
+    return resolver.needs
 
 
 def names(project, root):
@@ -76,7 +85,7 @@ def test_dependencies_get_the_platforms_extra_and_this_machines_versions(project
         optional-dependencies = {gpu = ["for-gpu"], tpu = ["for-tpu"]}
     """
     project.write("pyproject.toml", content)
-    lines, _ = project_requirements(str(project.root), "tpu")
+    lines = needs_of(project, "tpu").lines
     assert lines == [f"pytest=={importlib.metadata.version('pytest')}", "numpy>=1", "absent<2", "for-tpu"]
     assert is_satisfied(lines[:2])
     assert not is_satisfied(lines)
@@ -84,12 +93,37 @@ def test_dependencies_get_the_platforms_extra_and_this_machines_versions(project
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_requirements_file_reads_the_same_however_it_was_saved(project, encoding):
-    text = "absent==1 \\\r\n  --hash=sha256:ab  # why\r\n\r\n# a comment\r\n-e .\r\n--find-links wheels"
+    text = "absent==1 \\\r\n  --hash=sha256:ab  # why\r\n\r\n# a comment\r\n-e .\r\n--pre"
     project.write("requirements.txt", text.encode(encoding))
-    assert project_requirements(str(project.root), "cpu")[0] == ["absent==1", "--find-links wheels"]
+    assert needs_of(project).lines == ["absent==1", "--pre"]
 
 
 def test_a_tpu_vm_installs_jax_for_tpus_and_no_dagster():
     lines = list(map(str, own_requirements(["tpu", "gcs"])))
     assert "jax[tpu]" in lines
     assert not [line for line in lines if "dagster" in line or "cuda" in line]
+
+
+def install_by_hand(project, monkeypatch, name, origin):
+    info = f"../env/site-packages/{name}-1.0.dist-info"
+    project.write(f"{info}/METADATA", f"Name: {name}\nVersion: 1.0\nRequires-Dist: absent\nRequires-Dist: marin-assets")
+    project.write(f"{info}/direct_url.json", json.dumps(origin))
+    project.write(f"{info}/RECORD", f"{name}/util.py,,")
+    module = project.write(f"../env/site-packages/{name}/util.py", "").resolve()
+    monkeypatch.syspath_prepend(module.parents[1])
+    return module
+
+
+def test_a_package_from_a_folder_is_never_asked_of_an_index(project, monkeypatch):
+    module = install_by_hand(project, monkeypatch, "private", {"url": "file:///gone", "dir_info": {}})
+    library = project.write("../lib/pyproject.toml", '[project]\ndependencies = ["other"]').resolve().parent
+    install_by_hand(project, monkeypatch, "edited", {"url": library.as_uri(), "dir_info": {"editable": True}})
+    project.write("requirements.txt", "-r more/base.txt\nprivate\nedited")
+    project.write("more/base.txt", f"-e ../../lib\n-e {CHECKOUT}\nmarin-assets\n-r ../requirements.txt")
+    needs = needs_of(project)
+    assert needs.lines == ["other", "absent"]
+    assert (needs.files, needs.projects) == ([str(module)], [str(project.root), str(library)])
+    assert set(needs.import_paths) == {str(library), str(module.parents[1])}
+    project.write("pyproject.toml", 'project.dependencies = ["unsynced"]\ntool.uv.sources.unsynced.path = "../a"')
+    with pytest.raises(MarinError, match="uv sync"):
+        needs_of(project)

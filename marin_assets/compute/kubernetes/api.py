@@ -16,20 +16,24 @@ _TIMEOUT_SECONDS = 30
 _TRIES = 4
 
 
+def is_in_pod() -> bool:
+    return "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ
+
+
 class Namespace:
     def __init__(self, context: str | None, name: str | None) -> None:
         """In a pod it is that pod's cluster, so one `.marin.yaml` serves on a laptop and in the deployment."""
         settings = client.Configuration()
         try:
-            if "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ:
+            if is_in_pod():
                 config.load_incluster_config(settings)
                 with open(_NAMESPACE_FILE) as file:
                     default = file.read().strip()
             else:
                 files = os.environ.get("KUBECONFIG") or "~/.kube/config"
                 config.load_kube_config(files, context, settings)
-                contexts, current = config.list_kube_config_contexts(files)
-                chosen = next((each for each in contexts if each["name"] == context), current)
+                merged = config.kube_config.KubeConfigMerger(files).config
+                chosen = config.kube_config.KubeConfigLoader(merged, active_context=context).current_context
                 default = chosen["context"].get("namespace", "default")
         except config.ConfigException as error:
             which = f"the context {context}" if context else "a context"

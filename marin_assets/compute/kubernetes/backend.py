@@ -1,21 +1,23 @@
 """Creating a job's Jobs, judging their pods, and deleting them."""
 
 import contextlib
+import re
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from marin_assets.accelerators import GPUS
 from marin_assets.artifacts.resources import ResourceConfig
-from marin_assets.compute.backend import EVICTED_STATUS, Launch, Owned, Probe
+from marin_assets.compute.backend import EVICTED_STATUS, ORPHANED_STATUS, Launch, Owned, Probe
 from marin_assets.compute.clusters import Cluster
 from marin_assets.compute.kubernetes import manifests
-from marin_assets.compute.kubernetes.api import Namespace
+from marin_assets.compute.kubernetes.api import Namespace, is_in_pod
 from marin_assets.compute.order import WorkerLost
 from marin_assets.errors import MarinError, Unavailable
 
 _HOPELESS = ("ErrImageNeverPull", "InvalidImageName")
 _SUSPECT = ("ErrImagePull", "ImagePullBackOff", "CreateContainerConfigError", "CreateContainerError")
+_OWN_FAULT = re.compile("limit|Container worker was using")
 _SUSPECT_SECONDS = 120
 _QUIET_SECONDS = 15
 
@@ -41,7 +43,10 @@ class Kubernetes:
             raise MarinError(
                 f"it asks for {resources.count} GPUs in each pod, and no node has over {most}. Use replicas."
             )
-        self._namespace(self._context(next(iter(regions), None)))
+        context = self._context(next(iter(regions), None))
+        if is_in_pod() and context != self._context(self._home):
+            raise MarinError(f"{regions[0]} is another Kubernetes cluster, which a run in this one cannot reach")
+        self._namespace(context)
 
     @contextlib.contextmanager
     def launch(self, launch: Launch) -> Iterator[Probe]:
@@ -127,8 +132,10 @@ class _Pods:
         conditions = {each["type"]: each for each in status.get("conditions", ())}
         if ended and ended.get("reason") == "OOMKilled":
             return MarinError(f"its pod {name} ran out of memory. Ask for more with ram=.")
-        if status.get("reason") == "Evicted" and "limit" in status.get("message", ""):
-            return MarinError(f"its pod {name} ran out of disk. Ask for more with disk=. {status['message']}")
+        if status.get("reason") == "Evicted" and _OWN_FAULT.search(status.get("message", "")):
+            return MarinError(f"its pod {name} used too much. Ask for more with ram= or disk=. {status['message']}")
+        if ended and ended["exitCode"] == ORPHANED_STATUS:
+            return WorkerLost(f"the pod {name} lost touch with its coordinator")
         if status.get("phase") in ("Failed", "Succeeded"):
             was_taken = "deletionTimestamp" in pod["metadata"] or "DisruptionTarget" in conditions or "reason" in status
             if not ended or was_taken or ended["exitCode"] == EVICTED_STATUS:

@@ -36,6 +36,8 @@ class Slices:
     def __init__(self, cluster: Cluster, service: Service, launch: Launch) -> None:
         self._cluster, self._service, self._launch, self._order = cluster, service, launch, launch.order
         self._tries = 0
+        self._may_appear_until = 0.0
+        """While its creation may be under way, that the service does not know the name proves nothing."""
         self.name: str | None = None
         """The queued resource's full name, from just before it may exist until it is known to be gone."""
 
@@ -77,6 +79,7 @@ class Slices:
         self.name = name = f"{parent}/queuedResources/{own_id}"
         resource = queued_resource(self._cluster, self._service, self._launch, name, patience)
         request = {"parent": parent, "queued_resource_id": own_id, "queued_resource": resource}
+        self._may_appear_until = time.monotonic() + 3 * lease_seconds()
         with explained(f"create a TPU in {zone}"):
             try:
                 operation = self._service.tpu.create_queued_resource(
@@ -95,6 +98,8 @@ class Slices:
                     failure = operation.operation.error if operation.done() else None
                 found = self._service.resource(name)
                 state = found.state.state.name if found else "CREATING"
+                if found or failure is not None:
+                    self._may_appear_until = 0
                 if found and state == "FAILED":
                     failure = found.state.failed_data.error
                 if failure is not None and (failure.code or state == "FAILED"):
@@ -142,10 +147,17 @@ class Slices:
         deadline, cause = time.monotonic() + _SERVICE_SECONDS, ""
         while self.name:
             try:
-                if (found := self._service.resource(self.name)) is None:
+                found = self._service.resource(self.name)
+                if found is None and time.monotonic() > self._may_appear_until:
                     self.name = None
                     return
-                if found.state.state.name != "DELETING" and not self._service.delete_resource(self.name) and not cause:
+                self._may_appear_until = 0 if found else self._may_appear_until
+                if (
+                    found
+                    and found.state.state.name != "DELETING"
+                    and not self._service.delete_resource(self.name)
+                    and not cause
+                ):
                     cause = "it cannot be deleted until it has been provisioned"
                     self._order.notify(f"waiting to delete {self.name.rpartition('/')[2]}: {cause}")
             except Unavailable as error:

@@ -21,7 +21,7 @@ import urllib.request
 from typing import Any
 
 _TRIES = 6
-_EVICTED_STATUS = 75
+_EVICTED_STATUS, _ORPHANED_STATUS = 75, 76
 
 
 def _fetch(url: str, headers: dict[str, str], method: str = "GET", body: bytes | None = None) -> str:
@@ -59,7 +59,7 @@ def _read_secret(url: str) -> dict[str, str]:
 
 def _run(command: list[str], environment: dict[str, str], what: str) -> int:
     ended = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE)
-    if ended.returncode not in (0, _EVICTED_STATUS):
+    if ended.returncode not in (0, _EVICTED_STATUS, _ORPHANED_STATUS):
         last_lines = ended.stderr.decode(errors="replace").strip().splitlines()[-4:]
         raise OSError(f"{what} ended with status {ended.returncode}: {' '.join(last_lines)}")
     return ended.returncode
@@ -113,7 +113,7 @@ def main() -> None:
     try:
         secrets = _read_secret(job["secret"])
         environment = {"HOME": os.path.expanduser("~"), **os.environ, **secrets, **_place(job)}
-        if _run([_install(job, environment), *job["arguments"]], environment, "the worker's host"):
+        if _run([_install(job, environment), *job["arguments"]], environment, "the worker's host") == _EVICTED_STATUS:
             return  # The VM is going down.
     except Exception as error:
         _report(error, secrets)

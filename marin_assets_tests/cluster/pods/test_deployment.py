@@ -6,6 +6,7 @@ import urllib.request
 
 import pytest
 
+from marin_assets import storage
 from marin_assets.artifacts.store import Store
 from marin_assets_tests.cluster import experiments
 from marin_assets_tests.cluster.experiments import folder, losses, write_step, write_training
@@ -63,6 +64,22 @@ def test_a_submitted_run_gets_its_dependencies_and_variables_and_can_be_stopped(
     project.cli("job", "logs", "-f", run, status=1)
     assert project.cli_json("job", "list")[0]["status"] == "canceled"
     assert folder(project, "raw/work").last_attempt().status == "interrupted"
+
+
+def test_an_experiment_that_comes_out_different_in_the_deployment_is_not_built(project, cluster, monkeypatch):
+    monkeypatch.setenv("SIZE", "big")
+    run = submit(project, write_step(project, SLEEP, SMALL, argument="os.environ.get('SIZE')"))
+    assert "not the same here as where it was submitted" in project.cli("job", "logs", "-f", run, status=1)
+    assert not folder(project, "raw/work").attempts()
+
+
+def test_the_secret_of_a_run_that_never_starts_is_deleted(project, cluster, bucket):
+    config = project.root / ".marin.yaml"
+    config.write_text(config.read_text().replace("memory: 2g", "memory: 100t"))
+    run = submit(project, write_step(project, SLEEP, SMALL))
+    assert len(cluster.items("secrets", WORKERS)) == 1
+    project.cli("job", "stop", run)
+    wait_until(lambda: not cluster.items("secrets", WORKERS) and not storage.list_files(bucket), pause=1)
 
 
 def test_the_materialize_button_and_a_ui_that_no_other_pod_can_reach(project, cluster, dagster):

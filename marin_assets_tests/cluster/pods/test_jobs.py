@@ -105,8 +105,49 @@ def test_an_interrupt_stops_the_pod(project, cluster):
     assert folder(project, "raw/work").last_attempt().status == "interrupted"
 
 
+def test_a_coordinator_that_slept_through_its_lease_starts_again(project, cluster):
+    run, log = start_working(project)
+    run.send_signal(signal.SIGSTOP)
+    wait_until(lambda: cluster.items("pods", WORKERS)[0]["status"]["phase"] == "Failed", 60, pause=1)
+    run.send_signal(signal.SIGCONT)
+    wait_until(lambda: log.read_text().count("working") == 2 or run.poll() is not None)
+    assert "asleep or cut off" in log.read_text()
+    run.send_signal(signal.SIGINT)
+    assert run.wait(60) == 130
+
+
+def test_a_script_with_a_src_layout_and_paths_in_its_globals(project, cluster):
+    project.write("pyproject.toml", "")
+    project.write("words.txt", "from the root")
+    project.write("src/pkg/__init__.py", "")
+    project.write("src/pkg/deep/__init__.py", "")
+    project.write("src/pkg/names.py", "NAME = 'words.txt'")
+    code = """
+        from pathlib import Path
+        from marin_assets import step
+        from ..names import NAME
+
+        ROOT = Path(__file__).parents[3]
+        HERE = Path(__file__).parent / "a.txt"
+
+        @step
+        def read(output):
+            Path(output, HERE.name).write_text((ROOT / NAME).read_text())
+    """
+    project.write("src/pkg/deep/steps.py", code)
+    script = f"""
+        import sys; sys.path.insert(0, "src")
+        from marin_assets import ResourceConfig, StepRunner
+        from pkg.deep.steps import read
+
+        StepRunner().run([read(name="raw/work", version="2026.06.28", resources={SMALL})])
+    """
+    project.command("python", project.write("launch.py", script))
+    assert storage.read_bytes(folder(project, "raw/work").path + "/a.txt") == b"from the root"
+
+
 def test_the_pod_of_a_killed_coordinator_ends_by_itself(project, cluster):
     run, _ = start_working(project)
     run.kill()
-    wait_until(lambda: cluster.items("pods", WORKERS)[0]["status"]["phase"] == "Succeeded", 60, pause=1)
+    wait_until(lambda: cluster.items("pods", WORKERS)[0]["status"]["phase"] == "Failed", 60, pause=1)
     assert "deleted marin-raw-work-" in project.cli("cluster", "sweep")
