@@ -58,6 +58,13 @@ def _run(found: dict[str, Any]) -> Run:
     )
 
 
+def _entry(found: dict[str, Any]) -> Entry:
+    error = (found.get("error") or {}).get("message", "").removeprefix("dagster._core.definitions.events.Failure: ")
+    text = found.get("message", "") if not error or "DagsterExecutionInterruptedError" in error else error
+    asset = "/".join(found["assetKey"]["path"]) if "assetKey" in found else None
+    return Entry(_time(int(found.get("timestamp", 0)) / 1000), found["__typename"], text.strip(), asset)
+
+
 class Deployment:
     def __init__(self, url: str) -> None:
         self._url, self.address = url.rstrip("/"), redact_url(url.rstrip("/"))
@@ -123,21 +130,10 @@ class Deployment:
             ... on MaterializationEvent { assetKey { path } }"""
         fields = f"{_ERROR} ... on EventConnection {{ cursor hasMore events {{ {event} }} }}"
         query = f"query($id: ID!, $cursor: String) {{ logsForRun(runId: $id, afterCursor: $cursor) {{ {fields} }} }}"
-        entries = []
+        entries: list[Entry] = []
         while True:
             page = self._ask(query, id=run_id, cursor=cursor)
-            for found in page["events"]:
-                text = found["error"]["message"] if found.get("error") else found.get("message", "")
-                asset = "/".join(found["assetKey"]["path"]) if "assetKey" in found else None
-                time = _time(int(found.get("timestamp", 0)) / 1000)
-                entries.append(
-                    Entry(
-                        time,
-                        found["__typename"],
-                        text.strip().removeprefix("dagster._core.definitions.events.Failure: "),
-                        asset,
-                    )
-                )
+            entries += map(_entry, page["events"])
             cursor = page["cursor"]
             if not page["hasMore"]:
                 return entries, cursor

@@ -68,12 +68,14 @@ def dagster(node, minio, tmp_path_factory):
     shutil.copytree(DEPLOY, folder / "manifests")
     config = {"clusters": {"main": described_cluster(minio, "s3://store/deployment")}}
     (folder / "manifests/config/marin.yaml").write_text(yaml.safe_dump(config))
+    with (folder / "manifests/kustomization.yaml").open("a") as file:
+        # They start one by one, as only then is the code location's address known.
+        yaml.safe_dump({"replicas": [{"name": f"marin-{name}", "count": 0} for name in ("daemon", "webserver")]}, file)
     node.kubectl("create", "secret", "generic", "marin-postgres", "--from-literal=postgresql-password=made-up-password")
     node.kubectl("create", "secret", "generic", "marin-env", *(f"--from-literal={k}={v}" for k, v in minio.items()))
     addresses = {"marin-postgres": GATEWAY}
     with servers.postgres(folder, GATEWAY, "made-up-password"), name_server(GATEWAY, addresses.get):
         node.kubectl("apply", "-k", folder / "manifests")
-        node.kubectl("scale", "deployment/marin-daemon", "deployment/marin-webserver", "--replicas=0")
         for name in ("code", "webserver", "daemon"):
             node.kubectl("scale", f"deployment/marin-{name}", "--replicas=1")
             addresses[f"marin-{name}"] = wait_until(functools.partial(ready_address, node, name), 200, pause=1)

@@ -57,7 +57,9 @@ def test_a_submitted_run_gets_its_dependencies_and_variables_and_can_be_stopped(
     project.write("requirements.txt", f"./wheels/{experiments.write_wheel(project).name}")
     body = "import greeting; print(greeting.TEXT, os.environ['MY_KEY'][::-1], os.environ['MY_KEY']); " + SLEEP
     run = submit(project, write_step(project, body, SMALL), "-e", "MY_KEY", "made-up-key")
-    wait_until(lambda: "working" in project.cli("job", "logs", run), 200, pause=3)
+    log = project.root.parent / "logs.txt"
+    following = project.start_logged(log, "marin-assets", "job", "logs", "-f", run)
+    wait_until(lambda: following.poll() is not None or "working" in log.read_text(), 200)
     assert "hello from a dependency yek-pu-edam [hidden]" in project.cli("job", "logs", run)
     assert "made-up-key" not in json.dumps(cluster.items("jobs,pods")) + project.cli("job", "describe", run, "--json")
     project.cli("job", "stop", run[:8])
