@@ -37,7 +37,13 @@ if TYPE_CHECKING:
     from marin_assets.steps.adopt import adopt as adopt
     from marin_assets.steps.custom import step as step
     from marin_assets.steps.download import hf_download as hf_download
+    from marin_assets.steps.evaluate import evaluate as evaluate
+    from marin_assets.steps.generate import generate as generate
+    from marin_assets.steps.perplexity import perplexity as perplexity
+    from marin_assets.steps.speedrun import leaderboard as leaderboard
+    from marin_assets.steps.speedrun import speedrun as speedrun
     from marin_assets.steps.sweep import sweep as sweep
+    from marin_assets.steps.tasks.config import EvalConfig as EvalConfig
     from marin_assets.steps.tokenized import marin_tokenizer as marin_tokenizer
     from marin_assets.steps.tokenized import tokenized as tokenized
     from marin_assets.steps.tokenizer import train_tokenizer as train_tokenizer
@@ -75,7 +81,12 @@ _EXPORTS = {
     "steps.adopt": ["adopt"],
     "steps.custom": ["step"],
     "steps.download": ["hf_download"],
+    "steps.evaluate": ["evaluate"],
+    "steps.generate": ["generate"],
+    "steps.perplexity": ["perplexity"],
+    "steps.speedrun": ["leaderboard", "speedrun"],
     "steps.sweep": ["sweep"],
+    "steps.tasks.config": ["EvalConfig"],
     "steps.tokenized": ["marin_tokenizer", "tokenized"],
     "steps.tokenizer": ["train_tokenizer"],
     "steps.train": ["Checkpoint", "LevanterCheckpoint", "train_lm"],

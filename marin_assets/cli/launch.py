@@ -74,9 +74,10 @@ def run(experiment: Sequence[str]) -> None:
         click.echo("Stopped. Run the same command to go on from here.", err=True)
         sys.exit(_INTERRUPTED_STATUS)
     checkpoints = [handle for handle in lineage(targets) if handle.recipe.kind == "checkpoint"]
-    comparisons = [handle for handle in lineage(targets) if handle.recipe.kind == "comparison"]
-    compared = {run.name for handle in comparisons for run in handle.inputs}
-    for handle in [*(each for each in checkpoints if each.name not in compared), *comparisons]:
+    comparisons = [handle for handle in lineage(targets) if handle.recipe.kind in ("comparison", "leaderboard")]
+    compared = {run.name for handle in comparisons for run in lineage(handle.inputs)}
+    evaluations = [handle for handle in lineage(targets) if handle.recipe.kind == "evaluation"]
+    for handle in [*(each for each in checkpoints if each.name not in compared), *evaluations, *comparisons]:
         click.echo(_describe(handle, store))
     command = "marin-assets" if shutil.which("marin-assets") else short_path(sys.argv[0])
     where = options_for(compute)
@@ -93,7 +94,7 @@ def _describe(handle: ArtifactStep, store: Store) -> str:
     if (record := folder.record()) is None:
         return f"\n{handle} was deleted"
     figures = record.summary
-    if record.kind == "comparison":
+    if record.kind != "checkpoint":
         cells = [list(map(format_value, row)) for row in [figures["results"]["columns"], *figures["results"]["rows"]]]
         return f"\n{handle}\n" + textwrap.indent(printable(format_table(cells)), "  ")
     rows = [["loss", f"{figures['first_loss']:.2f} before training, {figures['final_loss']:.2f} after"]]

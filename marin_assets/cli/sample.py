@@ -1,47 +1,77 @@
-"""`sample`: text from a checkpoint."""
+"""`sample`: text from a model."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import click
 
 from marin_assets import storage
 from marin_assets.artifacts import codec
-from marin_assets.artifacts.record import Record, size_faults
+from marin_assets.artifacts.record import RECORD_FILE, size_faults
 from marin_assets.artifacts.sources import abridge
 from marin_assets.cli.output import built_record, json_option, print_json
 from marin_assets.errors import MarinError
+from marin_assets.lm.config.models import CustomModel
+from marin_assets.lm.config.sampling import SamplingSettings
 from marin_assets.orchestration.display import printable
 from marin_assets.orchestration.settings import open_store
+from marin_assets.steps.hub_source import HubSource, means_hub
+from marin_assets.steps.model_source import HF_FOLDER, ModelFiles
 from marin_assets.steps.stored_types import STORED_TYPES
-from marin_assets.steps.train import HF_FOLDER
 
 
-def _find_checkpoint(text: str) -> tuple[str, Record]:
-    folder, record = built_record(open_store(), text.rstrip("/").removesuffix(f"/{HF_FOLDER}"))
+def _find_model(text: str) -> tuple[ModelFiles, CustomModel | None, int | None]:
+    """Its files and, for a model of the user's own, its code and the length that it takes."""
+    store, name = open_store(), text.rstrip("/").removesuffix(f"/{HF_FOLDER}")
+    path = storage.absolute(name)
+    if storage.exists(path) and not (path.startswith(store.prefix + "/") and storage.locate(path, RECORD_FILE)):
+        return ModelFiles.in_folder(path, text), None, None
+    own_folders = {"checkpoints", *(folder.name.partition("/")[0] for folder in store.folders())}
+    if means_hub(text) and text.partition("/")[0] not in own_folders:
+        return ModelFiles.on_hub(text, HubSource(text, "model").observe(None, pinned=False).identity), None, None
+    folder, record = built_record(store, name)
     if record.kind != "checkpoint":
         raise MarinError(f"{folder} is not a checkpoint. `marin-assets ls` lists what there is.")
     if faults := size_faults(record.files, folder.sizes()):
         raise MarinError(f"{folder} is damaged: {abridge(faults)}. Run `marin-assets verify {folder} --repair`.")
-    return storage.join(folder.path, HF_FOLDER), record
+    files, config = ModelFiles.in_folder(folder.path, str(folder)), codec.decode(record.config["model"], STORED_TYPES)
+    return (files, config, record.config["seq_len"]) if isinstance(config, CustomModel) else (files, None, None)
 
 
 @click.command()
-@click.argument("checkpoint")
-@click.option("--prompt", default="", help="The start of the document. By default the model begins it.")
+@click.argument("model")
+@click.option("--prompt", "prompts", multiple=True, help="The start of a text. Repeat it for a batch.")
+@click.option("--chat", is_flag=True, help="Put each prompt into the model's chat template, as what a user says.")
+@click.option("--system", help="A system message. It implies --chat.")
 @click.option("--max-tokens", type=click.IntRange(1), default=100, show_default=True)
 @click.option("--temperature", type=click.FloatRange(0, 100), default=0.8, show_default=True, help="0 is greedy.")
+@click.option("--top-p", type=float, default=1.0, show_default=True, help="Draw from this share of the probability.")
+@click.option("--stop", multiple=True, help="End before this text. It may be repeated.")
 @click.option("--seed", type=click.IntRange(0), default=0, show_default=True)
 @json_option
-def sample(checkpoint: str, prompt: str, max_tokens: int, temperature: float, seed: int, as_json: bool) -> None:
-    """Write text with a checkpoint.
+def sample(model: str, prompts: Sequence[str], chat: bool, system: str | None, as_json: bool, **options: Any) -> None:
+    """Write text with a model.
 
-    CHECKPOINT is NAME@VERSION, a path, or a NAME alone for its newest finished version.
+    MODEL is a checkpoint's NAME@VERSION, a NAME alone for its newest finished version, a folder or a Hub id.
     """
-    folder, record = _find_checkpoint(checkpoint)
-    from marin_assets.steps.training.writer import Writer
+    settings = SamplingSettings(**options)
+    files, architecture, seq_len = _find_model(model)
+    from marin_assets.data.chat import encode_prompt
+    from marin_assets.lm.sharding import Runtime
+    from marin_assets.steps.inference.language_model import LanguageModel
 
-    prompt = prompt.encode(errors="replace").decode()
-    writer = Writer.load(folder, codec.decode(record.config["model"], STORED_TYPES), record.config["seq_len"])
-    text = writer.continue_text(prompt, max_tokens=max_tokens, temperature=temperature, seed=seed)
+    texts, chat = [_valid(prompt) for prompt in prompts or [""]], chat or system is not None
+    opening = [] if system is None else [{"role": "system", "content": _valid(system)}]
+    said = [[*opening, {"role": "user", "content": text}] if chat else text for text in texts]
+    tokenizer, window = files.tokenizer(), seq_len or files.window()
+    ids = [encode_prompt(tokenizer, prompt, window, chat=False) for prompt in said]
+    completions = LanguageModel.load(files, Runtime(), architecture, seq_len).complete(ids, settings)
+    rows = [{"prompt": text, "text": each.text} for text, each in zip(texts, completions, strict=True)]
     if as_json:
-        print_json({"prompt": prompt, "text": text})
+        print_json(rows if len(rows) > 1 else rows[0])
     else:
-        click.echo(printable(prompt + text))
+        click.echo(printable("\n\n".join(row["prompt"] * (not chat) + row["text"] for row in rows)))
+
+
+def _valid(text: str) -> str:
+    return text.encode(errors="replace").decode()

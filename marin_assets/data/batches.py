@@ -4,7 +4,6 @@ Documents are joined and cut into windows that overlap by one token, so every to
 document's attention starts at its BOS or, for a tokenizer without one, at the EOS before it.
 """
 
-import bisect
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,29 +45,3 @@ class TrainingBatches:
         draws = [self._mixture.draw(number * self._batch_size + row) for row in rows]
         windows = _windows([(self._streams[source], index) for source, index in draws], self._seq_len)
         return split_windows(windows, self._streams[0].bos_id, self._streams[0].eos_id)
-
-
-class ValidationSet:
-    """A split in order, scoring each token of text once. With `max_batches`, the whole documents that fit."""
-
-    def __init__(self, stream: TokenStream, batch_size: int, seq_len: int, max_batches: int | None) -> None:
-        self._stream, self._seq_len = stream, seq_len
-        budget = stream.num_tokens if max_batches is None else max_batches * batch_size * seq_len
-        fitting = bisect.bisect_right(range(stream.num_documents + 1), budget, key=lambda n: stream.end_of(n)[0]) - 1
-        self.tokens, self.bytes = stream.end_of(fitting)
-        if self.bytes == 0:
-            # Not even one document fits, so its bytes are shared out evenly over its tokens.
-            tokens, text_bytes = stream.end_of(fitting + 1)
-            self.tokens, self.bytes = budget, max(1, round(text_bytes * budget / tokens))
-
-    def count_windows(self) -> int:
-        return count_windows(self.tokens, self._seq_len)
-
-    def read(self, windows: Sequence[int]) -> Arrays:
-        """Windows past the end are padding, with no scored token."""
-        stream, seq_len = self._stream, self._seq_len
-        arrays = split_windows(_windows([(stream, i) for i in windows], seq_len), stream.bos_id, stream.eos_id)
-        positions = np.array(windows)[:, None] * seq_len + np.arange(seq_len)
-        special = [id_ for id_ in (stream.bos_id, stream.eos_id) if id_ is not None]
-        is_scored = (positions < self.tokens) & ~np.isin(arrays["targets"], special)
-        return arrays | {"weights": is_scored.astype(np.float32)}

@@ -107,6 +107,11 @@ class Repository:
                 return huggingface_hub.hf_hub_download(self.id, name, repo_type=self.type, revision=self.revision)
             except errors.RemoteEntryNotFoundError:
                 return None
+            except errors.LocalEntryNotFoundError as error:
+                # A mirror may answer with a bare 404, which the client takes for a failed connection.
+                if isinstance(error.__cause__, errors.HfHubHTTPError) and error.__cause__.response.status_code == 404:
+                    return None
+                raise
 
         return self._retry(f"{name} of the", fetch)
 

@@ -50,6 +50,21 @@ def read_documents(path: str, text_key: str = "text", limit: int | None = None) 
         yield from itertools.islice(documents, limit)
 
 
+def read_records(path: str, text_key: str = "text") -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each record of a file, with its place for messages. A line of a text file is one with only `text_key`."""
+    file_format = format_of(path)
+    with storage.open_file(path) as file:
+        if file_format == "parquet":
+            with open_parquet(file, path) as parquet:
+                batches = parquet.iter_batches(_PARQUET_BATCH_ROWS, use_threads=False)
+                rows = (row for batch in batches for row in batch.to_pylist())
+                yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, start=1))
+            return
+        for number, line in read_lines(file, path):
+            where = f"{path}, line {number}"
+            yield where, _json_record(line, where) if file_format == "jsonl" else {text_key: line}
+
+
 def read_lines(file: IO[bytes], path: str) -> Iterator[tuple[int, str]]:
     """Each line that is not blank, with its number, whatever the compression, byte-order mark and line ends."""
     number = 0
@@ -126,7 +141,7 @@ def _checked(text: str, where: str) -> str:
     return text
 
 
-def _json_document(line: str, where: str, text_key: str) -> str:
+def _json_record(line: str, where: str) -> dict[str, Any]:
     try:
         record = json.loads(line)
     except (ValueError, RecursionError) as error:
@@ -134,16 +149,21 @@ def _json_document(line: str, where: str, text_key: str) -> str:
         raise MarinError(f"{where}: not valid JSON ({cause}). Each line must be one whole JSON object.") from None
     if not isinstance(record, dict):
         raise MarinError(f"{where}: it is {_json_type(record)}. Each line must be one JSON object.")
+    return record
+
+
+def _json_document(line: str, where: str, text_key: str) -> str:
+    record = _json_record(line, where)
     if text_key not in record:
         raise _missing_field(where, text_key, record)
-    return _text(record[text_key], where, text_key)
+    return as_text(record[text_key], where, text_key)
 
 
 def _json_type(value: object) -> str:
     return "null" if value is None else _JSON_TYPES.get(type(value), f"of type {type(value).__name__}")
 
 
-def _text(value: object, where: str, text_key: str) -> str:
+def as_text(value: object, where: str, text_key: str) -> str:
     if isinstance(value, bytes):
         value = value.decode(errors="surrogateescape")
     if not isinstance(value, str):
@@ -174,7 +194,7 @@ def _parquet_documents(file: IO[bytes], path: str, text_key: str) -> Iterator[st
         batches = parquet.iter_batches(_PARQUET_BATCH_ROWS, columns=[text_key], use_threads=False)
         values = (value for batch in batches for value in _column_values(batch.column(0)))
         for row, value in enumerate(values, start=1):
-            yield _text(value, f"{path}, row {row}", text_key)
+            yield as_text(value, f"{path}, row {row}", text_key)
 
 
 def _column_values(column: Any) -> list[Any]:

@@ -45,8 +45,10 @@ class Tokenizer:
         if not any(t.content == eos_token and t.special for t in backend.get_added_tokens_decoder().values()):
             backend.add_special_tokens([eos_token])
         self._backend = backend
-        self._settings = {**(settings or {}), "eos_token": eos_token}
+        self.settings = {**(settings or {}), "eos_token": eos_token}
         self.eos_id: int = backend.token_to_id(eos_token)
+        self.stop_ids = {self.eos_id}
+        """Those that end a generated text. A chat model may have several."""
         self.vocab_size: int = max(backend.get_vocab(with_added_tokens=True).values()) + 1
         probe = backend.encode("a")
         self.bos_id: int | None = probe.ids[0] if probe.special_tokens_mask[:1] == [1] and len(probe) > 1 else None
@@ -67,7 +69,10 @@ class Tokenizer:
         settings = {key: _token_text(declared[key]) for key in ("bos_token", "pad_token") if declared.get(key)}
         if chat_template := template.decode() if template else declared.get("chat_template"):
             settings["chat_template"] = chat_template
-        return cls(backend, _find_eos(backend, contents, label), settings)
+        tokenizer = cls(backend, _find_eos(backend, contents, label), settings)
+        more = contents.get("generation_config.json", {}).get("eos_token_id")
+        tokenizer.stop_ids |= {id_ for id_ in (more if isinstance(more, list) else [more]) if isinstance(id_, int)}
+        return tokenizer
 
     @classmethod
     def from_folder(cls, folder: str) -> "Tokenizer":
@@ -84,7 +89,7 @@ class Tokenizer:
             "tokenizer_class": "PreTrainedTokenizerFast",
             "model_input_names": ["input_ids", "attention_mask"],
             "clean_up_tokenization_spaces": False,
-            **self._settings,
+            **self.settings,
         }
         storage.write_json(storage.join(folder, "tokenizer_config.json"), settings)
 
@@ -109,6 +114,22 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         """The plain ids, without BOS or EOS."""
         return self._backend.encode(text, add_special_tokens=False).ids
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """What `transformers` gives a model: the BOS only if this tokenizer adds one. It is never empty."""
+        return ([] if self.bos_id is None else [self.bos_id]) + self.encode(text) or [self.start_id]
+
+    @cached_property
+    def special_tokens(self) -> dict[str, int]:
+        return {token.content: id_ for id_, token in self._backend.get_added_tokens_decoder().items() if token.special}
+
+    def encode_markup(self, text: str) -> list[int]:
+        """Like `encode`, except that a special token's text is that token."""
+        self._backend.encode_special_tokens = False
+        try:
+            return self.encode(text)
+        finally:
+            self._backend.encode_special_tokens = True
 
     def encode_documents(self, texts: Sequence[str]) -> list[np.ndarray]:
         pieces = [self._pieces(text) for text in texts]

@@ -13,9 +13,10 @@ from pathlib import Path
 from marin_assets import (
     AdamConfig,
     ArtifactStep,
-    Checkpoint,
     LlamaConfig,
     StepRunner,
+    TokenizedCache,
+    perplexity,
     step,
     tokenized,
     train_lm,
@@ -23,6 +24,7 @@ from marin_assets import (
 )
 
 VERSION = "2026.12.25"
+PYTHON = f"py{platform.python_version()}"
 
 
 def write_splits(output: str, documents: list[str]) -> None:
@@ -53,12 +55,11 @@ def python_source(output: str) -> None:
     write_splits(output, documents)
 
 
-def build() -> ArtifactStep[Checkpoint]:
-    python = f"py{platform.python_version()}"
-    docs = python_docs(name=f"raw/{python}-docs", version=VERSION)
-    source = python_source(name=f"raw/{python}-source", version=VERSION)
+def token_caches() -> dict[str, ArtifactStep[TokenizedCache]]:
+    docs = python_docs(name=f"raw/{PYTHON}-docs", version=VERSION)
+    source = python_source(name=f"raw/{PYTHON}-source", version=VERSION)
     tokenizer = train_tokenizer(
-        name=f"tokenizers/{python}-bpe",
+        name=f"tokenizers/{PYTHON}-bpe",
         source=[docs / "train.jsonl", source / "train.jsonl"],
         vocab_size=2048,
         version=VERSION,
@@ -73,19 +74,25 @@ def build() -> ArtifactStep[Checkpoint]:
         )
         for raw in (docs, source)
     )
-    return train_lm(
-        name=f"checkpoints/{python}-quickstart",
+    return {"docs": docs_tokens, "source": source_tokens}
+
+
+def build() -> ArtifactStep:
+    caches = token_caches()
+    checkpoint = train_lm(
+        name=f"checkpoints/{PYTHON}-quickstart",
         version=VERSION,
         model=LlamaConfig(
             max_seq_len=128, hidden_dim=96, intermediate_dim=256, num_heads=2, num_kv_heads=2, num_layers=2
         ),
         optimizer=AdamConfig(learning_rate=6e-3, warmup=0.05),
-        datasets={docs_tokens: 0.6, source_tokens: 0.4},
+        datasets={caches["docs"]: 0.6, caches["source"]: 0.4},
         batch_size=8,
         seq_len=128,
         num_train_steps=600,
         max_eval_batches=16,
     )
+    return perplexity(name=f"evals/{PYTHON}-quickstart", model=checkpoint, datasets=caches, version=VERSION)
 
 
 if __name__ == "__main__":

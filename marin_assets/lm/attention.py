@@ -27,6 +27,15 @@ def _widen(x: Heads, size: int) -> Heads:
 
 
 def xla_attention(query: Heads, key: Heads, value: Heads, segments: Segments) -> Heads:
+    return _causal(query, key, value, lambda start, end: segments[:, start:end, None] == segments[:, None, :end])
+
+
+def tree_attention(query: Heads, key: Heads, value: Heads, ends: Int[Array, "batch seq"]) -> Heads:
+    """For trees laid out depth first. A token is seen by its descendants, which come before the index in `ends`."""
+    return _causal(query, key, value, lambda start, end: jnp.arange(start, end)[None, :, None] < ends[:, None, :end])
+
+
+def _causal(query: Heads, key: Heads, value: Heads, may_see: Callable[[int, int], Array]) -> Heads:
     """Each block of queries meets only the keys up to its end, which skips almost half of the square."""
     _, length, heads, size = query.shape
     query = query.swapaxes(1, 2) / math.sqrt(size)
@@ -35,7 +44,7 @@ def xla_attention(query: Heads, key: Heads, value: Heads, segments: Segments) ->
     for start in range(0, length, block):
         end = min(start + block, length)
         is_earlier = jnp.arange(start, end)[None, :, None] >= jnp.arange(end)[None, None, :]
-        is_visible = is_earlier & (segments[:, start:end, None] == segments[:, None, :end])
+        is_visible = is_earlier & may_see(start, end)
         queries, keys = query[:, :, start:end], key[:, :, :end]
         scores = jnp.einsum("bhqd,bhkd->bhqk", queries, keys, preferred_element_type=jnp.float32)
         weights = jax.nn.softmax(jnp.where(is_visible[:, None], scores, -1e30), axis=-1).astype(value.dtype)

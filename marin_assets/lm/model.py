@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -11,13 +12,15 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from marin_assets.lm.attention import Segments, attend
 from marin_assets.lm.config.models import DeepSeekConfig, TransformerConfig
-from marin_assets.lm.rope import rotate
+from marin_assets.lm.rope import Heads, Positions, rotate
 from marin_assets.lm.routing import Balance, apply_experts, no_balance, route
 from marin_assets.lm.sharding import Runtime
 
 Hidden = Float[Array, "batch seq width"]
 Linear = Callable[..., Array]
 """Makes a new matrix `[..., inputs, outputs]` of the shape that it is given."""
+Mix = Callable[[Heads, Heads, Heads, Any], tuple[Heads, Any]]
+"""Attention proper: from queries, keys, values and a memory to the mixed values and the new memory."""
 
 _EMBEDDING_SCALE = 0.02
 _LATENT_NORM_EPSILON = 1e-6
@@ -73,14 +76,14 @@ class Attention(eqx.Module):
         self.query_bias, self.key_bias, self.value_bias = biases
         self.query_norm, self.key_norm = (jnp.ones(size) if config.has_qk_norm else None for _ in range(2))
 
-    def __call__(self, x: Hidden, segments: Segments, runtime: Runtime) -> Hidden:
+    def heads(self, x: Hidden, positions: Positions) -> tuple[Heads, Heads, Heads]:
         config = self.config
         query = _heads(project(x, self.query, self.query_bias), config.num_heads)
         key = _heads(project(x, self.key, self.key_bias), config.num_kv_heads)
         value = _heads(project(x, self.value, self.value_bias), config.num_kv_heads)
-        query = rotate(rms_norm(query, self.query_norm, config.layer_norm_epsilon), config)
-        key = rotate(rms_norm(key, self.key_norm, config.layer_norm_epsilon), config)
-        return project(attend(query, key, value, segments, runtime).reshape(*x.shape[:2], -1), self.output)
+        query = rotate(rms_norm(query, self.query_norm, config.layer_norm_epsilon), positions, config)
+        key = rotate(rms_norm(key, self.key_norm, config.layer_norm_epsilon), positions, config)
+        return query, key, value
 
 
 class LatentAttention(eqx.Module):
@@ -105,7 +108,7 @@ class LatentAttention(eqx.Module):
         self.latent_up = linear(config.kv_rank, heads * (config.head_size + config.value_size))
         self.output = linear(heads * config.value_size, width)
 
-    def __call__(self, x: Hidden, segments: Segments, runtime: Runtime) -> Hidden:
+    def heads(self, x: Hidden, positions: Positions) -> tuple[Heads, Heads, Heads]:
         config = self.config
         narrow = x if self.query_down is None else project(x, self.query_down)
         query = _heads(
@@ -116,11 +119,10 @@ class LatentAttention(eqx.Module):
         expanded = project(rms_norm(latent, self.latent_norm, _LATENT_NORM_EPSILON), self.latent_up)
         key, value = jnp.split(_heads(expanded, config.num_heads), [config.head_size], axis=-1)
         key_position = jnp.broadcast_to(
-            rotate(key_position[:, :, None], config, interleaved=True), query_position.shape
+            rotate(key_position[:, :, None], positions, config, interleaved=True), query_position.shape
         )
-        query = jnp.concatenate([query, rotate(query_position, config, interleaved=True)], axis=-1)
-        key = jnp.concatenate([key, key_position], axis=-1)
-        return project(attend(query, key, value, segments, runtime).reshape(*x.shape[:2], -1), self.output)
+        query = jnp.concatenate([query, rotate(query_position, positions, config, interleaved=True)], axis=-1)
+        return query, jnp.concatenate([key, key_position], axis=-1), value
 
 
 class Mlp(eqx.Module):
@@ -174,12 +176,13 @@ class Block(eqx.Module):
         else:
             self.attention, self.mlp = Attention(config, linear), Mlp(config, linear, config.intermediate_dim)
 
-    def __call__(self, x: Hidden, segments: Segments, runtime: Runtime) -> tuple[Hidden, Balance]:
+    def __call__(self, x: Hidden, positions: Positions, mix: Mix, memory: Any, runtime: Runtime) -> tuple[Any, Balance]:
         epsilon = self.attention.config.layer_norm_epsilon
-        x += self.attention(rms_norm(x, self.attention_norm, epsilon), segments, runtime)
+        mixed, memory = mix(*self.attention.heads(rms_norm(x, self.attention_norm, epsilon), positions), memory)
+        x += project(mixed.reshape(*x.shape[:2], -1), self.attention.output)
         x = runtime.constrain(x, "batch", None, None)
         update, balance = self.mlp(rms_norm(x, self.mlp_norm, epsilon), runtime)
-        return runtime.constrain(x + update, "batch", None, None), balance
+        return (runtime.constrain(x + update, "batch", None, None), memory), balance
 
 
 class Transformer(eqx.Module):
@@ -212,8 +215,18 @@ class Transformer(eqx.Module):
     def __call__(self, tokens: Int[Array, "batch seq"], segments: Segments, runtime: Runtime) -> tuple[Hidden, Balance]:
         """The final hidden states. The loss applies the head itself, so that full logits never exist."""
 
-        def layer(x: Hidden, block: Block) -> tuple[Hidden, Balance]:
-            return block(x, segments, runtime)
+        def mix(query: Heads, key: Heads, value: Heads, _: None) -> tuple[Heads, None]:
+            return attend(query, key, value, segments, runtime), None
+
+        return self.run(tokens, jnp.arange(tokens.shape[1])[None], mix, None, runtime)[:2]
+
+    def run(
+        self, tokens: Int[Array, "batch seq"], positions: Positions, mix: Mix, memory: Any, runtime: Runtime
+    ) -> tuple[Hidden, Balance, Any]:
+        """The layers, with the caller's own attention. `memory` passes through `mix` from each layer to the next."""
+
+        def layer(carried: tuple[Hidden, Any], block: Block) -> tuple[Any, Balance]:
+            return block(carried[0], positions, mix, carried[1], runtime)
 
         x = runtime.constrain(self.embedding, "vocab", None)[tokens]
         x, balance = runtime.constrain(x.astype(runtime.dtype), "batch", None, None), no_balance()
@@ -221,9 +234,9 @@ class Transformer(eqx.Module):
         for blocks in (self.dense, self.sparse):
             if blocks is not None:
                 body = jax.checkpoint(layer, prevent_cse=False) if runtime.remat else layer
-                x, balances = jax.lax.scan(body, x, blocks, unroll=unroll)
+                (x, memory), balances = jax.lax.scan(body, (x, memory), blocks, unroll=unroll)
                 balance = jax.tree.map(lambda total, each: total + each.sum(), balance, balances)
-        return rms_norm(x, self.final_norm, self.config.layer_norm_epsilon), balance
+        return rms_norm(x, self.final_norm, self.config.layer_norm_epsilon), balance, memory
 
     def logits(self, tokens: Int[Array, "batch seq"]) -> Float[Array, "batch seq vocab"]:
         """For one document in each row."""

@@ -4,11 +4,12 @@ import math
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from marin_assets.lm.config.models import TransformerConfig
 
 Heads = Float[Array, "batch seq heads size"]
+Positions = Int[Array, "#batch seq"]
 
 
 def _frequencies(size: int, config: TransformerConfig) -> np.ndarray:
@@ -23,10 +24,10 @@ def _frequencies(size: int, config: TransformerConfig) -> np.ndarray:
     return frequencies * (kept + (1 - kept) / scaling.factor)
 
 
-def rotate(x: Heads, config: TransformerConfig, *, interleaved: bool = False) -> Heads:
+def rotate(x: Heads, positions: Positions, config: TransformerConfig, *, interleaved: bool = False) -> Heads:
     """Rotate the two halves of each head against each other or, if `interleaved`, its even and odd features."""
     frequencies = jnp.asarray(_frequencies(x.shape[-1], config), jnp.float32)
-    angles = jnp.outer(jnp.arange(x.shape[1], dtype=jnp.float32), frequencies)[None, :, None]
+    angles = positions.astype(jnp.float32)[:, :, None, None] * frequencies[None, None, None]
     cos, sin, wide = jnp.cos(angles), jnp.sin(angles), x.astype(jnp.float32)
     first, second = (wide[..., ::2], wide[..., 1::2]) if interleaved else jnp.split(wide, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)

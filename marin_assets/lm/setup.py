@@ -52,6 +52,13 @@ def choose_runtime(
     return runtime
 
 
+def inference_runtime(devices: Sequence[Any], slices: int, precision: str) -> Runtime:
+    """Weights and batches are both split over all devices."""
+    if devices[0].platform == "cpu" and jax.process_count() == 1:
+        devices = devices[:1]
+    return Runtime(make_mesh(MeshConfig().shape(len(devices), slices), devices), devices[0].platform, precision)
+
+
 def describe_devices(runtime: Runtime) -> str:
     return f"{runtime.mesh.size} x {runtime.mesh.devices.flat[0].device_kind}"
 

@@ -15,7 +15,7 @@ from marin_assets.compute.worker import explain
 from marin_assets.errors import MarinError
 
 # What the UI shows when nothing is named. Nothing that costs money belongs here.
-LAPTOP_EXPERIMENTS = ("quickstart", "tinystories")
+LAPTOP_EXPERIMENTS = ("quickstart", "speedrun", "tinystories")
 
 
 def shipped_experiments() -> list[str]:

@@ -7,14 +7,22 @@ from marin_assets.steps.adopt import Adopt
 from marin_assets.steps.corpus import HubSplit
 from marin_assets.steps.custom import CustomStep
 from marin_assets.steps.download import HubDownload, HubSplits
+from marin_assets.steps.evaluate import Evaluate
+from marin_assets.steps.generate import Generate
+from marin_assets.steps.perplexity import Perplexity
+from marin_assets.steps.speedrun import Leaderboard, SpeedrunEntry
 from marin_assets.steps.sweep import Comparison
+from marin_assets.steps.tasks.config import EvalConfig
 from marin_assets.steps.tokenized import Tokenize
 from marin_assets.steps.tokenizer import TrainTokenizer
 from marin_assets.steps.train import Stage, TrainLm
 
-_RECIPES = (Adopt, Comparison, CustomStep, HubDownload, HubSplits, Tokenize, TrainLm, TrainTokenizer)
+_RECIPES = (
+    *(Adopt, Comparison, CustomStep, HubDownload, HubSplits, Tokenize, TrainLm, TrainTokenizer),
+    *(Evaluate, Generate, Leaderboard, Perplexity, SpeedrunEntry),
+)
 _CONFIGS = (
-    *(HubSplit, MeshConfig, ResourceConfig, Stage),
+    *(EvalConfig, HubSplit, MeshConfig, ResourceConfig, Stage),
     *(models.LlamaConfig, models.Qwen2Config, models.Qwen3Config, models.GrugConfig, models.DeepSeekConfig),
     *(models.Llama3RopeScaling, models.CustomModel),
     *(optimizers.AdamConfig, optimizers.MuonConfig, optimizers.CustomOptimizer),

@@ -3,7 +3,6 @@
 import itertools
 import math
 import os
-import posixpath
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,8 +13,7 @@ from marin_assets.artifacts.handle import ArtifactStep, make_handle
 from marin_assets.artifacts.recipe import Estimate, Job, Recipe
 from marin_assets.artifacts.reference import ArtifactRef, Pointer
 from marin_assets.artifacts.resources import ResourceConfig
-from marin_assets.artifacts.sources import FileSource, Source
-from marin_assets.data.formats import TOKENIZER_FILES
+from marin_assets.artifacts.sources import Source
 from marin_assets.errors import ConfigError
 from marin_assets.fields import (
     as_number,
@@ -31,10 +29,8 @@ from marin_assets.lm.config.models import ModelConfig, TransformerConfig
 from marin_assets.lm.config.optimizers import AdamConfig, OptimizerConfig
 from marin_assets.lm.config.training import MeshConfig, TrainingSettings
 from marin_assets.lm.metrics import METRICS_FILE, read_metrics
-from marin_assets.steps.corpus import path_text
-from marin_assets.steps.hub_source import HubSource, means_hub
-
-HF_FOLDER = "hf"
+from marin_assets.steps.model_source import HF_FOLDER, check_kind, checked_model, model_sources
+from marin_assets.steps.tasks.config import EvalConfig
 
 LOSS_FINITE = Check("loss_finite", "The loss is a finite number at every step.", blocking=True)
 LOSS_FALLING = Check("loss_falling", "The loss is lower over the run's last tenth than over its first.", blocking=False)
@@ -49,20 +45,13 @@ class Checkpoint:
 LevanterCheckpoint = Checkpoint
 
 
-def _check_kind(field: str, value: object, kind: str, expected: str) -> None:
-    if not isinstance(value, Pointer) or (
-        isinstance(value, ArtifactStep) and value.recipe.kind not in (kind, "adopted", "step")
-    ):
-        reject(field, value, expected)
-
-
 def _checked_weights(datasets: object) -> dict[Pointer, float]:
     """In the order of their names, so that the order in which they are written changes nothing."""
     if not isinstance(datasets, Mapping) or not datasets:
         reject("datasets", datasets, "a dict from token caches to weights, or a list of (start, dict) stages")
     weights = {}
     for cache in sorted(datasets, key=str):
-        _check_kind("each key of datasets", cache, "tokens", "a token cache, such as a handle from `tokenized`")
+        check_kind("each key of datasets", cache, "tokens", "a token cache, such as a handle from `tokenized`")
         weights[cache] = as_number(f"datasets: the weight of {cache}", datasets[cache], zero=True)
     if not any(weights.values()) or len(set(map(str, weights))) < len(weights):
         reject("datasets", datasets, "distinct caches with at least one weight above zero")
@@ -81,11 +70,6 @@ class Stage:
         normalize(self, "datasets", _checked_weights(self.datasets))
 
 
-def _is_model_file(name: str) -> bool:
-    folder, file = posixpath.split(name)
-    return folder in ("", HF_FOLDER) and (file in TOKENIZER_FILES or ".safetensors" in file)
-
-
 @dataclass(frozen=True, kw_only=True)
 class TrainLm(TrainingSettings, Recipe):
     kind = "checkpoint"
@@ -102,6 +86,8 @@ class TrainLm(TrainingSettings, Recipe):
     num_train_epochs: float | None = None
     validation: tuple[Pointer, ...] | None = None
     max_eval_batches: int | None = None
+    evals: EvalConfig | None = None
+    eval_every: int = 1000
     run_id: str | None = operational()
     tags: tuple[str, ...] = operational(())
 
@@ -109,8 +95,11 @@ class TrainLm(TrainingSettings, Recipe):
         super().__post_init__()
         if self.model is not None or self.init_from is None:
             self.check_model(self.model)
-        if not (self.init_from is None or (isinstance(self.init_from, str) and self.init_from)):
-            _check_kind("init_from", self.init_from, "checkpoint", "a Hub id, a folder or a checkpoint's handle")
+        if self.init_from is not None:
+            normalize(self, "init_from", checked_model("init_from", self.init_from))
+        if not isinstance(self.evals, EvalConfig | None):
+            normalize(self, "evals", None if self.evals in ([], ()) else EvalConfig(self.evals))
+        check_integers(self, "eval_every")
         if (self.num_train_steps is None) == (self.num_train_epochs is None):
             raise ConfigError("give the run's length as either num_train_steps or num_train_epochs")
         check_integers(self, "num_train_steps", "max_eval_batches", optional=True)
@@ -122,7 +111,7 @@ class TrainLm(TrainingSettings, Recipe):
         if self.validation is not None:
             caches = self.validation if isinstance(self.validation, list | tuple) else [self.validation]
             for cache in caches:
-                _check_kind("validation", cache, "tokens", "token caches, such as handles from `tokenized`")
+                check_kind("validation", cache, "tokens", "token caches, such as handles from `tokenized`")
             normalize(self, "validation", tuple(sorted(caches, key=str)))
         is_valid_id = isinstance(self.run_id, str) and self.run_id.strip() and set(self.run_id).isdisjoint("/\\#?%:;,'")
         if self.run_id is not None and not is_valid_id:
@@ -146,11 +135,7 @@ class TrainLm(TrainingSettings, Recipe):
         return [by_name[name] for name in sorted(by_name)]
 
     def sources(self) -> list[Source]:
-        if not isinstance(self.init_from, str):
-            return []
-        if means_hub(self.init_from):
-            return [HubSource(self.init_from, "model")]
-        return [FileSource(self.init_from, _is_model_file, "config.json or safetensors")]
+        return [*model_sources(self.init_from), *(self.evals.sources() if self.evals else ())]
 
     def describe(self) -> str:
         if isinstance(self.model, TransformerConfig):
@@ -214,7 +199,8 @@ def train_lm(
     z_loss_weight: float | None = None,
     validation: ArtifactRef | Sequence[Pointer] | None = None,
     max_eval_batches: int | None = None,
-    evals: None = None,
+    evals: EvalConfig | Sequence[str | os.PathLike[str] | Pointer] | None = None,
+    eval_every: int = 1000,
     seed: int = 0,
     microbatch_size: int | None = None,
     precision: str = "f32",
@@ -227,8 +213,6 @@ def train_lm(
     resources: ResourceConfig | None = None,
 ) -> ArtifactStep[Checkpoint]:
     """A model trained on a weighted mixture of token caches. docs/training.md explains each argument."""
-    if evals is not None:
-        reject("evals", evals, "None: task evaluations are not supported")
     if not isinstance(model, ModelConfig) and (model is not None or init_from is None):
         reject("model", model, "a model's config, such as llama_nano, or a CustomModel")
     if seq_len is None and not isinstance(model, TransformerConfig):
@@ -241,10 +225,11 @@ def train_lm(
         "seq_len": getattr(model, "max_seq_len", None) if seq_len is None else seq_len,
         "validation": validation,
         "tags": tags,
+        "init_from": init_from,
+        "evals": evals,
     }
     recipe = TrainLm(
         **unchecked,
-        init_from=path_text(init_from) if isinstance(init_from, os.PathLike) else init_from,
         datasets=first,
         stages=stages,
         batch_size=batch_size,
@@ -252,6 +237,7 @@ def train_lm(
         num_train_epochs=num_train_epochs,
         z_loss_weight=z_loss_weight,
         max_eval_batches=max_eval_batches,
+        eval_every=eval_every,
         seed=seed,
         microbatch_size=microbatch_size,
         precision=precision,

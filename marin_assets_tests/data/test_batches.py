@@ -3,7 +3,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from marin_assets.data.batches import TrainingBatches, ValidationSet, split_windows
+from marin_assets.data.batches import TrainingBatches, split_windows
+from marin_assets.data.held_out import HeldOutText
 from marin_assets.data.mixture import Mixture, permute
 from marin_assets.data.token_cache import TokenStream
 from marin_assets.data.tokenizer import Tokenizer
@@ -90,10 +91,17 @@ def test_an_epoch_has_every_token_as_a_target(corpus):
 @pytest.mark.parametrize("max_batches", [None, 1, 3, 1000])
 def test_validation_scores_each_token_of_whole_documents_once(corpus, max_batches):
     texts, cache, stream = corpus
-    batches = ValidationSet(stream, batch_size=4, seq_len=32, max_batches=max_batches)
-    batch = batches.read(range(batches.count_windows() + 3))
-    scored = batch["targets"][batch["weights"] > 0].tolist()
+    text = HeldOutText(stream.path, max_batches and 128 * max_batches)
     ends = np.cumsum([len(ids) for ids in cache])
     documents = int((ends <= 128 * (max_batches or 1000)).sum())
-    assert scored == [token for index in range(documents) for token in cache[index][:-1]]
-    assert batches.bytes == len("".join(texts[:documents]).encode())
+    scored = [document for group in text.groups() for document in group]
+    assert scored == [[stream.eos_id, *cache[index][:-1]] for index in range(documents)]
+    assert text.tokens == sum(map(len, scored)) - documents
+    assert text.bytes == len("".join(texts[:documents]).encode())
+
+
+def test_a_budget_below_one_document_scores_its_start(corpus):
+    texts, cache, stream = corpus
+    text = HeldOutText(stream.path, 2)
+    assert list(text.groups()) == [[[stream.eos_id, *cache[0][:2]]]]
+    assert text.bytes == round(len(texts[0].encode()) * 2 / (len(cache[0]) - 1))

@@ -26,15 +26,15 @@ def test_make_quickstart_from_a_fresh_clone_again_all_cached_and_reproduced(proj
     assert after < before - 3
     assert all(word in first for word in ("sample", "bits per byte", "local_store", "marin-assets ui quickstart"))
     assert [len(re.findall(f"^{word} ", text, re.M)) for text in (first, second) for word in ("built", "cached")] == [
-        6,
+        7,
         0,
         0,
-        6,
+        7,
     ]
 
-    name = f"checkpoints/py{platform.python_version()}-quickstart"
+    name = f"evals/py{platform.python_version()}-quickstart"
     os.remove("marin_assets/experiments/quickstart.py")
-    assert project.command("env", ".venv/bin/marin-assets", "reproduce", name).count("\nidentical") == 6
+    assert project.command("env", ".venv/bin/marin-assets", "reproduce", name).count("\nidentical") == 7
 
 
 def test_the_tutorial_runs_unchanged_against_a_hub(project, gpt2, hub, public_data):

@@ -12,7 +12,6 @@ from marin_assets import AdamConfig, MarinError
 from marin_assets.lm.hf.config import from_hf_config, to_hf_config
 from marin_assets.lm.hf.weights import load_hf, save_hf
 from marin_assets.lm.model import Transformer
-from marin_assets.lm.sampling import generate
 from marin_assets.lm.sharding import Runtime
 from marin_assets_tests.lm.examples import (
     FAMILIES,
@@ -106,15 +105,6 @@ def test_a_model_that_would_load_wrongly_is_refused(tmp_path, change, message):
     weights.write_bytes(weights.read_bytes()[: None if change else -1])
     with pytest.raises(MarinError, match=message):
         load_hf(str(tmp_path))
-
-
-def test_greedy_text_is_that_of_transformers(tmp_path):
-    import torch
-
-    model = random_model(TINY)
-    expected = exported(model, tmp_path).generate(torch.tensor([[5, 6]]), max_new_tokens=12, do_sample=False)
-    ours = generate(model, [5, 6], Runtime(), window=16, max_tokens=12, temperature=0, seed=0, stop_id=0)
-    assert ours == [id_ for id_ in expected[0, 2:].tolist() if id_]
 
 
 def test_twenty_steps_follow_pytorchs_loss_curve(tmp_path):

@@ -8,7 +8,7 @@ from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
-_API = re.compile(r"/api/(dataset|model)s/([^/]+/[^/]+)(?:/(revision|tree)/([^/]+))?")
+_API = re.compile(r"/api/(dataset|model)s/([^/]+/[^/]+)(?:/(revision|tree|paths-info)/([^/]+)(?:/(.+))?)?")
 _FILE = re.compile(r"/(?:(dataset)s/)?([^/]+/[^/]+)/resolve/([^/]+)/(.+)")
 PAGE_SIZE = 2
 
@@ -55,6 +55,11 @@ class LoopbackHub(ThreadingHTTPServer):
         return self.faults[fault] >= 0
 
 
+def _entry(name, content):
+    large = {"oid": hashlib.sha256(content).hexdigest(), "size": len(content), "pointerSize": 130}
+    return {"type": "file", "path": name, "size": len(content), "oid": hashlib.sha1(content).hexdigest(), "lfs": large}
+
+
 class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
@@ -64,14 +69,14 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in {"Content-Length": len(body) if length is None else length, **headers}.items():
             self.send_header(name.replace("_", "-"), str(value))
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(body)
 
     def do_GET(self):
         hub, url = self.server, urlsplit(self.path)
         hub.requests += 1
         if match := _API.fullmatch(url.path):
-            kind, repository, action, revision, name = *match.groups(), None
+            kind, repository, action, revision, name = match.groups()
         elif match := _FILE.fullmatch(url.path):
             kind, repository, revision, name, action = *match.groups(), "file"
         else:
@@ -84,11 +89,16 @@ class _Handler(BaseHTTPRequestHandler):
         commit, files, card = revisions[unquote(revision or "main")]
         if action == "file":
             return self.send_file(commit, files, unquote(name))
+        if action == "paths-info":
+            asked = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
+            return self.reply(200, json.dumps([_entry(path, files[path]) for path in asked if path in files]).encode())
+        if action == "tree" and name:
+            return self.reply(404, X_Error_Code="EntryNotFound")
         if action == "tree":
             return self.send_listing(url, files)
         return self.reply(200, json.dumps({"id": repository, "sha": commit, "cardData": card}).encode())
 
-    do_HEAD = do_GET
+    do_HEAD = do_POST = do_GET
 
     def send_listing(self, url, files):
         page = int(parse_qs(url.query).get("cursor", ["0"])[0])
@@ -96,11 +106,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self.reply(200, b'[{"type": "fi')
         if page == 1 and self.server.strikes("page 2 error"):
             return self.reply(500)
-        entries = [
-            {"type": "file", "path": name, "size": len(content), "oid": hashlib.sha1(content).hexdigest()}
-            | {"lfs": {"oid": hashlib.sha256(content).hexdigest(), "size": len(content), "pointerSize": 130}}
-            for name, content in files.items()
-        ]
+        entries = [_entry(name, content) for name, content in files.items()]
         has_more = (page + 1) * PAGE_SIZE < len(entries)
         link = {"Link": f'<{self.server.url}{url.path}?cursor={page + 1}>; rel="next"'} if has_more else {}
         return self.reply(200, json.dumps(entries[page * PAGE_SIZE :][:PAGE_SIZE]).encode(), **link)

@@ -49,6 +49,14 @@ def claim_devices(job: Job) -> list[Any]:
     return devices[:count]
 
 
+def release_devices(job: Job) -> None:
+    """Every process waits here, so all their files are written before any is hashed."""
+    if job.rank.count > 1:
+        import jax
+
+        jax.distributed.shutdown()
+
+
 def _cache_compilations() -> None:
     """So that a resumed run reuses its compiled step. The user's own JAX settings win."""
     import jax

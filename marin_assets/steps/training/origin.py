@@ -3,17 +3,15 @@
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
-from marin_assets import storage
 from marin_assets.artifacts.recipe import Job
 from marin_assets.data.tokenizer import Tokenizer
 from marin_assets.errors import MarinError
 from marin_assets.lm.config.models import CustomModel, ModelConfig, TransformerConfig
 from marin_assets.lm.hf.config import CUSTOM_TYPE, from_hf_config
 from marin_assets.lm.hf.tensors import Locate
-from marin_assets.steps.train import HF_FOLDER, TrainLm
+from marin_assets.steps.model_source import ModelFiles
+from marin_assets.steps.train import TrainLm
 
 # These may differ from the origin's on purpose, as when a context is extended.
 _ADJUSTABLE = ("rope_theta", "rope_scaling", "layer_norm_epsilon")
@@ -30,14 +28,10 @@ class Origin:
 
 
 def open_origin(recipe: TrainLm, job: Job, tokenizer: Tokenizer, log: Callable[[str], None]) -> Origin:
-    label, locate = str(recipe.init_from), _locator(recipe, job)
-    stored = _read_config(locate, label)
-    if locate("tokenizer.json") and not tokenizer.shares_ids_with(Tokenizer.load(locate, label)):
-        raise MarinError(f"the data was not tokenized with the tokenizer of {label}. Pass that one to `tokenized`.")
-    if stored["vocab_size"] < tokenizer.vocab_size:
-        raise MarinError(
-            f"{label} knows {stored['vocab_size']:,} tokens, and the data's tokenizer {tokenizer.vocab_size:,}"
-        )
+    assert recipe.init_from is not None
+    files = ModelFiles.of(recipe.init_from, job)
+    label, stored = files.label, files.config()
+    files.check_fits(tokenizer, "the data")
     model = recipe.model
     if model is None and stored.get("model_type") == CUSTOM_TYPE:
         raise MarinError(f"{label} is a custom model. Pass the same CustomModel as model=.")
@@ -45,30 +39,7 @@ def open_origin(recipe: TrainLm, job: Job, tokenizer: Tokenizer, log: Callable[[
         theirs = from_hf_config(stored, label)
         model = model or theirs
         _compare(model, theirs, label, log)
-    return Origin(label, locate, model, stored["vocab_size"])
-
-
-def _locator(recipe: TrainLm, job: Job) -> Locate:
-    assert recipe.init_from is not None
-    if not isinstance(recipe.init_from, str):
-        folder = job.path(recipe.init_from)
-    elif (state := job.source(recipe.sources()[0])).files:
-        folder = state.location
-    else:
-        from marin_assets.data.hub import Repository
-
-        return Repository(recipe.init_from, "model", state.identity).cached_file
-    return partial(storage.locate, storage.locate(folder, HF_FOLDER) or folder)
-
-
-def _read_config(locate: Locate, label: str) -> dict[str, Any]:
-    try:
-        stored = storage.read_json(path) if (path := locate("config.json")) else None
-    except ValueError:
-        stored = None
-    if not isinstance(stored, dict) or not isinstance(stored.get("vocab_size"), int):
-        raise MarinError(f"{label} has no config.json of a language model")
-    return stored
+    return Origin(label, files.locate, model, stored["vocab_size"])
 
 
 def _compare(ours: TransformerConfig, theirs: TransformerConfig, label: str, log: Callable[[str], None]) -> None:

@@ -3,23 +3,25 @@
 import contextlib
 import dataclasses
 import signal
-import statistics
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 
-from marin_assets import exhibits, storage
+from marin_assets import storage
 from marin_assets.artifacts import codec
 from marin_assets.artifacts.recipe import Job, Progress
 from marin_assets.artifacts.reference import Pointer
+from marin_assets.artifacts.sources import abridge
 from marin_assets.data.batches import TrainingBatches
 from marin_assets.data.token_cache import TokenStream, read_manifest
 from marin_assets.data.tokenizer import Tokenizer
 from marin_assets.errors import MarinError
 from marin_assets.lm.config.estimates import training_flops_per_token
 from marin_assets.lm.config.models import TransformerConfig
+from marin_assets.lm.config.optimizers import CustomOptimizer, MuonConfig
+from marin_assets.lm.config.sampling import SamplingSettings
 from marin_assets.lm.config.training import TrainerConfig, TrainingSettings
 from marin_assets.lm.custom import Model, model_shapes
 from marin_assets.lm.hf.weights import load_weights, save_hf
@@ -27,12 +29,14 @@ from marin_assets.lm.metrics import read_metrics
 from marin_assets.lm.setup import choose_runtime, describe_devices, peak_flops
 from marin_assets.lm.step import Batch
 from marin_assets.lm.trainer import Hooks, Row, train
+from marin_assets.steps.inference.language_model import LanguageModel
 from marin_assets.steps.train import HF_FOLDER, TrainLm
+from marin_assets.steps.training.devices import release_devices
 from marin_assets.steps.training.origin import Origin, open_origin
 from marin_assets.steps.training.schedule import schedule_data
+from marin_assets.steps.training.summary import summarize
 from marin_assets.steps.training.tracking import track
 from marin_assets.steps.training.validation import Validation
-from marin_assets.steps.training.writer import Writer
 
 _SAMPLE_PROMPT, _SAMPLE_TOKENS = "The", 64
 
@@ -53,19 +57,28 @@ def run_training(recipe: TrainLm, job: Job, devices: Sequence[Any]) -> dict[str,
     origin = None if recipe.init_from is None else open_origin(recipe, job, tokenizer, log)
     config = _trainer_config(recipe, job, origin, tokenizer.vocab_size, data.steps)
     runtime = choose_runtime(config, devices, job.resources.slice_count, log)
-    batches, validation = (
-        TrainingBatches(streams, data.mixture, recipe.batch_size, recipe.seq_len),
-        Validation(recipe, job, runtime),
-    )
+    batches = TrainingBatches(streams, data.mixture, recipe.batch_size, recipe.seq_len)
+    validation, window = Validation(recipe, job, data.steps), getattr(config.model, "max_seq_len", recipe.seq_len)
     parameters = sum(leaf.size for leaf in jax.tree.leaves(model_shapes(config.model, config.vocab_size, runtime)))
     flops_per_token, peak = _flops_per_token(config, parameters), peak_flops(runtime)
     tokens = data.steps * recipe.batch_size * recipe.seq_len
-    facts = {"steps": data.steps, "tokens": tokens, "parameters": parameters, "flops": float(tokens * flops_per_token)}
-    facts |= {"devices": describe_devices(runtime), "attention": runtime.attention}
+    facts: dict[str, Any] = {
+        "steps": data.steps,
+        "tokens": tokens,
+        "parameters": parameters,
+        "flops": float(tokens * flops_per_token),
+    }
+    facts |= {
+        "devices": describe_devices(runtime),
+        "attention": runtime.attention,
+        "optimizer": _optimizer_name(recipe),
+    }
 
     def more_figures(row: Row, model: Model) -> Row:
-        mfu = {"mfu": round(row["tokens_per_second"] * flops_per_token / peak, 6)}
-        return mfu | (validation.figures(model) if row["step"] == data.steps else {})
+        figures = validation.figures(row["step"], LanguageModel(model, runtime, window, tokenizer))
+        if shown := [f"{name} {value:.4g}" for name, value in figures.items() if not name.endswith("_stderr")]:
+            log(f"step {row['step']}: {abridge(shown, 12)}")
+        return {"mfu": float(f"{max(row['tokens_per_second'], 0.1) * flops_per_token / peak:.6g}"), **figures}
 
     def on_step(row: Row) -> None:
         tracker.log(row)
@@ -82,15 +95,21 @@ def run_training(recipe: TrainLm, job: Job, devices: Sequence[Any]) -> dict[str,
         model = train(config, lambda number, rows: Batch(**batches(number, rows)), job.output, runtime, hooks)
     folder = storage.join(job.output, HF_FOLDER)
     save_hf(model, folder, bos_id=tokenizer.bos_id, eos_id=tokenizer.eos_id)
-    writer = Writer(model, tokenizer, runtime, recipe.seq_len)
-    sample = _SAMPLE_PROMPT + writer.continue_text(_SAMPLE_PROMPT, max_tokens=_SAMPLE_TOKENS, seed=recipe.seed)
-    if job.rank.count > 1:
-        jax.distributed.shutdown()  # Every process waits here, so all their files are written before any is hashed.
+    settings = SamplingSettings(max_tokens=_SAMPLE_TOKENS, seed=recipe.seed)
+    (sample,) = LanguageModel(model, runtime, window, tokenizer).complete(
+        [tokenizer.encode_prompt(_SAMPLE_PROMPT)], settings
+    )
+    release_devices(job)
     if job.rank.index:
         return {}
     tokenizer.save(folder)
     link = {"wandb_url": tracker.url} if tracker.url else {}
-    return _summarize(read_metrics(job.output)) | facts | link | {"sample": sample}
+    return (
+        summarize(read_metrics(job.output), tokens, facts["flops"])
+        | facts
+        | link
+        | {"sample": _SAMPLE_PROMPT + sample.text}
+    )
 
 
 def _trainer_config(recipe: TrainLm, job: Job, origin: Origin | None, vocab_size: int, steps: int) -> TrainerConfig:
@@ -119,17 +138,11 @@ def _shared_tokenizer(caches: list[Pointer], job: Job) -> Tokenizer:
     return Tokenizer.from_folder(job.path(caches[0]))
 
 
-def _summarize(rows: list[Row]) -> dict[str, Any]:
-    return {
-        "loss_curve": exhibits.chart(
-            {"loss": [(row["step"], row["loss"]) for row in rows]}, x="step", y="training loss"
-        ),
-        "first_loss": rows[0]["loss"],
-        "final_loss": rows[-1]["loss"],
-        **{name: value for name, value in rows[-1].items() if name.startswith(("validation_loss", "bits_per_byte"))},
-        "tokens_per_second": round(statistics.median(row["tokens_per_second"] for row in rows)),
-        "mfu": statistics.median(row["mfu"] for row in rows),
-    }
+def _optimizer_name(recipe: TrainLm) -> str:
+    optimizer = recipe.optimizer
+    if isinstance(optimizer, CustomOptimizer):
+        return optimizer.build.__name__
+    return "Muon" if isinstance(optimizer, MuonConfig) else "AdamW"
 
 
 @contextlib.contextmanager

@@ -1,54 +1,51 @@
-"""Validation loss and bits per byte."""
+"""Evaluations while a run trains. Each is part of its step's line, so no saved step can lack one."""
 
-import math
-from collections.abc import Iterator
+import dataclasses
+from typing import Any
 
 from marin_assets import storage
 from marin_assets.artifacts.recipe import Job
 from marin_assets.artifacts.reference import as_path
-from marin_assets.data.batches import ValidationSet
-from marin_assets.data.token_cache import TokenStream, read_manifest
-from marin_assets.lm.custom import Model
-from marin_assets.lm.scoring import total_loss
-from marin_assets.lm.sharding import Runtime
-from marin_assets.lm.step import Batch
+from marin_assets.data.held_out import HeldOutText
+from marin_assets.steps.evaluate import result_rows
+from marin_assets.steps.inference.language_model import LanguageModel
+from marin_assets.steps.inference.text_loss import TextLoss, measure, total
+from marin_assets.steps.tasks.suite import Suite
 from marin_assets.steps.train import TrainLm
+
+TASK_PREFIX = "eval/"
 
 
 class Validation:
-    def __init__(self, recipe: TrainLm, job: Job, runtime: Runtime) -> None:
-        self._runtime = runtime
-        self._shape = (recipe.rows_per_pass(runtime.platform, runtime.shards("batch")), recipe.seq_len)
-        self._sets: dict[str, ValidationSet] = {}
+    def __init__(self, recipe: TrainLm, job: Job, steps: int) -> None:
+        self._recipe, self._steps = recipe, steps
+        self._suite = Suite(recipe.evals, job) if recipe.evals else None
+        self._texts: dict[str, HeldOutText] = {}
+        budget = recipe.max_eval_batches and recipe.max_eval_batches * recipe.batch_size * recipe.seq_len
         for cache in recipe.caches if recipe.validation is None else recipe.validation:
-            has_split = "validation" in read_manifest(job.path(cache))["splits"]
-            if has_split or recipe.validation is not None:
-                stream = TokenStream(job.path(cache), "validation" if has_split else "train")
-                label = storage.join(as_path(cache).artifact.name, as_path(cache).relative)
-                self._sets[label] = ValidationSet(stream, recipe.batch_size, recipe.seq_len, recipe.max_eval_batches)
+            text = HeldOutText(job.path(cache), budget)
+            if text.split == "validation" or recipe.validation is not None:
+                self._texts[storage.join(as_path(cache).artifact.name, as_path(cache).relative)] = text
 
-    def _batches(self, text: ValidationSet) -> Iterator[Batch]:
-        for start in range(0, text.count_windows(), self._shape[0]):
-
-            def read(rows: list[int], start: int = start) -> Batch:
-                return Batch(**text.read([start + row for row in rows]))
-
-            yield self._runtime.place_rows(self._shape, read)
-
-    def figures(self, model: Model) -> dict[str, float]:
-        """Over all sets together and, if there are several, for each."""
-        totals = {
-            label: (*total_loss(model, self._batches(text), self._runtime), text.bytes)
-            for label, text in self._sets.items()
-        }
-        result = _figures("", *map(sum, zip(*totals.values(), strict=True))) if totals else {}
-        for label, total in totals.items() if len(totals) > 1 else ():
-            result |= _figures(f"/{label}", *total)
-        return result
+    def figures(self, step: int, model: LanguageModel) -> dict[str, Any]:
+        """Those that are due at a step. All are at the last."""
+        recipe = self._recipe
+        figures: dict[str, Any] = {}
+        if self._texts and (step % recipe.eval_every == 0 or step == self._steps):
+            as_trained = dataclasses.replace(model, window=recipe.seq_len)
+            losses = {label: measure(as_trained, text) for label, text in self._texts.items()}
+            figures |= _loss_figures("", total(losses.values()))
+            for label, loss in losses.items() if len(losses) > 1 else ():
+                figures |= _loss_figures(f"/{label}", loss)
+        if (
+            self._suite
+            and recipe.evals
+            and (step % (recipe.evals.every or recipe.eval_every) == 0 or step == self._steps)
+        ):
+            for task, metric, value, error, _ in result_rows(self._suite.run(model).results):
+                figures |= {f"{TASK_PREFIX}{task}/{metric}": value, f"{TASK_PREFIX}{task}/{metric}_stderr": error}
+        return {name: value for name, value in figures.items() if value is not None}
 
 
-def _figures(suffix: str, nats: float, tokens: float, text_bytes: float) -> dict[str, float]:
-    return {
-        f"validation_loss{suffix}": nats / max(tokens, 1),
-        f"bits_per_byte{suffix}": nats / math.log(2) / text_bytes,
-    }
+def _loss_figures(suffix: str, loss: TextLoss) -> dict[str, float]:
+    return {f"validation_loss{suffix}": loss.loss, f"bits_per_byte{suffix}": loss.bits_per_byte}

@@ -1,0 +1,27 @@
+"""How text is sampled."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from marin_assets.fields import check_integers, check_numbers, check_text_list, reject
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingSettings:
+    max_tokens: int = 100
+    temperature: float = 0.8
+    """0 takes the likeliest token."""
+    top_p: float = 1.0
+    stop: Any = ()
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_integers(self, "max_tokens")
+        check_numbers(self, "temperature", zero=True)
+        check_numbers(self, "top_p")
+        check_text_list(self, "stop")
+        check_integers(self, "seed", minimum=0)
+        if self.top_p > 1:
+            reject("top_p", self.top_p, "above 0 and at most 1")
+        if self.seed >= 1 << 32:
+            reject("seed", self.seed, "below 2**32")

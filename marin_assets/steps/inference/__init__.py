@@ -1,0 +1,1 @@
+"""What the steps that use a finished model share, with each other and with training."""

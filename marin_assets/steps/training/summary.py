@@ -1,0 +1,37 @@
+"""What a checkpoint's record and the UI show of its metrics."""
+
+import statistics
+from typing import Any
+
+from marin_assets import exhibits
+from marin_assets.lm.trainer import Row
+from marin_assets.steps.training.validation import TASK_PREFIX
+
+_MOST_TASK_CURVES = 12
+
+
+def summarize(rows: list[Row], tokens: int, flops: float) -> dict[str, Any]:
+    def curves(names: list[str]) -> dict[str, list[tuple[int, float]]]:
+        return {name: [(row["step"], row[name]) for row in rows if name in row] for name in names}
+
+    last = rows[-1]
+    summary = {
+        "loss_curve": exhibits.chart(curves(["loss"]), x="step", y="training loss"),
+        "first_loss": rows[0]["loss"],
+        "final_loss": last["loss"],
+        **{name: last[name] for name in last if name.startswith(("validation_loss", "bits_per_byte", TASK_PREFIX))},
+        "tokens_per_second": round(statistics.median(row["tokens_per_second"] for row in rows)),
+        "mfu": statistics.median(row["mfu"] for row in rows),
+        "training_seconds": sum(tokens / len(rows) / max(row["tokens_per_second"], 0.1) for row in rows),
+        # Each step's seconds times the peak of the devices that it ran on, which a resumed run may have changed.
+        "hardware_flops": sum(flops / len(rows) / row["mfu"] for row in rows),
+    }
+    losses = [name for name in last if name.startswith("validation_loss")]
+    scores = [
+        name for name in last if name.startswith(TASK_PREFIX) and not name.endswith("_stderr") and 0 <= last[name] <= 1
+    ]
+    for key, title, names in (("validation_curve", "validation loss", losses), ("task_curves", "score", scores)):
+        series = curves(names[:_MOST_TASK_CURVES])
+        if any(len(points) > 1 for points in series.values()):
+            summary[key] = exhibits.chart(series, x="step", y=title)
+    return summary
