@@ -33,8 +33,11 @@ def _our_backend() -> Any:
 
 def _their_backend(batch_size: int) -> Any:
     from lm_eval.models.huggingface import HFLM
+    from transformers import PreTrainedTokenizerFast
 
-    return HFLM(pretrained=MODEL, device="cpu", dtype="float32", batch_size=batch_size)
+    # AutoTokenizer would leave out the rule for digits that the model's tokenizer.json has.
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(MODEL)
+    return HFLM(pretrained=MODEL, tokenizer=tokenizer, device="cpu", dtype="float32", batch_size=batch_size)
 
 
 def run_side(make_backend: Callable[[], Any], paths: list[Path], limit: int) -> dict[str, Any]:

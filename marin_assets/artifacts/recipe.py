@@ -93,6 +93,11 @@ class Recipe:
         """Whether `build` can carry on from the files of an interrupted attempt."""
         return True
 
+    @property
+    def extras(self) -> tuple[str, ...]:
+        """Those of marin-assets that a worker needs for it."""
+        return ()
+
     def sources(self) -> Sequence[Source]:
         """What the step reads from outside the store."""
         return ()

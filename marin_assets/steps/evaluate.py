@@ -27,6 +27,10 @@ class Evaluate(UsesModel):
 
     suite: EvalConfig
 
+    @property
+    def extras(self) -> tuple[str, ...]:
+        return ("eval",)
+
     def describe(self) -> str:
         return f"The scores of {self.model} on {abridge(list(map(label_of, self.suite.tasks)))}."
 

@@ -134,6 +134,10 @@ class TrainLm(TrainingSettings, Recipe):
         by_name = {str(cache): cache for mixture in self.mixtures for cache in mixture}
         return [by_name[name] for name in sorted(by_name)]
 
+    @property
+    def extras(self) -> tuple[str, ...]:
+        return ("eval",) if self.evals else ()
+
     def sources(self) -> list[Source]:
         return [*model_sources(self.init_from), *(self.evals.sources() if self.evals else ())]
 

@@ -43,7 +43,7 @@ def queued_resource(
         "arguments": launch.arguments,
         "hosts": tpu.hosts,
         "python": f"{sys.version_info[0]}.{sys.version_info[1]}",
-        "requirements": ["pip", *map(str, own_requirements(["tpu", "gcs", "s3"]))],
+        "requirements": ["pip", *map(str, own_requirements(["tpu", "gcs", "s3", *order.handle.recipe.extras]))],
         "constraints": installed_versions(),
         "secret": f"{service.endpoints['secrets']}/v1/{service.secret_version(launch.name)}:access",
         "resource": f"{service.endpoints['tpu']}/v2/{name}",
