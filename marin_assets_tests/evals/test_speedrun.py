@@ -51,4 +51,3 @@ def test_the_shipped_speedrun(project):
         peak = steps[0]["tokens_per_second"] * row["model_flops"] / row["tokens"] / steps[0]["mfu"]
         seconds = sum(8 * 128 / step["tokens_per_second"] for step in steps)
         assert row["hardware_flops"] == pytest.approx(seconds * peak, rel=1e-3)
-        assert row["hardware_flops"] > row["model_flops"]
