@@ -41,8 +41,8 @@ class Evaluate(UsesModel):
         from marin_assets.steps.tasks.suite import Suite
 
         self.files(job).tokenizer()
-        suite = Suite(self.suite, job)
-        outcome = suite.run(self.load(job), lambda done, total: job.report(Progress(done, total, "requests")))
+        suite = Suite(self.suite, job, window := self.scoring_window(job))
+        outcome = suite.run(self.load(job, window), lambda done, total: job.report(Progress(done, total, "requests")))
         if job.rank.index == 0:
             storage.write_json(storage.join(job.output, RESULTS_FILE), outcome.results)
             for task, items in outcome.items.items():
@@ -71,6 +71,7 @@ def evaluate(
     num_fewshot: int | None = None,
     limit: int | None = None,
     *,
+    seq_len: int | None = None,
     precision: str = "f32",
     resources: ResourceConfig | None = None,
 ) -> ArtifactStep[Any]:
@@ -80,4 +81,6 @@ def evaluate(
     first so many items of each. `model` is a checkpoint's handle, a Hub id or a folder.
     """
     suite = EvalConfig(tasks, num_fewshot=num_fewshot, limit=limit)
-    return make_handle(name, version, Evaluate(**model_fields(model), suite=suite, precision=precision), resources)
+    return make_handle(
+        name, version, Evaluate(**model_fields(model, seq_len), suite=suite, precision=precision), resources
+    )

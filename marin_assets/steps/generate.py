@@ -64,7 +64,11 @@ class Generate(UsesModel, SamplingSettings):
         if not (total := sum(1 for _ in self._read(job, tokenizer, window))):
             raise MarinError(f"there is no prompt in {corpus.describe_parts(self.prompts)}")
         # Listed before the processes meet, so that all of them skip the same shards.
-        finished, prompts, model = storage.list_files(job.output), self._read(job, tokenizer, window), self.load(job)
+        finished, prompts, model = (
+            storage.list_files(job.output),
+            self._read(job, tokenizer, window),
+            self.load(job, window),
+        )
         for start in range(0, total, SHARD_PROMPTS):
             shard, name = list(itertools.islice(prompts, SHARD_PROMPTS)), f"data/{start // SHARD_PROMPTS:05d}.jsonl"
             if name in finished:

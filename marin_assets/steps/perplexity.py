@@ -1,6 +1,5 @@
 """`perplexity`: how well a model predicts held-out text."""
 
-import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,8 +17,6 @@ from marin_assets.steps.inference.recipe import UsesModel, model_fields, trainin
 from marin_assets.steps.model_source import ModelName, check_kind
 
 RESULTS_FILE = "results.json"
-
-_LONGEST_DEFAULT_WINDOW = 8192
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,8 +44,7 @@ class Perplexity(UsesModel):
         texts = {label: HeldOutText(job.path(cache)) for label, cache in self.datasets.items()}
         for cache in self.datasets.values():
             self.files(job).check_fits(Tokenizer.from_folder(job.path(cache)), str(cache))
-        model = self.load(job, with_tokenizer=False)
-        model = dataclasses.replace(model, window=self.seq_len or min(model.window, _LONGEST_DEFAULT_WINDOW))
+        model = self.load(job, self.scoring_window(job), with_tokenizer=False)
         from marin_assets.steps.inference.text_loss import measure
 
         results, before, tokens = {}, 0, sum(text.tokens for text in texts.values())

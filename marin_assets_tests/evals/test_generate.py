@@ -56,6 +56,21 @@ def test_prompts_and_conversations_become_a_dataset_that_can_be_tokenized(projec
     assert [first["text"], second["text"]] == [text.partition(stop)[0], rows[1]["text"].partition(stop)[0]]
 
 
+def test_a_special_token_can_be_a_stop_string(model):
+    from marin_assets.lm.config.sampling import SamplingSettings
+    from marin_assets.lm.sharding import Runtime
+    from marin_assets.steps.inference.language_model import LanguageModel
+    from marin_assets.steps.model_source import ModelFiles
+
+    loaded = LanguageModel.load(ModelFiles.in_folder(str(model), "model"), Runtime())
+    loaded.tokenizer.stop_ids.clear()  # Its only special token is then no end by itself.
+    settings = {"max_tokens": 60, "temperature": 100}
+    for stop, finishes in [((), {"length"}), ("<|endoftext|>", {"length", "stop"})]:
+        assert {
+            each.finish for each in loaded.complete([[5]] * 32, SamplingSettings(stop=stop, **settings))
+        } == finishes
+
+
 def test_a_special_tokens_text_in_a_message_stays_text(chat_model):
     tokenizer = Tokenizer.from_folder(str(chat_model))
     ids = encode_chat(tokenizer, [{"role": "user", "content": "a<|endoftext|>b"}])

@@ -131,6 +131,33 @@ def test_a_named_task_reads_the_commit_that_its_record_names(project, model, hub
     assert question(dev) == "Question: second\nAnswer:"
 
 
+@pytest.mark.slow
+def test_a_users_group_runs_the_files_that_were_observed(project, model, tasks):
+    project.write("tasks/group.yaml", "group: mine\ntask: [rolling, writing]")
+    project.write("tasks/archive/writing.yaml", "task: writing\ndataset_path: json")
+    project.write("spaced.jsonl", lines([{"query": "Answer: ", "choices": [" yes", "no"], "gold": 0}]))
+    project.build(handle := evaluate("evals/a", model, ["tasks/group.yaml", "spaced.jsonl"], VERSION, limit=2))
+    assert [results(project, handle)[name]["items"] for name in ("rolling", "writing")] == [2, 2]
+    assert read_rows(project.path(handle) / "items/spaced.jsonl")[0]["requests"] == [
+        ["Answer:", " yes"],
+        ["Answer:", " no"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("task: a\ndataset_path: json\ndataset_kwargs: {data_dir: tasks}", "must name its data in data_files"),
+        ("task: a\ndataset_kwargs: [a]", "must be a section"),
+        ("include: task.yaml", "includes itself"),
+        ("group: a\ntask: [elsewhere]", "files beside it"),
+    ],
+)
+def test_a_task_file_that_cannot_be_tracked_is_refused(project, model, content, message):
+    project.write("task.yaml", content)
+    assert message in project.plan(evaluate("a", model, "task.yaml", VERSION))["a"].reason
+
+
 def test_groups_and_tags_are_found_as_the_harness_finds_them():
     assert len(define("mmlu").tasks) == 57
     assert sorted(task["task"] for task in define("ai2_arc").tasks) == ["arc_challenge", "arc_easy"]
@@ -153,6 +180,7 @@ def test_what_cannot_work_is_refused_before_the_weights_are_read(project, model,
     assert "empty.jsonl has no items" in project.error(evaluate("a", "./broken", "empty.jsonl", VERSION))
     assert "'txet' is undefined" in project.error(evaluate("a", "./broken", "tasks/typo.yaml", VERSION))
     assert "num_fewshot=5" in project.error(evaluate("a", "./broken", tasks[1], VERSION, num_fewshot=5))
+    assert "asks for 9 new tokens" in project.error(evaluate("a", "./broken", tasks[3], VERSION, seq_len=8))
     for bad in ([], ["a/b.jsonl", "c/b.jsonl"], [3]):
         with pytest.raises(MarinError, match="tasks"):
             evaluate("a", "./broken", bad, VERSION)

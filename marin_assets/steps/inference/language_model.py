@@ -65,9 +65,13 @@ class LanguageModel:
     ) -> list[Completion]:
         # A character takes at most four tokens. The others in front keep a leading space from being dropped.
         tail = 4 * max(map(len, settings.stop), default=0) + 4
+        # Decoding leaves special tokens out, so they are looked for by their ids.
+        end_ids = self.tokenizer.stop_ids | {
+            id_ for text, id_ in self.tokenizer.special_tokens.items() if text in settings.stop
+        }
 
         def is_end(tokens: list[int]) -> bool:
-            if tokens[-1] in self.tokenizer.stop_ids:
+            if tokens[-1] in end_ids:
                 return True
             text = self.tokenizer.decode(tokens[-tail:]) if settings.stop else ""
             return any(stop in text for stop in settings.stop)

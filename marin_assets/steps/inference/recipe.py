@@ -18,6 +18,9 @@ from marin_assets.steps.training.devices import claim_devices, release_devices
 if TYPE_CHECKING:
     from marin_assets.steps.inference.language_model import LanguageModel
 
+LONGEST_SCORED = 8192
+"""The context that evaluations use at most unless they are told otherwise. Memory grows with its square."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class UsesModel(Recipe):
@@ -41,6 +44,9 @@ class UsesModel(Recipe):
     def files(self, job: Job) -> ModelFiles:
         return ModelFiles.of(self.model, job)
 
+    def scoring_window(self, job: Job) -> int:
+        return self.seq_len or min(self.files(job).window(), LONGEST_SCORED)
+
     def use(self, job: Job) -> dict[str, Any]:
         """Check what can be checked without the weights, `load` them, and write the artifact."""
         raise NotImplementedError
@@ -50,14 +56,14 @@ class UsesModel(Recipe):
         release_devices(job)
         return summary
 
-    def load(self, job: Job, *, with_tokenizer: bool = True) -> "LanguageModel":
+    def load(self, job: Job, window: int, *, with_tokenizer: bool = True) -> "LanguageModel":
         devices = claim_devices(job)
         from marin_assets.lm.setup import inference_runtime
         from marin_assets.steps.inference.language_model import LanguageModel
 
         runtime = inference_runtime(devices, job.resources.slice_count, self.precision)
         architecture = codec.snapshot(self.architecture, "model", replace=job.path)
-        return LanguageModel.load(self.files(job), runtime, architecture, self.seq_len, with_tokenizer=with_tokenizer)
+        return LanguageModel.load(self.files(job), runtime, architecture, window, with_tokenizer=with_tokenizer)
 
 
 def training_of(model: object) -> TrainLm | None:

@@ -34,8 +34,8 @@ class Definition:
 
     tasks: list[Config] = field(default_factory=list)
     files: set[Path] = field(default_factory=set)
-    folders: set[Path] = field(default_factory=set)
-    """Those that the harness has to index to find its parts by name."""
+    entries: dict[Path, Config] = field(default_factory=dict)
+    """The files that the harness must know by name, in the order in which they were found."""
 
 
 def harness_folder() -> Path:
@@ -66,11 +66,14 @@ def _read(path: Path, above: tuple[Path, ...] = ()) -> tuple[Config, set[Path]]:
         raise MarinError(f"cannot read the task file {path}: {' '.join(str(error).split())}") from None
     if not isinstance(config, dict):
         raise MarinError(f"{path} is not a task file: it must be a section of keys and values")
+    includes, options = _as_list(config.pop("include", None)), config.get("dataset_kwargs")
+    if not all(isinstance(name, str) for name in includes) or not isinstance(options, dict | None):
+        raise MarinError(f"{path}: `include` must name files, and `dataset_kwargs` must be a section")
     functions = (text for text in texts_in(config) if isinstance(text, _Function))
     modules = (path.parent / (name.rpartition(".")[0].replace(".", "/") + ".py") for name in functions)
     merged: Config = {}
     files = {path, *filter(Path.is_file, modules)}
-    for name in _as_list(config.pop("include", None)):
+    for name in includes:
         included, more = _read(Path(os.path.normpath(path.parent / name)), (*above, path))
         merged, files = merged | included, files | more
     return merged | config, files
@@ -115,7 +118,8 @@ def _find(name: str, beside: Path | None) -> list[Path]:
     names = {each for text in _texts(root).values() for each in re.findall(rb"(?m)^(?:task|group): *\"?([\w-]+)", text)}
     close = difflib.get_close_matches(name, sorted(map(bytes.decode, names)), n=1)
     advice = f"Did you mean {close[0]}?" if close else "`lm-eval ls tasks` lists them."
-    raise MarinError(f"the harness has no task {name}. {advice} A file's name must end in .yaml or .jsonl.")
+    own = "A group's own tasks must be .yaml files beside it." if beside else "A file must end in .yaml or .jsonl."
+    raise MarinError(f"the harness has no task {name}. {advice} {own}")
 
 
 def define(task: str | Path) -> Definition:
@@ -133,6 +137,7 @@ def _add_file(path: Path, overrides: Config, into: Definition, above: tuple[Path
         raise MarinError(f"the group in {path} contains itself")
     config, files = _read(path)
     into.files |= files
+    into.entries[path] = config
     _add(config | overrides, path, into, (*above, path))
 
 
@@ -143,6 +148,7 @@ def _add(config: Config, path: Path, into: Definition, above: tuple[Path, ...]) 
         into.tasks.append(config)
         return
     for member in _as_list(config["task"]):
+        inherited = {key: value for key, value in config.items() if key.startswith("dataset_")}
         member = member if isinstance(member, dict) else {"task": member}
         if "include" in member:
             included, files = _read(Path(os.path.normpath(path.parent / member["include"])))
@@ -150,12 +156,11 @@ def _add(config: Config, path: Path, into: Definition, above: tuple[Path, ...]) 
         if "group" in member and "task" not in member:
             member = {"task": member["group"]}
         if "group" in member or "dataset_path" in member or not isinstance(member.get("task"), str):
-            _add(member, path, into, above)
+            _add(inherited | member, path, into, above)
         else:
-            _add_name(member, path.parent, into, above)
+            _add_name(inherited | member, path.parent, into, above)
 
 
 def _add_name(member: Config, beside: Path | None, into: Definition, above: tuple[Path, ...]) -> None:
     for path in _find(member["task"], beside):
-        into.folders.add(path.parent)
         _add_file(path, {key: value for key, value in member.items() if key != "task"}, into, above)

@@ -1,18 +1,15 @@
 """Our models behind the harness's interface. Text is tokenized and cut as its own `hf` back end does it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from lm_eval.api.model import TemplateLM
-from lm_eval.models.utils import normalize_gen_kwargs
 
-from marin_assets.errors import MarinError
 from marin_assets.lm.config.sampling import SamplingSettings
 from marin_assets.lm.packing import Scored
 from marin_assets.lm.scoring import score
 from marin_assets.steps.inference.language_model import LanguageModel, OnProgress
-
-_WITHOUT_EFFECT = {"num_beams": 1, "repetition_penalty": 1, "top_k": 0}
+from marin_assets.steps.tasks.sampling import sampling_settings
 
 
 class HarnessModel(TemplateLM):
@@ -52,29 +49,15 @@ class HarnessModel(TemplateLM):
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         groups: dict[SamplingSettings, list[int]] = {}
         for index, request in enumerate(requests):
-            groups.setdefault(_settings(request.args[1]), []).append(index)
+            groups.setdefault(sampling_settings(request.args[1]), []).append(index)
         texts: dict[int, str] = {}
 
         def report(done: int, _: int) -> None:
             self._on_progress(len(texts) + done, len(requests))
 
         for settings, indices in groups.items():
-            if (room := self._model.window - settings.max_tokens) < 1:
-                raise MarinError(
-                    f"a task asks for {settings.max_tokens} new tokens, and the model sees only {self._model.window}. "
-                    "Lower max_gen_toks in the task's generation_kwargs."
-                )
+            room = self._model.window - settings.max_tokens
             prompts = [self.tok_encode(requests[index].args[0])[-room:] or [self.prefix_token_id] for index in indices]
             completions = self._model.complete(prompts, settings, len(texts), report)
             texts |= {index: completion.text for index, completion in zip(indices, completions, strict=True)}
         return [texts[index] for index in range(len(requests))]
-
-
-def _settings(given: Mapping[str, Any]) -> SamplingSettings:
-    options = dict(normalize_gen_kwargs(dict(given)))
-    is_random, temperature, top_p = options.pop("do_sample"), options.pop("temperature", 1), options.pop("top_p", 1)
-    stop, max_tokens = [text for text in options.pop("until", ()) if text], options.pop("max_gen_toks")
-    for name, value in options.items():
-        if value != _WITHOUT_EFFECT.get(name) and (is_random or name != "top_k"):
-            raise MarinError(f"a task's generation_kwargs has {name}={value!r}, which is not supported")
-    return SamplingSettings(max_tokens=max_tokens, temperature=temperature * is_random, top_p=top_p, stop=stop)

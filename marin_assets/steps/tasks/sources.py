@@ -84,7 +84,10 @@ def _local_data(config: dict[str, Any], beside: Path) -> Iterator[tuple[str, lis
 
     path = str(config.get("dataset_path"))
     if path in _FILE_LOADERS:
-        for pattern in texts_in((config.get("dataset_kwargs") or {}).get("data_files")):
+        options = config.get("dataset_kwargs") or {}
+        if "custom_dataset" not in config and ("data_dir" in options or not options.get("data_files")):
+            raise MarinError(f"the task {config['task']} must name its data in data_files, and without a data_dir")
+        for pattern in texts_in(options.get("data_files")):
             if not storage.is_local(pattern):
                 raise MarinError(f"the task {config['task']} reads a URL, which cannot be pinned. Download the file.")
             if not (files := list(filter(os.path.isfile, matches(pattern)))):

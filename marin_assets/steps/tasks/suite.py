@@ -23,6 +23,7 @@ from marin_assets.errors import MarinError
 from marin_assets.steps import corpus
 from marin_assets.steps.tasks.config import EvalConfig, is_items, label_of, source_of
 from marin_assets.steps.tasks.definitions import define, harness_folder
+from marin_assets.steps.tasks.sampling import sampling_settings
 from marin_assets.steps.tasks.sources import commits_of, definition_hash, is_task_file
 
 if TYPE_CHECKING:
@@ -55,22 +56,29 @@ def _harness(action: str) -> Iterator[None]:
         raise MarinError(f"cannot {action}: {type(error).__name__}: {str(error).strip()[:1000]}") from error
 
 
+def _seed() -> None:
+    """Some tasks shuffle their choices as they load."""
+    random.seed(0)
+    np.random.seed(_SEED)
+
+
 class Suite:
     """Making one reads and checks every task, and needs no model."""
 
-    def __init__(self, config: EvalConfig, job: Job) -> None:
+    def __init__(self, config: EvalConfig, job: Job, window: int) -> None:
         harness_folder()
         self._config, self._scratch = config, tempfile.TemporaryDirectory()
         self._loaded: dict[str, dict[str, Any]] = {"tasks": {}, "groups": {}}
         for task in config.tasks:
             with _harness(f"load the task {task}"):
+                _seed()
                 loaded = _load_items(task, job) if is_items(task) else self._load_defined(task, job)
                 for name, each in loaded["tasks"].items():
-                    self._prepare(name, each)
+                    self._prepare(name, each, window)
             for kind, known in self._loaded.items():
                 known.update(loaded.get(kind, {}))
 
-    def _prepare(self, name: str, task: Any) -> None:
+    def _prepare(self, name: str, task: Any, window: int) -> None:
         if name in self._loaded["tasks"]:
             raise MarinError(f"two of the tasks are called {name}")
         if not len(task.eval_docs):
@@ -84,9 +92,13 @@ class Suite:
             if count := task.get_config("num_fewshot"):
                 raise MarinError(f"the task {name} cannot give num_fewshot={count} examples: {error}") from error
             raise
+        for request in (each for each in task.instances if each.request_type == "generate_until"):
+            if (count := sampling_settings(request.args[1]).max_tokens) >= window:
+                raise MarinError(f"the task {name} asks for {count} new tokens, and the model sees only {window}")
 
     def _load_defined(self, task: str, job: Job) -> dict[str, Any]:
         from lm_eval.tasks import TaskManager
+        from lm_eval.tasks._index import TaskIndex
 
         state, paths, own = job.source(source_of(task)), {}, None
         if is_task_file(task):
@@ -101,9 +113,14 @@ class Suite:
             raise MarinError(
                 f"this worker's harness defines {task} otherwise than the coordinator's. Install one version."
             )
-        manager = TaskManager(include_defaults=False, include_path=sorted(definition.folders))
+        # Left to index whole folders, the harness could pick another file of the same name than the one observed.
+        manager = TaskManager(include_defaults=False)
+        for path, config in definition.entries.items():
+            TaskIndex.process_cfg(config, path, manager.task_index)
         with self._pinned_datasets(commits_of(state), paths):
-            return manager.load([str(own or task)])
+            return manager.load(
+                [definition.entries[own].get("group") or definition.entries[own]["task"] if own else task]
+            )
 
     @contextlib.contextmanager
     def _pinned_datasets(self, commits: Mapping[str, str], paths: Mapping[str, list[str]]) -> Iterator[None]:
@@ -134,8 +151,7 @@ class Suite:
 
             from marin_assets.steps.tasks.harness_model import HarnessModel
 
-            random.seed(0)
-            np.random.seed(_SEED)
+            _seed()
             for task in self._loaded["tasks"].values():
                 task.set_fewshot_seed(_SEED)
             options = {"limit": self._config.limit, "bootstrap_iters": _BOOTSTRAP_DRAWS}
@@ -155,8 +171,8 @@ def _load_items(task: str | Pointer, job: Job) -> dict[str, Any]:
     # Functions and not templates, which would take an item's "1" for a number and its "[a]" for a list.
     config: dict[str, Any] = {
         "output_type": "multiple_choice",
-        "doc_to_text": lambda item: item["query"],
-        "doc_to_choice": lambda item: item["choices"],
+        "doc_to_text": lambda item: item["query"].rstrip(" "),
+        "doc_to_choice": lambda item: [choice.lstrip(" ") for choice in item["choices"]],
         "doc_to_target": lambda item: item["gold"],
     }
     if "context" in items[0]:

@@ -30,6 +30,7 @@ from marin_assets.lm.setup import choose_runtime, describe_devices, peak_flops
 from marin_assets.lm.step import Batch
 from marin_assets.lm.trainer import Hooks, Row, train
 from marin_assets.steps.inference.language_model import LanguageModel
+from marin_assets.steps.inference.recipe import LONGEST_SCORED
 from marin_assets.steps.train import HF_FOLDER, TrainLm
 from marin_assets.steps.training.devices import release_devices
 from marin_assets.steps.training.origin import Origin, open_origin
@@ -58,7 +59,8 @@ def run_training(recipe: TrainLm, job: Job, devices: Sequence[Any]) -> dict[str,
     config = _trainer_config(recipe, job, origin, tokenizer.vocab_size, data.steps)
     runtime = choose_runtime(config, devices, job.resources.slice_count, log)
     batches = TrainingBatches(streams, data.mixture, recipe.batch_size, recipe.seq_len)
-    validation, window = Validation(recipe, job, data.steps), getattr(config.model, "max_seq_len", recipe.seq_len)
+    window = max(min(getattr(config.model, "max_seq_len", 0), LONGEST_SCORED), recipe.seq_len)
+    validation = Validation(recipe, job, data.steps, window)
     parameters = sum(leaf.size for leaf in jax.tree.leaves(model_shapes(config.model, config.vocab_size, runtime)))
     flops_per_token, peak = _flops_per_token(config, parameters), peak_flops(runtime)
     tokens = data.steps * recipe.batch_size * recipe.seq_len

@@ -17,9 +17,9 @@ TASK_PREFIX = "eval/"
 
 
 class Validation:
-    def __init__(self, recipe: TrainLm, job: Job, steps: int) -> None:
+    def __init__(self, recipe: TrainLm, job: Job, steps: int, window: int) -> None:
         self._recipe, self._steps = recipe, steps
-        self._suite = Suite(recipe.evals, job) if recipe.evals else None
+        self._suite = Suite(recipe.evals, job, window) if recipe.evals else None
         self._texts: dict[str, HeldOutText] = {}
         budget = recipe.max_eval_batches and recipe.max_eval_batches * recipe.batch_size * recipe.seq_len
         for cache in recipe.caches if recipe.validation is None else recipe.validation:
