@@ -28,7 +28,8 @@ def files(project):
     project.write("prompts.txt", "The cat\nMy sister paints\nA")
 
 
-@pytest.mark.parametrize("number", [pytest.param(signal.SIGTERM, marks=pytest.mark.slow), signal.SIGKILL])
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_every_scheduled_evaluation_exists_after_a_stop(project, cache, number):
     settings = {"seq_len": 32, "num_train_steps": 450, "checkpoint_every": 50, "eval_every": 1}
     handle = checkpoint({cache: 1}, evals=EvalConfig("task.jsonl", every=100), **settings)

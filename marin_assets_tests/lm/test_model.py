@@ -54,6 +54,7 @@ def test_attention_is_causal_and_stays_inside_a_document():
         np.testing.assert_allclose(packed[:, start:end], alone, atol=2e-4)
 
 
+@pytest.mark.slow
 def test_rematerialization_changes_nothing_and_bf16_little():
     def run(**options):
         state, rows = run_steps(

@@ -24,6 +24,7 @@ def on_many_devices(*arguments):
         pytest.param("custom", {"fsdp": 0.15, "all": 0.55}, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_eight_devices_give_the_losses_of_one_and_each_holds_only_its_share(model, shares):
     results = on_many_devices(model, "one", *shares)
     for name, share in shares.items():

@@ -33,6 +33,7 @@ def stop_early(project, handle, number):
     pytest.fail("the run was not stopped")
 
 
+@pytest.mark.slow
 def test_a_run_moves_from_eight_devices_to_two_processes_and_ends_like_one_device(project, cache, monkeypatch):
     project.build(reference := checkpoint({cache: 1}, "reference", **SETTINGS))
     with monkeypatch.context() as patch:
@@ -62,6 +63,7 @@ def test_a_lost_process_fails_the_run_instead_of_hanging_it(project, cache):
     assert project.folder(handle).last_attempt().status == "failed"
 
 
+@pytest.mark.slow
 def test_a_resumed_run_reuses_its_compiled_step(project, cache, monkeypatch, tmp_path):
     monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))

@@ -26,6 +26,7 @@ def pretrained(project, small_tokenizer):
     return project.root / "pretrained"
 
 
+@pytest.mark.slow
 def test_from_a_hub_id_a_folder_and_a_handle(project, cache, hub, pretrained):
     hub.commit_folder("org/model", pretrained, kind="model")
     from_hub = checkpoint({cache: 1}, "hub", init_from="org/model", **FROZEN)

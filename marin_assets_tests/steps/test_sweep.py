@@ -39,6 +39,7 @@ def test_a_bad_grid(cache, grid, message):
         sweep("sweeps/a", checkpoint({cache: 1}), grid)
 
 
+@pytest.mark.slow
 def test_the_comparison_ranks_the_runs_and_a_report_shows_it(project, cache, small_tokenizer):
     code = f"""
         from marin_assets import *

@@ -24,6 +24,7 @@ def offline_runs(project):
     return [read_offline_run(path) for path in sorted(project.root.glob("wandb/offline-run-*/*.wandb"))]
 
 
+@pytest.mark.slow
 def test_an_offline_run_holds_config_tags_and_curves_and_keeps_its_id_when_it_resumes(project, cache, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     handle = checkpoint({cache: 1}, tags=["baseline"], **LONGER)
