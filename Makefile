@@ -9,6 +9,7 @@ FIND_LINKS := $(addprefix --find-links ,$(PIP_FIND_LINKS))
 # Without bytecode, every start-up is several times slower wherever Python may not write it later.
 INSTALL := $(UV) pip install --quiet --compile-bytecode --python $(BIN)/python --constraints constraints.txt $(FIND_LINKS)
 
+.SECONDARY:
 .PHONY: quickstart ui install test test-slow test-cluster lint constraints
 
 quickstart: install
@@ -18,6 +19,8 @@ ui: install
 	@$(BIN)/marin-assets ui
 
 install: $(VENV)/.installed
+
+install-%: $(VENV)/.installed-% ;
 
 test: $(VENV)/.installed-test
 	$(BIN)/pytest -n 2

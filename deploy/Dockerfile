@@ -16,7 +16,7 @@ ARG PLATFORM=cpu
 COPY pyproject.toml constraints.txt README.md /tmp/source/
 COPY marin_assets /tmp/source/marin_assets
 RUN case "$PLATFORM" in cpu | gpu | tpu) ;; *) echo "PLATFORM must be cpu, gpu or tpu" >&2; exit 1 ;; esac \
-    && pip install --no-cache-dir --constraint /tmp/source/constraints.txt "/tmp/source[${PLATFORM},eval,gcs,s3,kubernetes]" \
+    && pip install --no-cache-dir --constraint /tmp/source/constraints.txt "/tmp/source[${PLATFORM},curation,eval,gcs,s3,kubernetes]" \
     && rm -rf /tmp/source
 
 # GKE mounts a node's NVIDIA driver here.

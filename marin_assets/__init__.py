@@ -35,6 +35,20 @@ if TYPE_CHECKING:
     from marin_assets.orchestration.runner import StepRunner as StepRunner
     from marin_assets.orchestration.runner import lower as lower
     from marin_assets.steps.adopt import adopt as adopt
+    from marin_assets.steps.curation.classifier import score_documents as score_documents
+    from marin_assets.steps.curation.classifier import train_classifier as train_classifier
+    from marin_assets.steps.curation.filters import filter_language as filter_language
+    from marin_assets.steps.curation.filters import filter_quality as filter_quality
+    from marin_assets.steps.curation.functions import filter_documents as filter_documents
+    from marin_assets.steps.curation.functions import map_documents as map_documents
+    from marin_assets.steps.curation.labels import label_documents as label_documents
+    from marin_assets.steps.curation.overlap import decontaminate as decontaminate
+    from marin_assets.steps.curation.overlap import deduplicate as deduplicate
+    from marin_assets.steps.curation.selection import keep_top as keep_top
+    from marin_assets.steps.curation.selection import split_documents as split_documents
+    from marin_assets.steps.curation.text import extract_text as extract_text
+    from marin_assets.steps.curation.text import mask_pii as mask_pii
+    from marin_assets.steps.curation.text import normalize_text as normalize_text
     from marin_assets.steps.custom import step as step
     from marin_assets.steps.download import hf_download as hf_download
     from marin_assets.steps.evaluate import evaluate as evaluate
@@ -79,6 +93,13 @@ _EXPORTS = {
     "orchestration.launcher": ["TpuVmRunLauncher"],
     "orchestration.runner": ["StepRunner", "lower"],
     "steps.adopt": ["adopt"],
+    "steps.curation.classifier": ["score_documents", "train_classifier"],
+    "steps.curation.filters": ["filter_language", "filter_quality"],
+    "steps.curation.functions": ["filter_documents", "map_documents"],
+    "steps.curation.labels": ["label_documents"],
+    "steps.curation.overlap": ["decontaminate", "deduplicate"],
+    "steps.curation.selection": ["keep_top", "split_documents"],
+    "steps.curation.text": ["extract_text", "mask_pii", "normalize_text"],
     "steps.custom": ["step"],
     "steps.download": ["hf_download"],
     "steps.evaluate": ["evaluate"],

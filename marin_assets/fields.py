@@ -83,16 +83,21 @@ def check_steps_or_share(config: object, name: str) -> None:
         reject(name, value, "a whole number of steps, or a share of the run below 1")
 
 
-def check_call(config: Any, *, positional: int = 0, supplied: str | None = None) -> None:
-    """Check that `config.build` takes `config.arguments`, after what we pass by position or as `supplied`."""
-    if not callable(config.build):
-        reject("build", config.build, "a function or a class")
-    if not isinstance(config.arguments, Mapping | None):
-        reject("arguments", config.arguments, "a dict of keyword arguments")
-    normalize(config, "arguments", dict(config.arguments) if config.arguments else None)
-    signature = inspect.signature(config.build)
+def checked_call(field: str, code: Any, arguments: Any, *, positional: int = 0, supplied: str | None = None) -> Any:
+    """Check that `code` takes `arguments`, after what we pass by position or as `supplied`, and return them."""
+    if not callable(code):
+        reject(field, code, "a function or a class")
+    if not isinstance(arguments, Mapping | None):
+        reject("arguments", arguments, "a dict of keyword arguments")
+    signature = inspect.signature(code)
     ours = {supplied: 0} if supplied and supplied in signature.parameters else {}
     try:
-        signature.bind(*[None] * positional, **ours, **(config.arguments or {}))
+        signature.bind(*[None] * positional, **ours, **(arguments or {}))
     except TypeError as error:
-        raise ConfigError(f"{getattr(config.build, '__name__', 'build')}: {error}") from None
+        raise ConfigError(f"{getattr(code, '__name__', field)}: {error}") from None
+    return dict(arguments) if arguments else None
+
+
+def check_call(config: Any, *, positional: int = 0, supplied: str | None = None) -> None:
+    arguments = checked_call("build", config.build, config.arguments, positional=positional, supplied=supplied)
+    normalize(config, "arguments", arguments)

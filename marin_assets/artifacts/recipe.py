@@ -55,6 +55,9 @@ class Job:
     rank: Rank
     config: dict[str, Any]
     """The recipe as JSON."""
+    cache: str
+    """A folder of the store for what is costly to get again, and is named by a hash of all that it depends on."""
+    round: int = 0
 
     def path(self, pointer: Pointer) -> str:
         path = as_path(pointer)
@@ -81,6 +84,8 @@ class Recipe:
     """Whether `build` runs in all the processes of its resources at once."""
     is_sharded: ClassVar[bool] = False
     """Whether those processes each run `build_share`, before one runs `build`."""
+    rounds: ClassVar[int] = 1
+    """How often they do. All have finished one round before any starts the next."""
     is_light: ClassVar[bool] = False
     """Whether it is too little work for a cluster, and runs beside the coordinator."""
     reads_logs: ClassVar[bool] = False

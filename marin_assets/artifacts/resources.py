@@ -1,5 +1,6 @@
 """What a step asks of the machine. Resources are operational: changing them never rebuilds anything."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -65,7 +66,7 @@ class ResourceConfig:
 
     @classmethod
     def with_cpu(cls, *, replicas: int = 1, **placement: Unpack[Placement]) -> "ResourceConfig":
-        """Run on the CPU. Training, tokenizing and downloading spread over `replicas` processes or pods."""
+        """Run on the CPU. Training and the data steps spread over `replicas` processes or pods."""
         return cls(replicas=replicas, **placement)
 
     @classmethod
@@ -107,6 +108,10 @@ def requested_devices(resources: ResourceConfig) -> tuple[Chip | None, int]:
     if tpu := parse_tpu(resources.variant):
         return tpu.chip, tpu.chips * resources.slice_count
     return GPUS.get(resources.variant), resources.count * resources.replicas
+
+
+def machine_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def count_processes(resources: ResourceConfig) -> int:

@@ -38,6 +38,10 @@ class Store:
             raise MarinError(f"MARIN_PREFIX is {prefix}, which is a file and not a folder")
         return cls(prefix, _current_user())
 
+    @property
+    def cache(self) -> str:
+        return storage.join(self.prefix, ".cache")
+
     def folder(self, name: str, version: str) -> Folder:
         relative = f"{USERS_FOLDER}/{self.user}/{name}/{version}" if version == DEV else f"{name}/{version}"
         # Locks live apart from the artifacts, so that deleting a folder does not free its lease.

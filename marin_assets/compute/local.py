@@ -2,15 +2,16 @@
 
 import dataclasses
 import glob
+import importlib.metadata
 import math
-import os
 import threading
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-from marin_assets.artifacts.resources import ResourceConfig, count_processes
+from marin_assets.artifacts.resources import ResourceConfig, count_processes, machine_cores
 from marin_assets.compute.order import Order, result_path
 from marin_assets.compute.process import free_address, run_worker
 from marin_assets.errors import MarinError
@@ -21,8 +22,7 @@ _DEVICE_FILES = {"gpu": ("/dev/nvidia[0-9]*", "/dev/dxg"), "tpu": ("/dev/accel[0
 
 def machine_means() -> tuple[int, int]:
     """The cores and the bytes of memory that workers share."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return cores, psutil.virtual_memory().total
+    return machine_cores(), psutil.virtual_memory().total
 
 
 def check_accelerators(resources: ResourceConfig) -> None:
@@ -36,6 +36,19 @@ def check_accelerators(resources: ResourceConfig) -> None:
         )
     if resources.platform == "tpu" and (hosts := count_processes(resources)) > 1:
         raise MarinError(f"its TPUs are spread over {hosts} machines. Pick a cluster with --cluster.")
+
+
+def check_extras(extras: Sequence[str]) -> None:
+    for extra in extras:
+        from marin_assets.compute.requirements import own_requirements
+
+        try:
+            for requirement in own_requirements([extra]):
+                importlib.metadata.distribution(requirement.name)
+        except importlib.metadata.PackageNotFoundError as error:
+            raise MarinError(
+                f"it needs the `{extra}` extra, and {error.name} is missing. In a checkout, run `make install-{extra}`."
+            ) from None
 
 
 def run_here(order: Order) -> list[int]:

@@ -11,7 +11,7 @@ from marin_assets.artifacts.handle import ArtifactStep
 from marin_assets.artifacts.resources import count_processes, size_bytes
 from marin_assets.compute.clusters import BACKENDS, Cluster
 from marin_assets.compute.config_file import FILE_NAME, ConfigFile
-from marin_assets.compute.local import check_accelerators, machine_means, run_here
+from marin_assets.compute.local import check_accelerators, check_extras, machine_means, run_here
 from marin_assets.compute.order import Order
 from marin_assets.errors import MarinError
 from marin_assets.fields import reject
@@ -77,6 +77,7 @@ class Compute:
         """Refuse a step that cannot run, before anything is created."""
         if not self.is_remote(handle):
             check_accelerators(handle.resources)
+            check_extras(handle.recipe.extras)
             return
         if buckets.cloud_of(prefix) is None:
             raise MarinError(

@@ -25,12 +25,14 @@ class Request:
     inputs: dict[str, str]
     sources: dict[str, dict[str, Any]]
     output: str
+    cache: str
     result: str = ""
     python_path: list[str]
     arguments: list[str]
     """The coordinator's `sys.argv`, for scripts that read it when they are imported."""
     is_share: bool = False
     """Whether to do only the rank's share of a sharded step."""
+    round: int = 0
     rank: dict[str, Any] = field(default_factory=dict)
 
 

@@ -1,7 +1,6 @@
 """The worker's entry point: `python -m marin_assets.compute.worker`, with a request on standard input."""
 
 import dataclasses
-import errno
 import json
 import os
 import signal
@@ -14,14 +13,15 @@ from typing import BinaryIO
 
 from marin_assets import storage
 from marin_assets.artifacts import codec
-from marin_assets.artifacts.modules import import_projects_from_source, is_project_file
+from marin_assets.artifacts.failures import explain
+from marin_assets.artifacts.modules import import_projects_from_source
 from marin_assets.artifacts.outputs import close_files_under, hash_files
 from marin_assets.artifacts.provenance import describe_machine
 from marin_assets.artifacts.recipe import Job, Progress, Rank
 from marin_assets.artifacts.secrets import redact
 from marin_assets.artifacts.sources import SourceState
 from marin_assets.compute.protocol import Request, Result, progress_line
-from marin_assets.errors import Interrupted, MarinError
+from marin_assets.errors import Interrupted
 from marin_assets.steps.stored_types import STORED_TYPES
 
 _REPORT_SECONDS = 0.1
@@ -51,6 +51,8 @@ def _build(request: Request) -> Result:
         report=_reporter(not request.rank.get("index")),
         rank=Rank(**request.rank),
         config=request.config,
+        cache=request.cache,
+        round=request.round,
     )
     if request.is_share:
         recipe.build_share(job)
@@ -66,18 +68,6 @@ def _build(request: Request) -> Result:
         checks=recipe.run_checks(job),
         machine=describe_machine(),
     )
-
-
-def explain(error: BaseException) -> str:
-    """One short message. For an error in the user's own code, it says where."""
-    if isinstance(error, MarinError):
-        return str(error)
-    if (isinstance(error, OSError) and error.errno == errno.ENOSPC) or "No space left on device" in str(error):
-        return "the disk is full (no space left on device). Free some space and run again; finished work is kept."
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_project_file(frame.filename)]
-    frames = [frame for frame in frames if "/marin_assets/" not in frame.filename]
-    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {str(error).strip()[:1000]}".removesuffix(": ") + place
 
 
 def _die_with_coordinator(lifeline: BinaryIO) -> None:

@@ -1,31 +1,39 @@
-"""Writing a token cache, shard by shard, so that an interrupted run keeps its finished shards.
+"""Writing a token cache, shard by shard, so that an interrupted run keeps its finished shards."""
 
-Input files are grouped into tasks by their sizes alone, and a task's shards depend on nothing but its own files. The
-result is therefore the same however often the work was interrupted, and however many workers shared it.
-"""
-
+import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from marin_assets import storage
-from marin_assets.data.readers import read_documents
+from marin_assets.data.fast_encoder import Divergence, FastEncoder
+from marin_assets.data.reading import Reading
+from marin_assets.data.skipped import read_texts, skipped_records
+from marin_assets.data.tasks import PROGRESS_FOLDER, Shard, TaskLog, group_files, in_order
 from marin_assets.data.token_cache import FORMAT, INDEX_TYPE, MANIFEST_FILE, shard_sizes
 from marin_assets.data.tokenizer import Tokenizer, in_batches
 from marin_assets.errors import MarinError
 
-_PROGRESS_FOLDER = ".progress"
+Splits = Mapping[str, Mapping[str, str]]
+"""For each split, its files' paths with their names."""
+
+_Documents = tuple[np.ndarray, np.ndarray, np.ndarray]
+"""Ids end to end, and each document's number of ids and of bytes."""
+
+# Below this, loading the fast encoder takes longer than it saves.
+FAST_FROM_BYTES = 2 << 20
 
 
 @dataclass(frozen=True)
 class CacheWriter:
     folder: str
     tokenizer: Tokenizer
-    text_key: str = "text"
-    sample_count: int | None = None
+    reading: Reading = field(default_factory=Reading)
     report: Callable[[int, int, int], None] = lambda files_done, files, tokens: None
     shard_tokens: int = 1 << 24
     task_bytes: int = 1 << 26
@@ -34,30 +42,39 @@ class CacheWriter:
     def dtype(self) -> np.dtype:
         return np.dtype("<u2" if self.tokenizer.vocab_size <= 1 << 16 else "<u4")
 
-    def write_share(self, splits: Mapping[str, Sequence[str]], index: int = 0, count: int = 1) -> dict[str, list[Any]]:
-        """Tokenize every `count`th task, and return its shards by split."""
-        tasks = [(split, *numbered) for split, paths in splits.items() for numbered in enumerate(self._tasks(paths))]
-        tasks = tasks[index::count]
-        files, files_done, tokens = sum(len(paths) for *_, paths in tasks), 0, 0
-        shards: dict[str, list[dict[str, Any]]] = {split: [] for split in splits}
+    @cached_property
+    def fast_encoder(self) -> FastEncoder | None:
+        return FastEncoder.of(self.tokenizer)
 
-        def advance(more: int) -> None:
-            nonlocal tokens
-            tokens += more
-            self.report(files_done, files, tokens)
+    def write_share(self, splits: Splits, index: int = 0, count: int = 1) -> dict[str, list[Shard]]:
+        """Tokenize every `count`th task, and return its shards by split.
 
-        for split, number, paths in tasks:
-            shards[split] += self._write_task(f"{split}/{number:05d}", paths, advance)
-            files_done += len(paths)
-        return shards
+        If the fast encoder is caught out, nothing that it wrote is used, by this worker or by any other.
+        """
+        marker = storage.join(self.folder, PROGRESS_FOLDER, "diverged")
+        if not storage.exists(marker):
+            try:
+                return self._write_tasks(splits, index, count, may_hurry=True)
+            except Divergence as text:
+                print(f"the fast encoder differs from the tokenizer on {str(text)!r}; starting again without it")
+                storage.write_bytes(marker, b"")
+        return self._write_tasks(splits, index, count, may_hurry=False)
 
-    def write(self, splits: Mapping[str, Sequence[str]]) -> dict[str, Any]:
+    def write(self, splits: Splits) -> dict[str, Any]:
         """Tokenize what is left of each split's files, and return the manifest."""
         shards = self.write_share(splits)
-        for split, paths in splits.items():
+        for split, files in splits.items():
             if not any(shard["bytes"] for shard in shards[split]):
-                others = f" and {len(paths) - 1} more files" if len(paths) > 1 else ""
-                raise MarinError(f"there is no text in {paths[0]}{others}, so the {split} split would be empty")
+                others = f" and {len(files) - 1} more files" if len(files) > 1 else ""
+                skipped = "".join(
+                    f". The first record that was skipped, {bad['place']} of {bad['file']}: {bad['cause']}"
+                    for bad in itertools.islice(skipped_records(self.folder), 1)
+                )
+                first = next(iter(files))
+                raise MarinError(f"there is no text in {first}{others}, so the {split} split would be empty{skipped}")
+            listed = {name for shard in shards[split] for name in shard_sizes(shard, self.dtype)}
+            for name in {f"{split}/{name}" for name in storage.list_files(storage.join(self.folder, split))} - listed:
+                storage.remove_file(storage.join(self.folder, name))
         manifest = {
             "format": FORMAT,
             "dtype": self.dtype.str,
@@ -69,66 +86,84 @@ class CacheWriter:
         }
         self.tokenizer.save(storage.join(self.folder, "tokenizer"))
         storage.write_json(storage.join(self.folder, MANIFEST_FILE), manifest)
-        storage.remove(storage.join(self.folder, _PROGRESS_FOLDER))
+        storage.remove(storage.join(self.folder, PROGRESS_FOLDER))
         return manifest
 
-    def _tasks(self, paths: Sequence[str]) -> Iterator[list[str]]:
-        task, size = [], 0
-        for path, file_size in zip(paths, storage.in_parallel(self.folder, storage.size, paths), strict=True):
-            task.append(path)
-            size += file_size
-            if size >= self.task_bytes:
-                yield task
-                task, size = [], 0
-        if task:
-            yield task
+    def _write_tasks(self, splits: Splits, index: int, count: int, *, may_hurry: bool) -> dict[str, list[Shard]]:
+        tasks = [
+            (split, *numbered)
+            for split, files in splits.items()
+            for numbered in enumerate(group_files(list(files), self.task_bytes))
+        ][index::count]
+        is_large = sum(sum(sizes.values()) for *_, sizes in tasks) >= FAST_FROM_BYTES
+        files, files_done, tokens = sum(len(sizes) for *_, sizes in tasks), 0, 0
+        shards: dict[str, list[Shard]] = {split: [] for split in splits}
 
-    def _write_task(self, task: str, paths: list[str], advance: Callable[[int], None]) -> list[dict[str, Any]]:
-        progress_file = storage.join(self.folder, _PROGRESS_FOLDER, task + ".json")
-        shards, finished = self._finished_shards(progress_file)
-        advance(sum(shard["tokens"] for shard in shards))
-        if finished:
-            return shards
-        texts = (text for path in paths for text in read_documents(path, self.text_key, self.sample_count))
-        remaining = itertools.islice(texts, sum(shard["documents"] for shard in shards), None)
-        for documents, text_bytes in self._fill_shards(remaining, advance):
-            shards.append(self._write_shard(f"{task}-{len(shards):05d}", documents, text_bytes))
-            storage.write_json(progress_file, {"shards": shards, "finished": False})
-        storage.write_json(progress_file, {"shards": shards, "finished": True})
+        def advance(more: int) -> None:
+            nonlocal tokens
+            tokens += more
+            self.report(files_done, files, tokens)
+
+        for split, number, sizes in tasks:
+            task = f"{split}/{number:05d}"
+            log = TaskLog(self.folder, task if may_hurry else f"again/{task}", partial(shard_sizes, dtype=self.dtype))
+            done, is_finished = log.read()
+            advance(sum(shard["tokens"] for shard in done))
+            if not is_finished:
+                named = {path: splits[split][path] for path in sizes}
+                self._finish_task(
+                    task, named, log, done, self.fast_encoder if may_hurry and is_large else None, advance
+                )
+            shards[split] += done
+            files_done += len(sizes)
         return shards
 
-    def _finished_shards(self, progress_file: str) -> tuple[list[dict[str, Any]], bool]:
-        def is_intact(shard: dict[str, Any]) -> bool:
-            paths = {storage.join(self.folder, name): size for name, size in shard_sizes(shard, self.dtype).items()}
-            return all(storage.exists(path) and storage.size(path) == size for path, size in paths.items())
+    def _finish_task(
+        self,
+        task: str,
+        files: Mapping[str, str],
+        log: TaskLog,
+        shards: list[Shard],
+        fast: FastEncoder | None,
+        advance: Callable[[int], None],
+    ) -> None:
+        def encode(texts: list[str]) -> _Documents:
+            ids, lengths = self.tokenizer.encode_documents(texts, fast.encode_pieces if fast else None)
+            sizes = [len(text) if text.isascii() else len(text.encode()) for text in texts]
+            return ids.astype(self.dtype), lengths, np.array(sizes)
 
-        if not storage.exists(progress_file):
-            return [], False
-        progress = storage.read_json(progress_file)
-        intact = list(itertools.takewhile(is_intact, progress["shards"]))
-        return intact, progress["finished"] and intact == progress["shards"]
+        # Both libraries use all cores and let go of Python, so the next batch is read meanwhile.
+        with (
+            ThreadPoolExecutor(1 if fast else 2) as pool,
+            contextlib.closing(read_texts(files, self.reading, self.folder, task)) as texts,
+        ):
+            remaining = itertools.islice(texts, sum(shard["documents"] for shard in shards), None)
+            batches = in_order(pool, encode, in_batches(remaining), ahead=3)
+            for parts in self._fill_shards(batches, advance):
+                shards.append(self._write_shard(f"{task}-{len(shards):05d}", parts))
+                log.write(shards, finished=False)
+        log.write(shards, finished=True)
 
-    def _fill_shards(
-        self, texts: Iterator[str], advance: Callable[[int], None]
-    ) -> Iterator[tuple[list[np.ndarray], list[int]]]:
-        documents, text_bytes, tokens = [], [], 0
-        for batch in in_batches(texts):
-            encoded = self.tokenizer.encode_documents(batch)
-            advance(sum(map(len, encoded)))
-            for text, ids in zip(batch, encoded, strict=True):
-                documents.append(ids)
-                text_bytes.append(len(text.encode()))
-                tokens += len(ids)
-                if tokens >= self.shard_tokens:
-                    yield documents, text_bytes
-                    documents, text_bytes, tokens = [], [], 0
-        if documents:
-            yield documents, text_bytes
+    def _fill_shards(self, batches: Iterator[_Documents], advance: Callable[[int], None]) -> Iterator[list[_Documents]]:
+        parts, room = list[_Documents](), self.shard_tokens
+        for ids, lengths, sizes in batches:
+            advance(len(ids))
+            while len(ids) >= room:
+                ends = np.cumsum(lengths)
+                count = int(np.searchsorted(ends, room)) + 1
+                yield [*parts, (ids[: ends[count - 1]], lengths[:count], sizes[:count])]
+                ids, lengths, sizes = ids[ends[count - 1] :], lengths[count:], sizes[count:]
+                parts, room = [], self.shard_tokens
+            if len(ids):
+                parts.append((ids, lengths, sizes))
+                room -= len(ids)
+        if parts:
+            yield parts
 
-    def _write_shard(self, name: str, documents: list[np.ndarray], text_bytes: list[int]) -> dict[str, Any]:
-        index = np.empty(len(documents), INDEX_TYPE)
-        index["token_end"], index["byte_end"] = np.cumsum([len(ids) for ids in documents]), np.cumsum(text_bytes)
-        tokens = np.concatenate(documents, dtype=self.dtype, casting="unsafe")
+    def _write_shard(self, name: str, parts: list[_Documents]) -> Shard:
+        tokens, lengths, sizes = map(np.concatenate, zip(*parts, strict=True))
+        index = np.empty(len(lengths), INDEX_TYPE)
+        index["token_end"], index["byte_end"] = np.cumsum(lengths), np.cumsum(sizes)
         storage.write_bytes(storage.join(self.folder, name + ".tokens"), tokens.tobytes())
         storage.write_bytes(storage.join(self.folder, name + ".index"), index.tobytes())
-        return {"name": name, "documents": len(documents), "tokens": len(tokens), "bytes": sum(text_bytes)}
+        return {"name": name, "documents": len(lengths), "tokens": len(tokens), "bytes": int(sizes.sum())}

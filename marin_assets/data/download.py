@@ -8,18 +8,25 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from marin_assets import storage
-from marin_assets.data.formats import format_of, split_compression
+from marin_assets.data.formats import PROSE_EXTENSIONS, extension_of, format_of, split_compression
 from marin_assets.data.hub import HubFile, Repository
-from marin_assets.data.readers import open_parquet, read_lines
+from marin_assets.data.readers.decoding import filled_lines, peek_text, read_blocks
+from marin_assets.data.readers.json_files import has_one_on_each_line
 from marin_assets.errors import MarinError
 
 _PARALLEL_FILES = 8
 _SAMPLE_READ_BYTES = 1 << 17
 
 
+def _is_sampled(file: HubFile, sample_count: int | None) -> bool:
+    """Files of other formats come whole."""
+    is_prose = extension_of(file.name) in PROSE_EXTENSIONS
+    return sample_count is not None and format_of(file.name) in ("parquet", "json", "text") and not is_prose
+
+
 def stored_name(file: HubFile, sample_count: int | None) -> str:
     """A sample of a compressed file is stored uncompressed."""
-    return file.name if sample_count is None else split_compression(file.name)[0]
+    return split_compression(file.name)[0] if _is_sampled(file, sample_count) else file.name
 
 
 def download(
@@ -40,10 +47,11 @@ def download(
 
     def fetch(file: HubFile) -> None:
         target = storage.join(folder, stored_name(file, sample_count))
-        if sample_count is None and not (storage.exists(target) and storage.size(target) == file.size):
+        if sample_count and _is_sampled(file, sample_count):
+            if not storage.exists(target):
+                _fetch_sample(repository, file, target, sample_count)
+        elif not (storage.exists(target) and storage.size(target) == file.size):
             return _fetch_whole(repository, file, target, advance)
-        if sample_count is not None and not storage.exists(target):
-            _fetch_sample(repository, file, target, sample_count)
         return advance(file.size)
 
     pool = ThreadPoolExecutor(_PARALLEL_FILES)
@@ -79,10 +87,14 @@ def _fetch_sample(repository: Repository, file: HubFile, target: str, count: int
     shown = f"{repository.id}/{file.name}"
     with repository.open(file) as remote, storage.create(target) as output:
         if format_of(file.name) != "parquet":
-            lines = read_lines(io.BufferedReader(remote, _SAMPLE_READ_BYTES), shown)
-            output.writelines(line.encode() + b"\n" for _, line in itertools.islice(lines, count))
+            start, pieces = peek_text(read_blocks(io.BufferedReader(remote, _SAMPLE_READ_BYTES), shown))
+            if format_of(file.name) == "text" or has_one_on_each_line(start, file.name):
+                pieces = (line + "\n" for _, line in itertools.islice(filled_lines(pieces), count))
+            output.writelines(piece.encode(errors="surrogateescape") for piece in pieces)
             return
         import pyarrow.parquet
+
+        from marin_assets.data.readers.columnar import open_parquet
 
         with open_parquet(remote, shown) as parquet:
             schema, batches = parquet.schema_arrow, []

@@ -1,13 +1,12 @@
 """Which files hold documents and which make up a tokenizer, going by their names."""
 
 import posixpath
-from typing import Literal
+import re
 
 from marin_assets.errors import MarinError
 
-Format = Literal["parquet", "jsonl", "text"]
-
-SUPPORTED = ".parquet, .jsonl or .txt files"
+FORMATS = ("parquet", "arrow", "json", "csv", "tsv", "text", "html", "warc")
+SUPPORTED = "Parquet, Arrow, JSON, CSV, TSV, text, HTML or WARC files"
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -17,23 +16,27 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
 )
 
-_FORMATS: dict[str, Format] = {
-    ".parquet": "parquet",
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "jsonl",
-    ".txt": "text",
-    ".text": "text",
+PROSE_EXTENSIONS = (".md", ".markdown", ".rst")
+"""Text files that are one document each."""
+
+_EXTENSIONS = {
+    "parquet": (".parquet", ".pq"),
+    "arrow": (".arrow", ".arrows", ".feather"),
+    "json": (".jsonl", ".ndjson", ".json"),
+    "csv": (".csv",),
+    "tsv": (".tsv", ".tab"),
+    "text": (".txt", ".text", *PROSE_EXTENSIONS),
+    "html": (".html", ".htm", ".xhtml"),
+    "warc": (".warc", ".wet"),
 }
+_FORMAT_OF = {extension: name for name, extensions in _EXTENSIONS.items() for extension in extensions}
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
-_METADATA_FILES = {
-    "artifact.json",
-    "splits.json",
-    "dataset_info.json",
-    "dataset_infos.json",
-    "license.txt",
-    "readme.txt",
-}
+# What describes a corpus, and what a curation step has taken out of it.
+_NOT_DATA = re.compile(
+    r"(^|/)((artifact|splits|counts|state|dataset_(infos?|dict))\.json|(licen[cs]e|readme)(\.(txt|md|rst))?"
+    r"|removed/\d{5,}-\d{5,}\.parquet|skipped/\d{5,}\.jsonl)$",
+    re.IGNORECASE,
+)
 
 
 def split_compression(path: str) -> tuple[str, str | None]:
@@ -44,19 +47,23 @@ def split_compression(path: str) -> tuple[str, str | None]:
     return (stem, _COMPRESSIONS[suffix.lower()]) if suffix.lower() in _COMPRESSIONS else (path, None)
 
 
-def _known_format(path: str) -> Format | None:
-    return _FORMATS.get(posixpath.splitext(split_compression(path)[0])[1].lower())
+def extension_of(path: str) -> str:
+    return posixpath.splitext(split_compression(path)[0])[1].lower()
+
+
+def may_be_data(name: str) -> bool:
+    """Whether a file that was found in a folder, rather than named, is read if the user has given the format."""
+    return _NOT_DATA.search(name) is None
 
 
 def is_data_file(name: str) -> bool:
-    """Whether a file that was found in a folder, rather than named, is read."""
-    return _known_format(name) is not None and posixpath.basename(name).lower() not in _METADATA_FILES
+    """The same, if the format must come from the name."""
+    return extension_of(name) in _FORMAT_OF and may_be_data(name)
 
 
-def format_of(path: str) -> Format:
-    if (found := _known_format(path)) is None:
+def format_of(path: str) -> str:
+    if (found := _FORMAT_OF.get(extension_of(path))) is None:
         raise MarinError(
-            f"{path}: cannot tell its format from its name. Documents are read from {SUPPORTED}; "
-            "the last two may be compressed (.gz, .zst, .bz2, .xz)."
+            f"{path}: cannot tell its format from its name. Rename it, or pass format= as one of {', '.join(FORMATS)}."
         )
     return found

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from marin_assets.data.readers import as_text, read_records
+from marin_assets.data.readers import read_records, text_of
+from marin_assets.data.readers.records import describe_fields
 from marin_assets.errors import MarinError
 
 _CHOICE_FIELDS, _CLOZE_FIELDS = ("query", "choices", "gold"), ("context", "continuation")
@@ -16,19 +17,15 @@ def read_items(path: str) -> list[dict[str, Any]]:
         fields = fields or next((each for each in (_CHOICE_FIELDS, _CLOZE_FIELDS) if set(each) <= set(record)), None)
         if fields is None or not set(fields) <= set(record):
             wanted = ", ".join(fields) if fields else "query, choices and gold, or context and continuation"
-            raise MarinError(f"{where}: an item needs the fields {wanted}. This one has {_fields(record)}.")
+            raise MarinError(f"{where}: an item needs the fields {wanted}. This one has {describe_fields(record)}.")
         items.append(_choice_item(record, where) if fields is _CHOICE_FIELDS else _cloze_item(record, where))
     if not items:
         raise MarinError(f"{path} has no items")
     return items
 
 
-def _fields(record: dict[str, Any]) -> str:
-    return ", ".join(map(repr, list(record)[:30])) or "none"
-
-
 def _filled(value: object, where: str, field: str) -> str:
-    if not (text := as_text(value, where, field)).strip():
+    if not (text := text_of(value, where, field)).strip():
         raise MarinError(f"{where}: the field {field!r} has an empty text")
     return text
 
@@ -40,11 +37,11 @@ def _choice_item(record: dict[str, Any], where: str) -> dict[str, Any]:
     if type(gold) not in (int, float) or gold not in range(len(choices)):
         raise MarinError(f"{where}: 'gold' must be a choice's number, from 0 to {len(choices) - 1}, not {gold!r}")
     texts = [_filled(choice, where, "choices") for choice in choices]
-    return {"query": as_text(record["query"], where, "query"), "choices": texts, "gold": int(gold)}
+    return {"query": text_of(record["query"], where, "query"), "choices": texts, "gold": int(gold)}
 
 
 def _cloze_item(record: dict[str, Any], where: str) -> dict[str, Any]:
-    context = as_text(record["context"], where, "context")
+    context = text_of(record["context"], where, "context")
     return {"context": context, "continuation": _filled(record["continuation"], where, "continuation")}
 
 
@@ -54,16 +51,16 @@ def read_prompts(path: str, prompt_key: str) -> Iterator[tuple[str, Any]]:
         key = next((key for key in (prompt_key, "messages") if record.get(key) is not None), None)
         if key is None:
             raise MarinError(
-                f"{where}: no field {prompt_key!r} or 'messages'. Its fields are {_fields(record)}; "
+                f"{where}: no field {prompt_key!r} or 'messages'. Its fields are {describe_fields(record)}; "
                 "choose one with prompt_key=."
             )
         yield (
             where,
-            _messages(record[key], where) if isinstance(record[key], list) else as_text(record[key], where, key),
+            _messages(record[key], where) if isinstance(record[key], list) else text_of(record[key], where, key),
         )
 
 
 def _messages(messages: list[Any], where: str) -> list[dict[str, str]]:
     if not messages or not all(isinstance(each, dict) and {"role", "content"} <= set(each) for each in messages):
         raise MarinError(f"{where}: a conversation must be a list of objects, each with a role and content")
-    return [{key: as_text(each[key], where, key) for key in ("role", "content")} for each in messages]
+    return [{key: text_of(each[key], where, key) for key in ("role", "content")} for each in messages]

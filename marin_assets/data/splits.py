@@ -1,13 +1,15 @@
 """Which files of a Hub dataset belong to which split: by its card if that says, else by their names."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from marin_assets.data.formats import SUPPORTED, is_data_file
+from marin_assets.data.formats import FORMATS, PROSE_EXTENSIONS, SUPPORTED, extension_of, format_of, is_data_file
 from marin_assets.errors import MarinError
 from marin_assets.globs import is_hidden, matching
 
+_SHARD = re.compile(r"data/(\w+)-\d{5}-of-\d{5}.*")
 _SPLIT_WORDS = {
     "train": ("train", "training"),
     "validation": ("validation", "valid", "val", "dev"),
@@ -16,7 +18,7 @@ _SPLIT_WORDS = {
 
 
 def find_splits(dataset: str, names: Sequence[str], card: dict[str, Any], subset: str | None) -> dict[str, list[str]]:
-    """The data files of each of `train`, `validation` and `test` that has any."""
+    """The data files of each split. `dev` and the like go by the names `train`, `validation` and `test`."""
     names = [name for name in names if is_data_file(name) and not is_hidden(name)]
     config = _choose_config(dataset, card.get("configs") or [], subset)
     folder = config.get("data_dir") if config else subset
@@ -36,6 +38,10 @@ def find_splits(dataset: str, names: Sequence[str], card: dict[str, Any], subset
     return splits
 
 
+def usual_name(split: str) -> str:
+    return next((usual for usual, words in _SPLIT_WORDS.items() if split in words), split)
+
+
 def _choose_config(dataset: str, configs: list[dict[str, Any]], subset: str | None) -> dict[str, Any] | None:
     by_name = {str(config.get("config_name")): config for config in configs}
     if subset in by_name or not configs:
@@ -51,9 +57,9 @@ def _declared_splits(data_files: Any, names: list[str], folder: str) -> dict[str
     splits: dict[str, list[str]] = {}
     for entry in data_files if isinstance(data_files, list) else [data_files]:
         label, patterns = (entry["split"], entry["path"]) if isinstance(entry, dict) else ("train", entry)
-        split = next((split for split, words in _SPLIT_WORDS.items() if label in words), None)
+        split = usual_name(str(label))
         for pattern in [patterns] if isinstance(patterns, str) else patterns:
-            if split and (found := matching(names, folder + pattern.removeprefix("./"))):
+            if found := matching(names, folder + pattern.removeprefix("./")):
                 splits[split] = sorted({*splits.get(split, ()), *found})
     return splits
 
@@ -63,7 +69,17 @@ def _splits_by_name(names: list[str], skip: int = 0) -> dict[str, list[str]]:
     for name in names:
         # The last such word wins: `train-corpus/validation.txt` is validation data.
         words = reversed(re.split(r"[^a-z]+", name[skip:].lower()))
-        split = next((split for word in words for split, known in _SPLIT_WORDS.items() if word in known), "")
-        splits.setdefault(split, []).append(name)
+        split = next((usual_name(word) for word in words if usual_name(word) in _SPLIT_WORDS), "")
+        shard = _SHARD.fullmatch(name)
+        splits.setdefault(usual_name(shard[1]) if shard else split, []).append(name)
     unnamed = splits.pop("", [])
-    return splits if "train" in splits or not unnamed else {**splits, "train": unnamed}
+    if unnamed and "train" not in splits:
+        splits["train"] = unnamed
+    return {split: _commonest_format(found) for split, found in splits.items()}
+
+
+def _commonest_format(names: list[str]) -> list[str]:
+    """As in `datasets`. A repository may also hold notes, statistics or a web page."""
+    counts = Counter(format_of(name) for name in names if extension_of(name) not in PROSE_EXTENSIONS)
+    chosen = max(FORMATS, key=lambda kind: counts[kind])
+    return [n for n in names if format_of(n) == chosen and extension_of(n) not in PROSE_EXTENSIONS] or names

@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
@@ -21,6 +21,17 @@ BATCH_CHARACTERS = 1 << 20
 
 _CONTEXT_CHARACTERS = 64
 _WORD_BREAK = re.compile(r"(?<=\w)[ \n](?=\w)|(?<=\w)[^\w\s']")
+
+
+class Encoded(NamedTuple):
+    """The ids of several texts end to end, and how many belong to each."""
+
+    ids: np.ndarray
+    lengths: np.ndarray
+
+
+def join_encoded(parts: Sequence[Encoded]) -> Encoded:
+    return parts[0] if len(parts) == 1 else Encoded._make(map(np.concatenate, zip(*parts, strict=True)))
 
 
 def in_batches(texts: Iterator[str]) -> Iterator[list[str]]:
@@ -93,6 +104,10 @@ class Tokenizer:
         }
         storage.write_json(storage.join(folder, "tokenizer_config.json"), settings)
 
+    def description(self) -> dict[str, Any]:
+        """The content of its tokenizer.json."""
+        return json.loads(self._backend.to_str())
+
     def shares_ids_with(self, other: "Tokenizer") -> bool:
         """Whether each of our ids means the same token to the other."""
         return self._backend.get_vocab().items() <= other._backend.get_vocab().items()
@@ -131,24 +146,38 @@ class Tokenizer:
         finally:
             self._backend.encode_special_tokens = True
 
-    def encode_documents(self, texts: Sequence[str]) -> list[np.ndarray]:
-        pieces = [self._pieces(text) for text in texts]
-        encoded = (
-            self._without_eos(piece, encoding.ids)
-            for batch in in_batches(itertools.chain.from_iterable(pieces))
-            for piece, encoding in zip(
-                batch, self._backend.encode_batch_fast(batch, add_special_tokens=False), strict=True
-            )
-        )
-        bos = np.array([] if self.bos_id is None else [self.bos_id], np.uint32)
-        eos = np.array([self.eos_id], np.uint32)
-        return [np.concatenate([bos, *itertools.islice(encoded, len(parts)), eos]) for parts in pieces]
+    def encode_pieces(self, texts: Sequence[str]) -> Encoded:
+        """The plain ids of texts that are short enough to go through the library whole."""
+        rows = [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+        lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+        return Encoded(np.fromiter(itertools.chain.from_iterable(rows), np.uint32, lengths.sum()), lengths)
 
-    def _without_eos(self, text: str, ids: list[int]) -> np.ndarray:
-        """Some models have the EOS's text in their ordinary vocabulary. Cut through it, so that it ends no document."""
-        array = np.array(ids, np.uint32)
-        if not (array == self.eos_id).any():
-            return array
+    def encode_documents(
+        self, texts: Sequence[str], encode_pieces: Callable[[Sequence[str]], Encoded] | None = None
+    ) -> Encoded:
+        """Each with its BOS and EOS."""
+        split = [self._pieces(text) if len(text) > PIECE_CHARACTERS else (text,) for text in texts]
+        batches = in_batches(itertools.chain.from_iterable(split)) if any(len(s) > 1 for s in split) else [list(texts)]
+        encode = encode_pieces or self.encode_pieces
+        ids, lengths = join_encoded([self._without_eos(batch, encode(batch)) for batch in batches])
+        ends = np.cumsum(lengths)[np.cumsum([len(pieces) for pieces in split]) - 1]
+        if self.bos_id is None:
+            return Encoded(np.insert(ids, ends, self.eos_id), np.diff(ends, prepend=0) + 1)
+        places = np.stack([np.concatenate([[0], ends[:-1]]), ends], axis=1).ravel()
+        framed = np.insert(ids, places, np.tile([self.bos_id, self.eos_id], len(texts)))
+        return Encoded(framed, np.diff(ends, prepend=0) + 2)
+
+    def _without_eos(self, texts: Sequence[str], encoded: Encoded) -> Encoded:
+        if not (encoded.ids == self.eos_id).any():
+            return encoded
+        rows = np.split(encoded.ids, np.cumsum(encoded.lengths)[:-1])
+        rows = [
+            self._cut_through_eos(text) if self.eos_id in ids else ids for text, ids in zip(texts, rows, strict=True)
+        ]
+        return Encoded(np.concatenate(rows), np.array([len(ids) for ids in rows]))
+
+    def _cut_through_eos(self, text: str) -> np.ndarray:
+        """Some models have the EOS's text in their ordinary vocabulary, and it must end no document."""
         encoding = self._backend.encode(text, add_special_tokens=False)
         cuts = [start + 1 for id_, (start, _) in zip(encoding.ids, encoding.offsets, strict=True) if id_ == self.eos_id]
         ids = [id_ for start, end in itertools.pairwise([0, *cuts, len(text)]) for id_ in self.encode(text[start:end])]

@@ -55,24 +55,30 @@ def python_source(output: str) -> None:
     write_splits(output, documents)
 
 
-def token_caches() -> dict[str, ArtifactStep[TokenizedCache]]:
+def _raw() -> tuple[ArtifactStep, ArtifactStep]:
     docs = python_docs(name=f"raw/{PYTHON}-docs", version=VERSION)
-    source = python_source(name=f"raw/{PYTHON}-source", version=VERSION)
-    tokenizer = train_tokenizer(
+    return docs, python_source(name=f"raw/{PYTHON}-source", version=VERSION)
+
+
+def trained_tokenizer() -> ArtifactStep:
+    return train_tokenizer(
         name=f"tokenizers/{PYTHON}-bpe",
-        source=[docs / "train.jsonl", source / "train.jsonl"],
+        source=[raw / "train.jsonl" for raw in _raw()],
         vocab_size=2048,
         version=VERSION,
     )
+
+
+def token_caches() -> dict[str, ArtifactStep[TokenizedCache]]:
     docs_tokens, source_tokens = (
         tokenized(
             name=raw.name.replace("raw/", "tokenized/"),
             source=raw / "train.jsonl",
             validation=raw / "validation.jsonl",
-            tokenizer=tokenizer,
+            tokenizer=trained_tokenizer(),
             version=VERSION,
         )
-        for raw in (docs, source)
+        for raw in _raw()
     )
     return {"docs": docs_tokens, "source": source_tokens}
 

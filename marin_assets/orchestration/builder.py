@@ -10,6 +10,7 @@ from marin_assets import storage
 from marin_assets.artifacts import codec
 from marin_assets.artifacts.attempt import Attempt, Status, now
 from marin_assets.artifacts.checks import FILES_INTACT, CheckFailure, failures
+from marin_assets.artifacts.failures import explain
 from marin_assets.artifacts.folder import Folder
 from marin_assets.artifacts.handle import ArtifactStep
 from marin_assets.artifacts.lease import Lease, hold_lease
@@ -21,7 +22,6 @@ from marin_assets.artifacts.store import Store
 from marin_assets.compute.order import Order, StopSignal, WorkerLost
 from marin_assets.compute.placement import Compute, count_workers
 from marin_assets.compute.protocol import Result
-from marin_assets.compute.worker import explain
 from marin_assets.errors import Interrupted, MarinError
 from marin_assets.orchestration.confirmation import input_changes, may_have_mixed, source_changes
 from marin_assets.orchestration.events import Event, Finished, Notice
@@ -166,7 +166,7 @@ class Builder:
         with contextlib.closing(Relay(self.handle, attempt, folder, self.emit)) as relay:
             order = Order(
                 handle=self.handle,
-                request=make_request(decision, self.inputs, attempt),
+                request=make_request(decision, self.inputs, attempt, self.store.cache),
                 count=count_workers(self.handle),
                 folder=attempt.results,
                 lease=lease,

@@ -8,13 +8,13 @@ import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 
+from marin_assets.artifacts.failures import explain
 from marin_assets.artifacts.handle import ArtifactStep, lineage
 from marin_assets.artifacts.planner import BUILDS, Planner
 from marin_assets.artifacts.resources import size_bytes
 from marin_assets.artifacts.store import Store
 from marin_assets.compute.order import STOP_GRACE_SECONDS, StopSignal
 from marin_assets.compute.placement import Compute, count_workers
-from marin_assets.compute.worker import explain
 from marin_assets.errors import Interrupted
 from marin_assets.orchestration.builder import Builder
 from marin_assets.orchestration.events import Event, Failed, Finished, Idle

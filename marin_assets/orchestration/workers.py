@@ -17,7 +17,7 @@ from marin_assets.errors import Interrupted, MarinError
 from marin_assets.orchestration.relay import Relay
 
 
-def make_request(decision: Decision, inputs: Sequence[Decision], attempt: Attempt) -> Request:
+def make_request(decision: Decision, inputs: Sequence[Decision], attempt: Attempt, cache: str) -> Request:
     handle = decision.handle
     return Request(
         name=handle.name,
@@ -27,16 +27,19 @@ def make_request(decision: Decision, inputs: Sequence[Decision], attempt: Attemp
         inputs={parent.handle.name: parent.path for parent in inputs},
         sources={label: dataclasses.asdict(state) for label, state in decision.sources.items()},
         output=attempt.work,
+        cache=cache,
         python_path=[os.path.abspath(entry) for entry in sys.path],
         arguments=sys.argv,
     )
 
 
 def run_workers(order: Order, compute: Compute, relay: Relay) -> Result:
-    """A sharded step takes two jobs: all workers write their shares, and then one puts them together."""
+    """In a sharded step, all workers write their shares, and then one puts them together."""
     if order.handle.recipe.is_sharded and order.count > 1:
-        share = dataclasses.replace(order.request, is_share=True)
-        _run_job(dataclasses.replace(order, request=share, folder=storage.join(order.folder, "shares")), compute, relay)
+        for number in range(order.handle.recipe.rounds):
+            share = dataclasses.replace(order.request, is_share=True, round=number)
+            folder = storage.join(order.folder, f"shares-{number}")
+            _run_job(dataclasses.replace(order, request=share, folder=folder), compute, relay)
         order = dataclasses.replace(order, count=1)
     return _run_job(order, compute, relay)
 

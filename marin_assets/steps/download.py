@@ -9,7 +9,7 @@ from marin_assets.artifacts.handle import ArtifactStep, make_handle
 from marin_assets.artifacts.recipe import Job, Progress, Recipe
 from marin_assets.artifacts.resources import ResourceConfig
 from marin_assets.artifacts.sources import abridge
-from marin_assets.data.splits import find_splits
+from marin_assets.data.splits import find_splits, usual_name
 from marin_assets.errors import MarinError
 from marin_assets.fields import check_choice, check_integers, check_text_list, check_texts, reject
 from marin_assets.globs import is_hidden, matching
@@ -88,14 +88,16 @@ class HubSplits(_Download):
     """The splits that a step reads when it is given a Hub id. `splits.json` lists the files of each."""
 
     subset: str | None = None
+    split: str | None = None
+    """The one that stands in for `train`, if not that."""
     sample_count: int | None = None
     use: str = "train"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_texts(self, "subset", optional=True)
+        check_texts(self, "subset", "split", optional=True)
         check_integers(self, "sample_count", optional=True)
-        check_choice(self, "use", ("train", "validation"))
+        check_choice(self, "use", ("train", "validation", "evaluation"))
 
     def describe(self) -> str:
         sample = f", the first {self.sample_count:,} documents of each file" if self.sample_count else ""
@@ -109,13 +111,17 @@ class HubSplits(_Download):
         files = {file.name: file for file in repository.files()}
         found = find_splits(self.hf_id, list(files), card.to_dict() if card else {}, self.subset)
         if self.use == "validation":
-            splits = {"validation": found.get("validation") or found.get("test") or found["train"]}
-        elif "train" in found:
-            splits = {split: found[split] for split in ("train", "validation") if split in found}
+            chosen = next((split for split in ("validation", "test", "train") if split in found), next(iter(found)))
+            splits = {"validation": found[chosen]}
+        elif self.use == "evaluation":
+            held_out = [name for split, names in found.items() if not split.startswith("train") for name in names]
+            splits = {"evaluation": held_out or next(iter(found.values()))}
+        elif (chosen := usual_name(self.split or "train")) in found:
+            brings_along = "validation" in found and chosen not in ("validation", "test")
+            splits = {"train": found[chosen]} | ({"validation": found["validation"]} if brings_along else {})
         else:
             raise MarinError(
-                f"{self.hf_id} has no train split, only {' and '.join(found)}. Pass it as validation=, "
-                "or choose its files with hf_download."
+                f"{self.hf_id} has no {self.split or 'train'} split, only {' and '.join(found)}. Pick one with split=."
             )
         wanted = sorted({name for names in splits.values() for name in names})
         self._fetch(job, [files[name] for name in wanted], self.sample_count)

@@ -54,6 +54,13 @@ def model_sources(model: str | Pointer | None) -> list[Source]:
     return [FileSource(model, _is_model_file, "config.json or safetensors")]
 
 
+def identity_of(model: str | Pointer, job: Job) -> str:
+    """It changes whenever the model's files do."""
+    if isinstance(model, str):
+        return job.source(model_sources(model)[0]).identity
+    return FileSource(job.path(model), _is_model_file, "config.json or safetensors").observe(None, False).identity
+
+
 @dataclass(frozen=True)
 class ModelFiles:
     label: str

@@ -13,8 +13,22 @@ DOCUMENTS, CHARACTERS = 3, 400
 
 
 def preview(texts: Iterable[str]) -> dict[str, Any]:
-    rows = [[text[:CHARACTERS] + "..." * (len(text) > CHARACTERS)] for text in itertools.islice(texts, DOCUMENTS)]
+    rows = [[excerpt(text)] for text in itertools.islice(texts, DOCUMENTS)]
     return {"preview": exhibits.table(["first documents"], rows)} if rows else {}
+
+
+def excerpt(text: str) -> str:
+    return text[:CHARACTERS] + "..." * (len(text) > CHARACTERS)
+
+
+def preview_skipped(folder: str) -> dict[str, Any]:
+    from marin_assets.data.skipped import skipped_records
+
+    records = skipped_records(folder)
+    rows = [[f"{bad['file']}, {bad['place']}", bad["cause"]] for bad in itertools.islice(records, DOCUMENTS)]
+    if count := len(rows) + sum(1 for _ in records):
+        print(f"set {count:,} bad records aside, in skipped/. The first is {': '.join(rows[0])}")
+    return {"skipped_records": count, "skipped": exhibits.table(["place", "cause"], rows)} if count else {}
 
 
 def preview_files(paths: Iterable[str]) -> dict[str, Any]:
@@ -23,7 +37,7 @@ def preview_files(paths: Iterable[str]) -> dict[str, Any]:
         from marin_assets.data.readers import read_documents
 
         with contextlib.suppress(MarinError, OSError):
-            return preview(read_documents(path, limit=DOCUMENTS))
+            return preview(read_documents(path))
     return {}
 
 

@@ -5,6 +5,7 @@ from marin_assets.lm.config import models, optimizers
 from marin_assets.lm.config.training import MeshConfig
 from marin_assets.steps.adopt import Adopt
 from marin_assets.steps.corpus import HubSplit
+from marin_assets.steps.curation import classifier, filters, functions, labels, overlap, selection, text
 from marin_assets.steps.custom import CustomStep
 from marin_assets.steps.download import HubDownload, HubSplits
 from marin_assets.steps.evaluate import Evaluate
@@ -20,6 +21,10 @@ from marin_assets.steps.train import Stage, TrainLm
 _RECIPES = (
     *(Adopt, Comparison, CustomStep, HubDownload, HubSplits, Tokenize, TrainLm, TrainTokenizer),
     *(Evaluate, Generate, Leaderboard, Perplexity, SpeedrunEntry),
+    *(text.ExtractText, text.NormalizeText, text.MaskPii, functions.MapDocuments, functions.FilterDocuments),
+    *(filters.FilterLanguage, filters.FilterQuality, overlap.Deduplicate, overlap.Decontaminate),
+    *(selection.SplitDocuments, selection.KeepTop, classifier.TrainClassifier, classifier.ScoreDocuments),
+    *(labels.LabelByEndpoint, labels.LabelByModel),
 )
 _CONFIGS = (
     *(EvalConfig, HubSplit, MeshConfig, ResourceConfig, Stage),

@@ -1,23 +1,24 @@
 """Token caches."""
 
+import dataclasses
 import os
 import posixpath
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from marin_assets.artifacts.checks import Check, CheckResults
 from marin_assets.artifacts.handle import ArtifactStep, make_handle
 from marin_assets.artifacts.names import check_name
-from marin_assets.artifacts.recipe import Job, Progress, Recipe
+from marin_assets.artifacts.recipe import Job, Progress
 from marin_assets.artifacts.reference import Pointer
 from marin_assets.artifacts.resources import ResourceConfig
 from marin_assets.artifacts.sources import FileSource, Source
 from marin_assets.data.formats import TOKENIZER_FILES
-from marin_assets.fields import check_integers, check_texts, normalize, reject
+from marin_assets.fields import normalize, reject
 from marin_assets.steps import corpus
 from marin_assets.steps.hub_source import HubSource, means_hub
-from marin_assets.steps.preview import CHARACTERS, preview
+from marin_assets.steps.preview import CHARACTERS, preview, preview_skipped
 
 if TYPE_CHECKING:
     from marin_assets.data.cache_writer import CacheWriter
@@ -38,23 +39,18 @@ def _is_tokenizer_file(name: str) -> bool:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tokenize(Recipe):
+class Tokenize(corpus.ReadsCorpus):
     kind = "tokens"
     is_sharded = True
 
-    source: tuple[corpus.Part, ...]
     tokenizer: str | Pointer
     validation: tuple[corpus.Part, ...] = ()
-    sample_count: int | None = None
-    text_key: str = "text"
 
     def __post_init__(self) -> None:
-        normalize(self, "source", tuple(self.source))
+        super().__post_init__()
         normalize(self, "validation", tuple(self.validation))
         if not isinstance(self.tokenizer, str | Pointer) or self.tokenizer == "":
             reject("tokenizer", self.tokenizer, "a Hub id, a folder or a handle")
-        check_integers(self, "sample_count", optional=True)
-        check_texts(self, "text_key")
 
     def describe(self) -> str:
         source, tokenizer = corpus.describe_parts(self.source), corpus.describe_parts([self.tokenizer])
@@ -72,7 +68,7 @@ class Tokenize(Recipe):
         return [FileSource(folder, _is_tokenizer_file, "tokenizer.json", role="tokenizer", hint=hint)]
 
     def sources(self) -> list[Source]:
-        return [*corpus.file_sources([*self.source, *self.validation]), *self._tokenizer_sources()]
+        return [*corpus.file_sources([*self.source, *self.validation], self), *self._tokenizer_sources()]
 
     def _load_tokenizer(self, job: Job) -> "Tokenizer":
         from marin_assets.data.tokenizer import Tokenizer
@@ -86,16 +82,16 @@ class Tokenize(Recipe):
 
         return Tokenizer.load(Repository(self.tokenizer, "model", state.identity).cached_file, self.tokenizer)
 
-    def _prepare(self, job: Job) -> tuple["CacheWriter", dict[str, list[str]]]:
+    def _prepare(self, job: Job) -> tuple["CacheWriter", dict[str, dict[str, str]]]:
         from marin_assets.data.cache_writer import CacheWriter
 
         def report(files_done: int, files: int, tokens: int) -> None:
             job.report(Progress(files_done, files, "files", {"tokens": f"{tokens:,}"}))
 
-        splits = {"train": corpus.resolve_files(self.source, job)}
-        if validation := corpus.resolve_files(self.validation, job):
+        splits = {"train": corpus.resolve_files(self.source, job, self)}
+        if validation := corpus.resolve_files(self.validation, job, self):
             splits["validation"] = validation
-        return CacheWriter(job.output, self._load_tokenizer(job), self.text_key, self.sample_count, report), splits
+        return CacheWriter(job.output, self._load_tokenizer(job), self, report), splits
 
     def build_share(self, job: Job) -> None:
         writer, splits = self._prepare(job)
@@ -115,7 +111,7 @@ class Tokenize(Recipe):
         }
         documents = TokenStream(job.output, "train").documents()
         texts = (tokenizer.decode(ids[:CHARACTERS].tolist()) for ids in documents)
-        return {**counts, "vocab_size": manifest["vocab_size"], **preview(texts)}
+        return {**counts, "vocab_size": manifest["vocab_size"], **preview_skipped(job.output), **preview(texts)}
 
     def checks(self) -> tuple[Check, ...]:
         return (IDS_IN_RANGE, NO_LEAK) if self.validation else (IDS_IN_RANGE,)
@@ -147,40 +143,32 @@ def tokenized(
     version: str,
     *,
     validation: corpus.Sources | None = None,
-    sample_count: int | None = None,
-    text_key: str = "text",
-    subset: str | None = None,
-    revision: str | None = None,
     resources: ResourceConfig | None = None,
+    **reading: Unpack[corpus.Options],
 ) -> "ArtifactStep[TokenizedCache]":
     """A token cache of `source`, with a validation split if there is `validation`.
 
     Both may be a Hub dataset id, a path, glob or fsspec URL, a handle, `handle / "glob"`, or a list of those. A Hub id
-    adds the asset `raw/<rest of the name>`, which brings the dataset's validation split along; `subset` and `revision`
-    apply to it. `sample_count` keeps the first so many documents of each file.
+    adds the asset `raw/<rest of the name>`. It brings its validation split along, and so does `split_documents`.
+    `reading` takes `text_key`, `sample_count` and the other options of docs/data.md.
     """
     check_name(name)
     raw_name = "raw/" + name.split("/", 1)[-1] + ("-download" if name.startswith("raw/") else "")
-    given = corpus.as_parts(source, "source")
-    train = corpus.with_downloads(given, raw_name, version, revision=revision, subset=subset, sample_count=sample_count)
+    fields = corpus.source_fields(source, raw_name, version, reading)
     brought_along = {
-        written: corpus.HubSplit(part.download, "validation")
-        for written, part in zip(given, train, strict=True)
-        if isinstance(part, corpus.HubSplit)
+        written: held_out
+        for written, part in zip(corpus.as_parts(source, "source"), fields["source"], strict=True)
+        if (held_out := corpus.split_of(written, "validation") or corpus.split_of(part, "validation"))
     }
     wanted = brought_along if validation is None else corpus.as_parts(validation, "validation")
-    held_out = corpus.with_downloads(
-        (brought_along.get(part, part) for part in wanted),
+    recipe = Tokenize(
+        **fields, tokenizer=corpus.path_text(tokenizer) if isinstance(tokenizer, os.PathLike) else tokenizer
+    )
+    parts = corpus.with_downloads(
+        (brought_along.get(part) or corpus.split_of(part, "validation") or part for part in wanted),
         f"{raw_name}-validation",
         version,
         use="validation",
-        sample_count=sample_count,
+        sample_count=recipe.sample_count if recipe.counts_lines else None,
     )
-    recipe = Tokenize(
-        source=train,
-        tokenizer=corpus.path_text(tokenizer) if isinstance(tokenizer, os.PathLike) else tokenizer,
-        validation=held_out,
-        sample_count=sample_count,
-        text_key=text_key,
-    )
-    return make_handle(name, version, recipe, resources)
+    return make_handle(name, version, dataclasses.replace(recipe, validation=parts), resources)

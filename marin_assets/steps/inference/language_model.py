@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from marin_assets.data.tokenizer import Tokenizer
 from marin_assets.errors import MarinError
 from marin_assets.lm.config.models import CustomModel
@@ -11,7 +13,9 @@ from marin_assets.lm.config.sampling import SamplingSettings
 from marin_assets.lm.custom import Model, model_shapes
 from marin_assets.lm.hf.config import from_hf_config
 from marin_assets.lm.hf.weights import load_weights
+from marin_assets.lm.packing import Scored
 from marin_assets.lm.sampling import Continuation, generate
+from marin_assets.lm.scoring import score
 from marin_assets.lm.sharding import Runtime
 from marin_assets.steps.model_source import ModelFiles
 
@@ -81,6 +85,13 @@ class LanguageModel:
             self.weights, prompts, self.runtime, settings, is_end=is_end, on_progress=on_progress, **options
         )
         return [self._completion(row, settings.stop) for row in rows]
+
+    def choose(self, prompts: Sequence[list[int]], options: Sequence[list[int]]) -> list[list[float]]:
+        """For each prompt, how likely each option is to follow if one of them must."""
+        requests = [Scored([*prompt, *option], len(prompt)) for prompt in prompts for option in options]
+        scores = np.array([each.log_probability for each in score(self.weights, requests, self.runtime, self.window)])
+        chances = np.exp((rows := scores.reshape(len(prompts), -1)) - rows.max(axis=1, keepdims=True))
+        return (chances / chances.sum(axis=1, keepdims=True)).tolist()
 
     def _completion(self, row: Continuation, stops: Sequence[str]) -> Completion:
         tokens, decode = [id_ for id_ in row.tokens if id_ not in self.tokenizer.stop_ids], self.tokenizer.decode

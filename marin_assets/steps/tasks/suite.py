@@ -164,7 +164,7 @@ def _load_items(task: str | Pointer, job: Job) -> dict[str, Any]:
     import datasets
     from lm_eval.api.task import ConfigurableTask
 
-    paths = job.source(source_of(task)).paths() if isinstance(task, str) else corpus.resolve_files([task], job)
+    paths = job.source(source_of(task)).paths() if isinstance(task, str) else list(corpus.resolve_files([task], job))
     if len(paths) > 1:
         raise MarinError(f"the task {task} matches {len(paths)} files. Name one for each task.")
     items = read_items(paths[0])

@@ -1,0 +1,41 @@
+"""Changes to a document's text: its spelling in Unicode, and the addresses in it."""
+
+import ipaddress
+import re
+import unicodedata
+from typing import Any
+
+_LINE_END = re.compile("\r\n?|[\x0b\x0c\x85\u2028\u2029]")
+# Joiners stay: emoji and several scripts need them.
+_INVISIBLE = re.compile("[\x00-\x08\x0e-\x1f\x7f-\x9f\xad\u200b\u2060\ufeff]")
+_ODD_SPACE = re.compile("[\xa0\u2000-\u200a\u202f\u205f]")
+_BLANK_LINES = re.compile("\n{3,}")
+
+# Every repeat is bounded, so that a long run of letters cannot make the search quadratic.
+_EMAIL = re.compile(r"(?<![\w%+-])\w[\w.%+'-]{0,63}@(?:[^\W_][\w-]{0,62}\.){1,8}[^\W\d_]{2,24}(?![\w-])", re.ASCII)
+_IPV4 = re.compile(r"(?<![\w.])\d{1,3}(?:\.\d{1,3}){3}(?!\w|\.\d)", re.ASCII)
+_IPV6 = re.compile(r"(?<![\w:])[23][0-9a-fA-F]{3}(?::[0-9a-fA-F]{0,4}){2,7}(?![\w:])", re.ASCII)
+# Each is reserved for documentation, so it is nobody's.
+_MASKS = {_IPV4: "192.0.2.1", _IPV6: "2001:db8::1"}
+
+
+def normalize(text: str, form: Any) -> str:
+    text = _ODD_SPACE.sub(" ", _INVISIBLE.sub("", _LINE_END.sub("\n", text)))
+    lines = unicodedata.normalize(form, text).split("\n")
+    return _BLANK_LINES.sub("\n\n", "\n".join(line.rstrip() for line in lines)).strip("\n")
+
+
+def mask_emails(text: str) -> str:
+    return _EMAIL.sub("email@example.com", text) if "@" in text else text
+
+
+def mask_addresses(text: str) -> str:
+    """Public ones only: `127.0.0.1` says nothing of anybody."""
+
+    def mask(found: re.Match[str]) -> str:
+        try:
+            return _MASKS[found.re] if ipaddress.ip_address(found[0]).is_global else found[0]
+        except ValueError:
+            return found[0]
+
+    return _IPV6.sub(mask, _IPV4.sub(mask, text))

@@ -1,0 +1,121 @@
+"""Asking a language model behind an OpenAI-compatible endpoint, and keeping every answer."""
+
+import os
+import re
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import httpx2
+
+from marin_assets import storage
+from marin_assets.errors import MarinError
+
+Answer = dict[str, Any]
+
+RETRY_PAUSES = (0.5, 1, 2, 4, 8, 16, 30, 60)
+_PASSING_STATUSES, _REFUSALS = (408, 409, 429, 500, 502, 503, 504, 529), (400, 413, 422)
+_TIMEOUT = httpx2.Timeout(600, connect=5)
+_NUMBER = r"(-?\d+(?:\.\d+)?)"
+_SCORE = re.compile(rf"score\b(?:\s*\([^)]{{0,20}}\))?(?:\s+(?:is|of))?[\s*_\"':=]*{_NUMBER}", re.IGNORECASE)
+_BARE_SCORE = re.compile(rf"[\s*]*{_NUMBER}(?:\s*(?:/|out of)\s*\d+)?[\s*.]*")
+
+
+def parse_score(answer: str, highest: int) -> float | None:
+    """The last `Score: N`, or a first or last line that is only a number."""
+    lines = answer.strip().splitlines() or [""]
+    bare = _BARE_SCORE.fullmatch(lines[-1]) or _BARE_SCORE.fullmatch(lines[0])
+    found = _SCORE.findall(answer) or ([bare[1]] if bare else [])
+    return float(found[-1]) if found and 0 <= float(found[-1]) <= highest else None
+
+
+@dataclass(frozen=True)
+class AnswerCache:
+    """A file for each question that was ever answered, named by a hash of it. It outlives attempts and versions."""
+
+    folder: str
+
+    def _path(self, question: Any) -> str:
+        key = storage.hash_json(question)
+        return storage.join(self.folder, key[:2], f"{key}.json")
+
+    def get_all(self, questions: Sequence[Any]) -> list[Answer | None]:
+        def get(question: Any) -> Answer | None:
+            try:
+                return storage.read_json(self._path(question))
+            except (FileNotFoundError, ValueError):
+                return None
+
+        return storage.in_parallel(self.folder, get, questions)
+
+    def put(self, question: Any, answer: Answer) -> None:
+        storage.write_json(self._path(question), answer)
+
+
+class _Passing(Exception):
+    def __init__(self, cause: str, seconds: float = 0) -> None:
+        super().__init__(cause)
+        self.seconds = seconds
+
+
+class Endpoint:
+    def __init__(self, url: str, concurrency: int) -> None:
+        self.url = url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
+        key = os.environ.get("OPENAI_API_KEY", "").strip()
+        self._headers, self._concurrency = {"Authorization": f"Bearer {key}"} if key else {}, concurrency
+        self._stopping, self._has_answered = threading.Event(), False
+
+    def ask_all(self, bodies: Sequence[Mapping[str, Any]], on_answer: Callable[[int, Answer], None]) -> None:
+        """After a failure or a stop nothing new is asked, and what was asked is waited for, because it is paid for."""
+
+        def ask(number: int) -> None:
+            try:
+                if answer := self._ask(client, bodies[number]):
+                    on_answer(number, answer)
+            except BaseException:
+                self._stopping.set()
+                raise
+
+        limits = httpx2.Limits(max_connections=self._concurrency)
+        with (
+            httpx2.Client(headers=self._headers, timeout=_TIMEOUT, limits=limits) as client,
+            ThreadPoolExecutor(self._concurrency) as pool,
+        ):
+            try:
+                list(pool.map(ask, range(len(bodies))))
+            finally:
+                self._stopping.set()
+
+    def _ask(self, client: httpx2.Client, body: Mapping[str, Any]) -> Answer | None:
+        pauses, pause = iter(RETRY_PAUSES), 0.0
+        while not self._stopping.wait(pause):
+            try:
+                return self._answer(client.post(self.url, json=body))
+            except (_Passing, httpx2.TransportError) as error:
+                # An address at which nothing has ever answered is more likely wrong than busy.
+                is_wrong = isinstance(error, httpx2.ConnectError) and not self._has_answered and pause >= 1
+                if is_wrong or not (pause := next(pauses, 0)):
+                    cause = str(error) or type(error).__name__
+                    raise MarinError(
+                        f"{self.url} keeps failing: {cause}. Run again; the labels so far are kept."
+                    ) from error
+                pause = max(pause, min(getattr(error, "seconds", 0), 120))
+        return None
+
+    def _answer(self, response: httpx2.Response) -> Answer:
+        self._has_answered = True
+        status, cause = response.status_code, f"status {response.status_code}, {' '.join(response.text.split())[:300]}"
+        if status in _PASSING_STATUSES and "insufficient_quota" not in cause:
+            wait = response.headers.get("Retry-After", "")
+            raise _Passing(cause, float(wait) if wait.isdecimal() else 0)
+        if status in _REFUSALS:
+            return {"refused": cause}
+        if status != 200:
+            advice = " Set OPENAI_API_KEY to a key that it accepts." if status in (401, 403) else ""
+            raise MarinError(f"{self.url} answered with {cause}.{advice}")
+        try:
+            return {"answer": str(response.json()["choices"][0]["message"]["content"] or "")}
+        except (ValueError, LookupError, TypeError):
+            raise MarinError(f"{self.url} is not an OpenAI-compatible endpoint: it answered with {cause}") from None

@@ -1,0 +1,88 @@
+"""What a first pass has noted of every document, for steps that must compare documents with each other."""
+
+import itertools
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow
+import pyarrow.ipc
+
+from marin_assets import storage
+from marin_assets.data.curation.documents import Batch, Document, Output
+from marin_assets.data.curation.passes import Pass, Process
+from marin_assets.data.readers.columnar import open_parquet
+from marin_assets.data.tasks import PROGRESS_FOLDER
+
+Note = Callable[[Sequence[Document]], dict[str, np.ndarray]]
+"""Gives arrays with a row for each document."""
+
+
+def _noting(note: Note, folder: str) -> Process:
+    def process(batch: Batch) -> Output:
+        if not batch.documents:
+            return Output({}, Counter())
+        columns = {"id": pyarrow.array([document.id for document in batch.documents], pyarrow.string())}
+        for name, rows in note(batch.documents).items():
+            kind, buffers = pyarrow.binary(rows[0].nbytes), [None, pyarrow.py_buffer(rows.tobytes())]
+            columns[name] = pyarrow.Array.from_buffers(kind, len(rows), buffers)
+        return Output({folder: pyarrow.table(columns)}, Counter())
+
+    return process
+
+
+def take_notes(sweep: Pass, note: Note, index: int = 0, count: int = 1) -> list[list[dict[str, Any]]]:
+    return sweep.run(lambda: _noting(note, f"{PROGRESS_FOLDER}/{sweep.name}"), index, count)
+
+
+def on_disk(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An array that the system can drop from memory. Its file goes with the process."""
+    with tempfile.TemporaryFile() as file:
+        return np.asarray(np.memmap(file, dtype, "w+", shape=shape)) if all(shape) else np.empty(shape, dtype)
+
+
+class Notes:
+    """Of several passes, one after the other. A document's place is its number among them all."""
+
+    def __init__(self, passes: Sequence[Pass], note: Note) -> None:
+        tasks = [take_notes(sweep, note) for sweep in passes]
+        shards = [shard for each in tasks for task in each for shard in task]
+        self._paths = [storage.join(passes[0].folder, name) for shard in shards for name in shard["files"]]
+        self.count: int = sum(shard["documents"] for shard in shards)
+        sizes = [sum(shard["documents"] for shard in task) for task in tasks[-1]]
+        self._starts = list(itertools.accumulate(sizes, initial=self.count - sum(sizes)))
+
+    @property
+    def last_start(self) -> int:
+        """The place of the last pass's first document."""
+        return self._starts[0]
+
+    def places(self, batch: Batch) -> range:
+        """Of a batch of the last pass."""
+        start = self._starts[batch.task] + batch.start
+        return range(start, start + len(batch.documents))
+
+    def _chunks(self, name: str) -> Iterator[Any]:
+        for path in self._paths:
+            with storage.open_file(path) as file, open_parquet(file, path) as parquet:
+                yield from parquet.iter_batches(columns=[name], use_threads=False)
+
+    def column(self, name: str, dtype: Any, width: int = 1, *, by_column: bool = False) -> np.ndarray:
+        """`by_column` lays it out for reading one column of all documents."""
+        array = on_disk((width, self.count), dtype).T if by_column else on_disk((self.count, width), dtype)
+        start = 0
+        for chunk in self._chunks(name):
+            rows = np.frombuffer(chunk.column(0).buffers()[1], dtype).reshape(-1, width)
+            array[start : start + chunk.num_rows] = rows[chunk.column(0).offset :][: chunk.num_rows]
+            start += chunk.num_rows
+        return array
+
+    def ids(self) -> Any:
+        with tempfile.TemporaryDirectory() as folder:
+            with pyarrow.ipc.new_file(path := os.path.join(folder, "ids"), pyarrow.schema({"id": "string"})) as writer:
+                for chunk in self._chunks("id"):
+                    writer.write(chunk)
+            return pyarrow.ipc.open_file(pyarrow.memory_map(path)).read_all().column(0)

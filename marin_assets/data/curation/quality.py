@@ -1,0 +1,48 @@
+"""The Gopher, C4 and FineWeb rules, as datatrove applies them."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from datatrove.data import Document as TroveDocument
+from datatrove.pipeline import filters
+from datatrove.utils.text import split_into_words
+
+from marin_assets.data.curation.documents import Document, Verdict, removed
+from marin_assets.errors import MarinError
+
+MAX_CHARACTERS = 2_000_000
+"""Splitting words takes about 100 bytes for each character, and time quadratic in the length of a run of symbols."""
+
+_SYMBOL_RUN = re.compile(r"(?<![^\w\s])[^\w\s]{1000}")
+_FILTERS = {
+    "gopher_repetition": filters.GopherRepetitionFilter,
+    "gopher_quality": filters.GopherQualityFilter,
+    "c4": filters.C4QualityFilter,
+    "fineweb": filters.FineWebQualityFilter,
+}
+
+
+class QualityRules:
+    def __init__(self, rules: Mapping[str, Mapping[str, Any]], language: str) -> None:
+        try:
+            split_into_words("Loaded once, before any process is forked.", language)
+        except (ValueError, ImportError) as error:
+            raise MarinError(f"cannot split words of the language {language!r}: {error}") from None
+        self._filters = {}
+        for name in filter(rules.__contains__, _FILTERS):
+            try:
+                self._filters[name] = _FILTERS[name](**rules[name], language=language)
+            except TypeError as error:
+                raise MarinError(f"rules[{name!r}]: {error}") from None
+
+    def judge(self, document: Document) -> Verdict:
+        if not document.text.strip():
+            return removed(document, "empty")
+        if len(document.text) > MAX_CHARACTERS or _SYMBOL_RUN.search(document.text):
+            return removed(document, "too_long" if len(document.text) > MAX_CHARACTERS else "run_of_symbols")
+        copy = TroveDocument(document.text, document.id)
+        for name, rule in self._filters.items():
+            if (answer := rule.filter(copy)) is not True:
+                return removed(document, f"{name}: {answer[1].removeprefix('gopher_')}")
+        return Verdict(document._replace(text=copy.text))

@@ -1,0 +1,66 @@
+"""Choosing documents by a number: the best share of them, a split, or a sample."""
+
+import heapq
+import math
+from collections.abc import Iterable, Sequence
+from fractions import Fraction
+
+import numpy as np
+
+from marin_assets.data.curation.documents import Batch, Document, Judge, Verdict, removed
+from marin_assets.data.curation.notes import Notes
+from marin_assets.data.curation.words import text_hash
+from marin_assets.data.readers.records import describe_fields
+from marin_assets.errors import MarinError
+
+
+def lot(text: str, seed: int, purpose: int) -> float:
+    """A number from 0 to 1 that depends on the text alone, so that copies share it and other documents do not move it.
+
+    Each purpose has lots of its own. Otherwise a sample would be just the documents that a split holds out.
+    """
+    return int.from_bytes(text_hash(text, seed * 4 + purpose)[:6], "little") / (1 << 48)
+
+
+SPLIT, SAMPLE, TIE, HOLD_OUT = range(4)
+
+
+def number_in(document: Document, key: str) -> float:
+    if key not in document.fields:
+        fields = describe_fields(document.as_dict())
+        raise MarinError(f"the document {document.id} has no field {key!r}. Its fields are {fields}.")
+    try:
+        if math.isfinite(number := float(document.fields[key])):
+            return number
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise MarinError(f"the field {key!r} of the document {document.id} is {document.fields[key]!r:.80}, not a number")
+
+
+def note_scores(documents: Sequence[Document], key: str) -> dict[str, np.ndarray]:
+    return {"rank": np.array([(-number_in(each, key), lot(each.text, 0, TIE)) for each in documents], "<f8")}
+
+
+def keep_best(notes: Notes, share: float, key: str) -> Judge:
+    """Ties are broken by lot, so that they do not favour the first files."""
+    ranks, is_kept = notes.column("rank", "<f8", 2, by_column=True), np.zeros(notes.count, bool)
+    is_kept[np.lexsort(ranks.T[::-1])[: math.ceil(Fraction(str(share)) * notes.count)]] = True
+
+    def judge(batch: Batch) -> list[Verdict]:
+        places = zip(batch.documents, notes.places(batch), strict=True)
+        return [Verdict(document) if is_kept[place] else removed(document, f"low {key}") for document, place in places]
+
+    return judge
+
+
+def draw_sample(documents: Iterable[Document], count: int, seed: int) -> list[Document]:
+    """Different texts, none of them blank. A larger sample holds the smaller one."""
+    worst_first: list[tuple[float, Document]] = []
+    drawn: set[float] = set()
+    for document in documents:
+        if (number := -lot(document.text, seed, SAMPLE)) not in drawn and document.text.strip():
+            drawn.add(number)
+            heapq.heappush(worst_first, (number, document))
+            if len(worst_first) > count:
+                drawn.remove(heapq.heappop(worst_first)[0])
+    return [document for _, document in sorted(worst_first, reverse=True)]

@@ -1,0 +1,129 @@
+"""gigatoken as a fast way to the reference tokenizer's ids.
+
+It is trusted only as far as it has been compared: with a byte-level BPE that passes a set of awkward texts, and on
+characters that both libraries put into the same class. Their Unicode tables differ, so each character is compared when
+it first appears. All other text goes to the reference, and a sample of every batch goes to both.
+"""
+
+import json
+import re
+import unicodedata
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from marin_assets.data.tokenizer import Encoded, Tokenizer, join_encoded
+
+_UNSEEN, _TRUSTED, _DOUBTED = range(3)
+_NEIGHBOURS = "aA1! \t\n'"
+_SAMPLE_CHARACTERS = 500
+_AWKWARD = (
+    "",
+    " leading and trailing  ",
+    "It's we'll THEY'VE I'M don't ''quoted'' x'ſ",  # noqa: RUF001
+    "1 12 123 1234 12345678 3.14159 1,000,000 a1b2 ½ ٣٤٥٦",
+    "a\n\nb \n c\r\n\r\n\td\x0b\x0c\x1c\x85\xa0\u2028\u3000e \n",
+    "def f(x):\n        return {'k': x[0] // 2}  # ...!!!\n/\n",
+    "CamelCaseHTTPServer naïve größer Привет 日本語のテキスト 한국어 हिन्दी 👩‍👩‍👧 🙂",
+    " " * 300 + "a" * 300 + "=" * 300 + "\n" * 100,
+    "".join(map(chr, range(128))),
+)
+
+
+class Divergence(Exception):
+    """The two libraries disagreed on text that the fast one was trusted with."""
+
+
+def _load(description: dict[str, Any]) -> Any:
+    import gigatoken
+
+    return gigatoken.Tokenizer.from_json(json.dumps(description))
+
+
+def _boundary_probe(description: dict[str, Any]) -> dict[str, Any]:
+    """The same rules for splitting words, and a vocabulary whose ids show where a word was split."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    as_bytes = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    merges = [[left, right] for left in as_bytes.pre_tokenize_str(_NEIGHBOURS)[0][0] for right in alphabet]
+    vocabulary = {token: id_ for id_, token in enumerate([*alphabet, *map("".join, merges)])}
+    return {**description, "model": {**description["model"], "vocab": vocabulary, "merges": merges}}
+
+
+class FastEncoder:
+    def __init__(self, tokenizer: Tokenizer, description: dict[str, Any]) -> None:
+        self._reference, self._is_normalizing = tokenizer, description["normalizer"] is not None
+        # Without added tokens, a special token's text stays text. Documents with any other go to the reference.
+        added = [re.escape(token["content"]) for token in description["added_tokens"] if not token["special"]]
+        self._added = re.compile("|".join(added)) if added else None
+        description = {**description, "added_tokens": [], "normalizer": None, "post_processor": None}
+        self._fast, probe = _load(description), _boundary_probe(description)
+        self._probes = tokenizers.Tokenizer.from_str(json.dumps(probe)), _load(probe)
+        self._verdicts = np.zeros(0x110000, np.uint8)
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer) -> "FastEncoder | None":
+        """None for a tokenizer that it cannot match."""
+        description = tokenizer.description()
+        is_byte_level = description["model"]["type"] == "BPE" and '"ByteLevel"' in json.dumps(
+            description["pre_tokenizer"]
+        )
+        if not is_byte_level or description["normalizer"] not in (None, {"type": "NFC"}):
+            return None
+        try:
+            encoder = cls(tokenizer, description)
+            texts = [*_AWKWARD, " ".join(tokenizer.special_tokens)]
+            ours, theirs = encoder._encode(texts), tokenizer.encode_pieces(texts)
+        except (ImportError, RuntimeError, ValueError):
+            return None
+        is_same = all(map(np.array_equal, ours, theirs)) and all(
+            encoder._is_same_class(chr(code)) for code in range(128)
+        )
+        return encoder if is_same else None
+
+    def encode_pieces(self, texts: Sequence[str]) -> Encoded:
+        encoded = self._encode(texts)
+        ends = np.cumsum(encoded.lengths)
+        shortest = min(range(0, len(texts), len(texts) // 8 + 1), key=lambda n: abs(len(texts[n]) - _SAMPLE_CHARACTERS))
+        sample = texts[shortest][: 4 * _SAMPLE_CHARACTERS]
+        if sample == texts[shortest]:
+            ids = encoded.ids[ends[shortest] - encoded.lengths[shortest] : ends[shortest]]
+        else:
+            ids = self._encode([sample]).ids
+        if ids.tolist() != self._reference.encode(sample):
+            raise Divergence(sample[:80])
+        return encoded
+
+    def _encode(self, texts: Sequence[str]) -> Encoded:
+        doubted = self._doubted(texts)
+        layout = self._fast.encode_batch(list(texts), parallel=True).layout
+        offsets, ids = np.asarray(layout.offsets.data), np.asarray(layout.content.data)
+        parts, start = [], 0
+        for end in [*doubted, len(texts)]:
+            parts.append(Encoded(ids[offsets[start] : offsets[end]], np.diff(offsets[start : end + 1])))
+            parts += [self._reference.encode_pieces([texts[end]])] if end < len(texts) else []
+            start = end + 1
+        return join_encoded(parts)
+
+    def _doubted(self, texts: Sequence[str]) -> list[int]:
+        """The places of the texts that must go to the reference."""
+        wide = [place for place, text in enumerate(texts) if not text.isascii()]
+        codes = np.frombuffer("".join(texts[place] for place in wide).encode("utf-32-le"), "<u4")
+        positions = np.flatnonzero(codes > 127)
+        codes = codes[positions]
+        for code in np.unique(codes[self._verdicts[codes] == _UNSEEN]).tolist():
+            is_known = unicodedata.category(chr(code)) != "Cn"
+            self._verdicts[code] = _TRUSTED if is_known and self._is_same_class(chr(code)) else _DOUBTED
+        ends = np.cumsum([len(texts[place]) for place in wide])
+        found = {wide[n] for n in np.searchsorted(ends, positions[self._verdicts[codes] == _DOUBTED], "right").tolist()}
+        if self._is_normalizing:
+            found.update(place for place in wide if not unicodedata.is_normalized("NFC", texts[place]))
+        if self._added:
+            found.update(place for place, text in enumerate(texts) if self._added.search(text))
+        return sorted(found)
+
+    def _is_same_class(self, character: str) -> bool:
+        reference, fast = self._probes
+        text = "".join(f"{neighbour}{character}-" for neighbour in _NEIGHBOURS)
+        return reference.encode(text, add_special_tokens=False).ids == fast.encode(text).tolist()

@@ -1,0 +1,100 @@
+"""Documents from the files of a corpus, streamed. A bad record stops the read with its place and cause."""
+
+import json
+from collections.abc import Callable, Iterator
+from typing import IO, Any, NamedTuple
+
+from marin_assets import storage
+from marin_assets.data.formats import format_of
+from marin_assets.data.readers import records
+from marin_assets.data.readers.json_files import read_json
+from marin_assets.data.readers.records import Fault, Records, Unreadable, take_text
+from marin_assets.data.readers.tables import read_table
+from marin_assets.data.readers.text_files import read_text
+from marin_assets.data.reading import Reading
+from marin_assets.errors import MarinError
+
+_UNITS = {"parquet": "row", "arrow": "row", "warc": "record"}
+_KEPT_OF_OVERSIZED = 1 << 16
+_PLAIN = Reading()
+
+
+class BadRecord(NamedTuple):
+    place: str
+    cause: str
+    content: str
+
+
+def _records(file: IO[bytes], path: str, kind: str, reading: Reading, only_text: bool) -> Records:
+    if kind in ("parquet", "arrow"):
+        from marin_assets.data.readers.columnar import read_arrow, read_parquet
+
+        return (read_parquet if kind == "parquet" else read_arrow)(file, path, reading.text_key if only_text else None)
+    if kind in ("html", "warc"):
+        from marin_assets.data.readers.web import read_html, read_warc
+
+        return (read_html if kind == "html" else read_warc)(file, path, reading)
+    return {"json": read_json, "text": read_text}.get(kind, read_table)(file, path, reading)
+
+
+def _bad_record(path: str, place: str, record: Unreadable, reading: Reading) -> BadRecord:
+    if not reading.skip_bad_records:
+        raise MarinError(f"{path}, {place}: {record.cause} To set such records aside, pass skip_bad_records=True.")
+    is_oversized = len(record.content) > records.MAX_DOCUMENT_CHARACTERS
+    content = record.content[:_KEPT_OF_OVERSIZED] if is_oversized else record.content
+    return BadRecord(place, *(text.encode(errors="backslashreplace").decode() for text in (record.cause, content)))
+
+
+def scan(
+    path: str, reading: Reading, *, only_text: bool = False, markup: bool = False
+) -> Iterator[tuple[str, dict[str, Any]] | BadRecord]:
+    """Each document's text and other fields. Of a web page that is the main text, or with `markup` its HTML."""
+    kind, count = reading.format or format_of(path), 0
+    is_extracted = kind in ("html", "warc") and not markup
+    if is_extracted:
+        from marin_assets.data.readers.web import to_main_text
+    with storage.open_file(path) as file:
+        for number, record in _records(file, path, kind, reading, only_text):
+            if isinstance(record, dict):
+                text = None
+                try:
+                    text = take_text(record, reading.text_key)
+                    found = (to_main_text(text, record) if is_extracted else text), record
+                except Fault as fault:
+                    content = text or json.dumps(record, ensure_ascii=False, default=repr)
+                    record = Unreadable(str(fault), content)
+            if isinstance(record, Unreadable):
+                yield _bad_record(path, f"{_UNITS.get(kind, 'line')} {number}", record, reading)
+                continue
+            yield found
+            if (count := count + 1) == reading.sample_count:
+                return
+
+
+def read_documents(
+    path: str, reading: Reading = _PLAIN, on_bad: Callable[[BadRecord], None] = lambda record: None
+) -> Iterator[str]:
+    for found in scan(path, reading, only_text=True):
+        if isinstance(found, BadRecord):
+            on_bad(found)
+        else:
+            yield found[0]
+
+
+def read_records(path: str, text_key: str = "text") -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each record of a file, with its place for messages. A line of a text file is one with only `text_key`."""
+    kind = format_of(path)
+    with storage.open_file(path) as file:
+        for number, record in _records(file, path, kind, Reading(text_key=text_key), only_text=False):
+            where = f"{path}, {_UNITS.get(kind, 'line')} {number}"
+            if isinstance(record, Unreadable):
+                raise MarinError(f"{where}: {record.cause}")
+            yield where, record
+
+
+def text_of(value: object, where: str, key: str) -> str:
+    """A field of such a record that must be text."""
+    try:
+        return records.as_text(value, key)
+    except Fault as fault:
+        raise MarinError(f"{where}: {fault}") from None

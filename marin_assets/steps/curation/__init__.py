@@ -1,0 +1,1 @@
+"""Steps that read documents and write documents. docs/curation.md describes them."""

@@ -1,0 +1,134 @@
+"""Steps that keep documents by their language or by rules of quality."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Unpack
+
+from marin_assets.artifacts import codec
+from marin_assets.artifacts.handle import ArtifactStep
+from marin_assets.artifacts.recipe import Job
+from marin_assets.artifacts.reference import Pointer
+from marin_assets.artifacts.resources import ResourceConfig
+from marin_assets.artifacts.sources import FileSource, Source
+from marin_assets.fields import (
+    check_numbers,
+    check_text_list,
+    check_texts,
+    reject,
+)
+from marin_assets.steps import corpus
+from marin_assets.steps.curation.recipe import Curate, curation_handle
+
+if TYPE_CHECKING:
+    from marin_assets.data.curation.documents import Judge
+
+RULES = ("gopher_repetition", "gopher_quality", "c4", "fineweb")
+# FineWeb found that this one rule of C4 removes more good text than bad.
+_FINEWEB_PIPELINE = {name: {"filter_no_terminal_punct": False} if name == "c4" else {} for name in RULES}
+
+
+@dataclass(frozen=True, kw_only=True)
+class FilterLanguage(Curate):
+    languages: tuple[str, ...] = ("en",)
+    min_score: float = 0.65
+    model: str | Pointer | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_text_list(self, "languages")
+        check_numbers(self, "min_score", zero=True, below=1)
+        if not isinstance(self.model, str | Pointer | None) or self.model == "":
+            reject("model", self.model, "the path of a fastText model, or `handle / name`")
+
+    @property
+    def extras(self) -> tuple[str, ...]:
+        return ("curation",)
+
+    def action(self) -> str:
+        return f"as far as they are in {', '.join(self.languages)}" if self.languages else "with their language"
+
+    def _model_sources(self) -> list[FileSource]:
+        return [FileSource(self.model, role="model")] if isinstance(self.model, str) else []
+
+    def sources(self) -> list[Source]:
+        return [*super().sources(), *self._model_sources()]
+
+    def judge(self, job: Job) -> "Judge":
+        from marin_assets.data.curation.documents import one_by_one
+        from marin_assets.data.curation.language import language_judge
+
+        path = job.path(self.model) if isinstance(self.model, Pointer) else None
+        path = next((job.source(source).location for source in self._model_sources()), path)
+        return one_by_one(language_judge(self.languages, self.min_score, path))
+
+
+@dataclass(frozen=True, kw_only=True)
+class FilterQuality(Curate):
+    rules: dict[str, dict[str, Any]]
+    language: str = "en"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_texts(self, "language")
+
+    @property
+    def extras(self) -> tuple[str, ...]:
+        return ("curation",)
+
+    def action(self) -> str:
+        return f"as far as they pass the rules {', '.join(filter(self.rules.__contains__, RULES))}"
+
+    def judge(self, job: Job) -> "Judge":
+        from marin_assets.data.curation.documents import one_by_one
+        from marin_assets.data.curation.quality import QualityRules
+
+        return one_by_one(QualityRules(self.rules, self.language).judge)
+
+
+def _named_rules(rules: Any) -> dict[str, dict[str, Any]]:
+    given = [rules] if isinstance(rules, str) else rules
+    if isinstance(given, list | tuple) and all(isinstance(name, str) for name in given):
+        given = {each: {} for name in given for each in (RULES[:2] if name == "gopher" else [name])}
+    is_valid = isinstance(given, Mapping) and all(n in RULES and isinstance(v, Mapping) for n, v in given.items())
+    if not is_valid or not given:
+        reject("rules", rules, f"'gopher' or some of {', '.join(RULES)}, as a list or as a dict of their settings")
+    return codec.snapshot(given, "rules")
+
+
+def filter_language(
+    name: str,
+    source: corpus.Sources,
+    version: str,
+    *,
+    languages: str | Sequence[str] | None = "en",
+    min_score: float = 0.65,
+    model: str | os.PathLike[str] | Pointer | None = None,
+    resources: ResourceConfig | None = None,
+    **reading: Unpack[corpus.Options],
+) -> ArtifactStep[Any]:
+    """Add the fields `language` and `language_score`, and keep the documents in `languages`, or with None all.
+
+    `model` is a fastText file, such as `lid.176.bin`, to use in the place of the built-in py3langid.
+    """
+    file = os.fspath(model) if isinstance(model, os.PathLike) else model
+    fields = {"languages": languages, "min_score": min_score, "model": file}
+    return curation_handle(FilterLanguage, name, source, version, resources, reading, **fields)
+
+
+def filter_quality(
+    name: str,
+    source: corpus.Sources,
+    version: str,
+    *,
+    rules: str | Sequence[str] | Mapping[str, Mapping[str, Any]] | None = None,
+    language: str = "en",
+    resources: ResourceConfig | None = None,
+    **reading: Unpack[corpus.Options],
+) -> ArtifactStep[Any]:
+    """Apply the rules `gopher`, `c4` and `fineweb`. By default all apply, as FineWeb itself used them.
+
+    A dict gives the settings of datatrove's filters, as in `{"gopher_quality": {"min_doc_words": 20}}`.
+    """
+    named = _named_rules(_FINEWEB_PIPELINE if rules is None else rules)
+    return curation_handle(FilterQuality, name, source, version, resources, reading, rules=named, language=language)

@@ -1,0 +1,153 @@
+"""Steps that remove what is also somewhere else: copies, and the items of evaluations."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Unpack
+
+from marin_assets.artifacts.handle import ArtifactStep
+from marin_assets.artifacts.recipe import Job
+from marin_assets.artifacts.resources import ResourceConfig
+from marin_assets.artifacts.sources import Source
+from marin_assets.data.reading import Reading
+from marin_assets.errors import ConfigError, MarinError
+from marin_assets.fields import (
+    check_choice,
+    check_integers,
+    check_numbers,
+    check_text_list,
+    normalize,
+    reject,
+)
+from marin_assets.steps import corpus
+from marin_assets.steps.curation.recipe import Compare, Curate, curation_handle
+
+if TYPE_CHECKING:
+    from marin_assets.data.curation.documents import Judge
+    from marin_assets.data.curation.notes import Note
+    from marin_assets.data.curation.passes import Pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deduplicate(Compare):
+    method: str = "minhash"
+    threshold: float = 0.8
+    ngram: int = 5
+    against: tuple[corpus.Part, ...] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        normalize(self, "against", tuple(self.against))
+        check_choice(self, "method", ("minhash", "exact"))
+        check_numbers(self, "threshold")
+        _check_ngram(self)
+        if not 0.3 <= self.threshold <= 1:
+            reject("threshold", self.threshold, "a similarity from 0.3 to 1")
+        if self.method == "exact" and (self.threshold, self.ngram) != (Deduplicate.threshold, Deduplicate.ngram):
+            raise ConfigError("threshold and ngram apply to method='minhash', not to 'exact'")
+
+    @property
+    def extras(self) -> tuple[str, ...]:
+        return ("curation",) if self.method == "minhash" else ()
+
+    def action(self) -> str:
+        copies = "exact copies" if self.method == "exact" else "near copies"
+        return f"without {copies} of {corpus.describe_parts(self.against) or 'each other'}"
+
+    def sources(self) -> list[Source]:
+        return [*super().sources(), *corpus.file_sources(self.against)]
+
+    def _method(self) -> Any:
+        from marin_assets.data.curation.duplicates import Exact, Near
+
+        return Exact() if self.method == "exact" else Near(self.threshold, self.ngram)
+
+    def note(self) -> "Note":
+        return self._method().note
+
+    def noting_passes(self, job: Job) -> list["Pass"]:
+        others = [self.pass_over(job, "others", self.against, Reading())] if self.against else []
+        return [*others, *super().noting_passes(job)]
+
+    def judge(self, job: Job) -> "Judge":
+        from marin_assets.data.curation.duplicates import remove_copies
+
+        if not (notes := self.notes(job)).last_start and self.against:
+            raise MarinError(f"there is no document in {corpus.describe_parts(self.against)} to compare with")
+        return remove_copies(notes, self._method())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decontaminate(Curate):
+    against: tuple[corpus.Part, ...]
+    ngram: int = 13
+    against_keys: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        normalize(self, "against", tuple(self.against))
+        _check_ngram(self)
+        check_text_list(self, "against_keys")
+
+    def action(self) -> str:
+        return f"without those that share {self.ngram} words in a row with {corpus.describe_parts(self.against)}"
+
+    def sources(self) -> list[Source]:
+        return [*super().sources(), *corpus.file_sources(self.against)]
+
+    def judge(self, job: Job) -> "Judge":
+        from marin_assets.data.curation.contamination import EvaluationIndex
+
+        index = EvaluationIndex(corpus.resolve_files(self.against, job), self.against_keys, self.ngram)
+        if index.too_short:
+            print(f"{index.too_short:,} of {index.items:,} evaluation items are too short to be looked for")
+        return index.judge
+
+
+def _check_ngram(recipe: Deduplicate | Decontaminate) -> None:
+    check_integers(recipe, "ngram")
+    if recipe.ngram > 100:
+        reject("ngram", recipe.ngram, "at most 100")
+
+
+def deduplicate(
+    name: str,
+    source: corpus.Sources,
+    version: str,
+    *,
+    method: str = "minhash",
+    threshold: float = 0.8,
+    ngram: int = 5,
+    against: corpus.Sources | None = None,
+    resources: ResourceConfig | None = None,
+    **reading: Unpack[corpus.Options],
+) -> ArtifactStep[Any]:
+    """Remove each document that is a copy of an earlier one or, with `against`, of one in that corpus.
+
+    `method="exact"` compares whole texts. `"minhash"` finds documents that share `threshold` of their runs of `ngram`
+    words.
+    """
+    given = () if against is None else corpus.as_parts(against, "against")
+    others = corpus.with_downloads(given, f"{corpus.raw_name_of(name)}-against", version)
+    fields = {"method": method, "threshold": threshold, "ngram": ngram, "against": others}
+    return curation_handle(Deduplicate, name, source, version, resources, reading, **fields)
+
+
+def decontaminate(
+    name: str,
+    source: corpus.Sources,
+    against: corpus.Sources,
+    version: str,
+    *,
+    ngram: int = 13,
+    against_keys: str | Sequence[str] | None = None,
+    resources: ResourceConfig | None = None,
+    **reading: Unpack[corpus.Options],
+) -> ArtifactStep[Any]:
+    """Remove each document that shares `ngram` words in a row with an evaluation item, or holds a shorter one whole.
+
+    Every text in a record of `against` counts, or only those under `against_keys`.
+    """
+    raw_name = f"{corpus.raw_name_of(name)}-against"
+    items = corpus.with_downloads(corpus.as_parts(against, "against"), raw_name, version, use="evaluation")
+    fields = {"against": items, "ngram": ngram, "against_keys": against_keys}
+    return curation_handle(Decontaminate, name, source, version, resources, reading, **fields)

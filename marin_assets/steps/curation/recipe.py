@@ -1,0 +1,132 @@
+"""What all curation steps have in common: passes over the source, and what they leave."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from marin_assets import storage
+from marin_assets.artifacts.checks import Check, CheckResults
+from marin_assets.artifacts.handle import ArtifactStep, make_handle
+from marin_assets.artifacts.recipe import Job, Progress
+from marin_assets.artifacts.resources import ResourceConfig, machine_cores
+from marin_assets.data.reading import Reading
+from marin_assets.data.tasks import PROGRESS_FOLDER
+from marin_assets.steps import corpus
+
+if TYPE_CHECKING:
+    from marin_assets.data.curation.documents import Judge
+    from marin_assets.data.curation.notes import Note, Notes
+    from marin_assets.data.curation.passes import Pass, Process
+
+COUNTS_FILE = "counts.json"
+SOME_KEPT = Check("documents_kept", "The step keeps at least one document.", blocking=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Curate(corpus.ReadsCorpus):
+    kind = "documents"
+    is_sharded = True
+    cores = math.inf
+    reads_markup: ClassVar[bool] = False
+
+    def judge(self, job: Job) -> "Judge":
+        """Load what is needed to judge documents. The result runs in several processes."""
+        raise NotImplementedError
+
+    def judging(self, job: Job) -> contextlib.AbstractContextManager["Judge"]:
+        """In the place of `judge`, for a step that has something to clean up afterwards."""
+        return contextlib.nullcontext(self.judge(job))
+
+    def action(self) -> str:
+        """What it does to the documents of its source, for `describe`."""
+        raise NotImplementedError
+
+    def describe(self) -> str:
+        return f"The documents of {corpus.describe_parts(self.source)}, {self.action()}."
+
+    def pass_over(self, job: Job, name: str, parts: Sequence[corpus.Part], reading: Reading) -> "Pass":
+        from marin_assets.data.curation.passes import Pass
+
+        def report(files_done: int, files: int, documents: int) -> None:
+            job.report(Progress(files_done, files, "files", {name: f"{documents:,}"}))
+
+        return Pass(
+            name=name,
+            folder=job.output,
+            files=corpus.resolve_files(parts, job, reading),
+            reading=reading,
+            markup=self.reads_markup,
+            cores=min(math.ceil(job.resources.cpu or machine_cores()), machine_cores()),
+            report=report,
+        )
+
+    def _write(self, job: Job) -> list[dict[str, Any]]:
+        from marin_assets.data.curation.documents import judged
+
+        def prepare() -> "Process":
+            judge = stack.enter_context(self.judging(job))
+            return lambda batch: judged(batch, judge(batch) if batch.documents else [])
+
+        with contextlib.ExitStack() as stack:
+            tasks = self.pass_over(job, "documents", self.source, self).run(prepare, job.rank.index, job.rank.count)
+        return [shard for task in tasks for shard in task]
+
+    def build_share(self, job: Job) -> None:
+        documents = sum(shard["documents"] for shard in self._write(job))
+        print(f"worker {job.rank.index + 1} of {job.rank.count} has judged {documents:,} documents")
+
+    def build(self, job: Job) -> dict[str, Any]:
+        from marin_assets.steps.curation.funnel import finish
+
+        summary = finish(job, self._write(job), self.source, ("train", "validation") if self.has_splits else ("data",))
+        storage.remove(storage.join(job.output, PROGRESS_FOLDER))
+        return summary
+
+    def checks(self) -> tuple[Check, ...]:
+        return (SOME_KEPT,)
+
+    def run_checks(self, job: Job) -> CheckResults:
+        counts = storage.read_json(storage.join(job.output, COUNTS_FILE))
+        return SOME_KEPT.result(counts["kept"] > 0, f"it keeps {counts['kept']:,} of {counts['read']:,} documents")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compare(Curate):
+    """A step that takes notes on all documents before it judges any."""
+
+    rounds = 2
+
+    def note(self) -> "Note":
+        raise NotImplementedError
+
+    def noting_passes(self, job: Job) -> list["Pass"]:
+        return [self.pass_over(job, "noted", self.source, self)]
+
+    def notes(self, job: Job) -> "Notes":
+        from marin_assets.data.curation.notes import Notes
+
+        return Notes(self.noting_passes(job), self.note())
+
+    def build_share(self, job: Job) -> None:
+        from marin_assets.data.curation.notes import take_notes
+
+        if job.round:
+            return super().build_share(job)
+        for sweep in self.noting_passes(job):
+            take_notes(sweep, self.note(), job.rank.index, job.rank.count)
+        return None
+
+
+def curation_handle(
+    recipe: type[corpus.ReadsCorpus],
+    name: str,
+    source: corpus.Sources,
+    version: str,
+    resources: ResourceConfig | None,
+    reading: corpus.Options,
+    **fields: Any,
+) -> ArtifactStep[Any]:
+    read = corpus.source_fields(source, corpus.raw_name_of(name), version, reading)
+    return make_handle(name, version, recipe(**read, **fields), resources)
