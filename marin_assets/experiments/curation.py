@@ -39,6 +39,13 @@ PAGE = """<!doctype html>
 </body></html>
 """
 QUESTION = "Which kind of object remembers the variables of the function in which it was defined, after that returns?"
+# FineWeb's rules, except that a programming manual may have many "words" that are only symbols.
+RULES: dict[str, dict] = {
+    "gopher_repetition": {},
+    "gopher_quality": {"max_non_alpha_words_ratio": 0.5},
+    "c4": {"filter_no_terminal_punct": False},
+    "fineweb": {},
+}
 ABROAD = {
     "de": "Diese Seite erklärt, wie man eine Datei öffnet, ihren Inhalt Zeile für Zeile liest und sie wieder schließt.",
     "fr": "Cette page explique comment ouvrir un fichier, lire son contenu ligne par ligne, puis le refermer.",
@@ -87,7 +94,7 @@ def build() -> ArtifactStep:
     pages = extract_text(f"{name}-1-text", raw / "pages", VERSION)
     pages = normalize_text(f"{name}-2-normalized", pages, VERSION)
     pages = filter_language(f"{name}-3-english", pages, VERSION)
-    pages = filter_quality(f"{name}-4-quality", pages, VERSION)
+    pages = filter_quality(f"{name}-4-quality", pages, VERSION, rules=RULES)
     pages = mask_pii(f"{name}-5-masked", pages, VERSION)
     pages = deduplicate(f"{name}-6-distinct", pages, VERSION, method="exact")
     pages = deduplicate(f"{name}-7-dissimilar", pages, VERSION)

@@ -1,4 +1,4 @@
-"""Datashop: find the documents that fit a rubric, and measure what training on them does. It needs the `curation` extra.
+"""Datashop: find documents that fit a rubric, and measure what training on them does. It needs the `curation` extra.
 
 A language model labels a sample of the pool, a classifier learns those labels and scores all of it, and the best tenth
 is kept. A checkpoint is then annealed on 70% base data and 30% of that candidate, beside a control on base data alone.

@@ -1,4 +1,7 @@
+import os
+
 import pytest
+import yaml
 
 from marin_assets import MarinError
 from marin_assets.data.splits import find_splits
@@ -44,3 +47,31 @@ def test_splits(names, configs, subset, expected):
 def test_what_is_unclear_is_refused(names, configs, subset, message):
     with pytest.raises(MarinError, match=message):
         find_splits("a/b", names, {"configs": configs}, subset)
+
+
+@pytest.mark.parametrize(
+    ("names", "configs", "subset"),
+    [
+        (["a.jsonl", "b.jsonl", "notes.txt"], [], None),
+        (["data/train-00000-of-00001.jsonl", "data/reviews-00000-of-00001.jsonl", "train.jsonl"], [], None),
+        (["train/a.jsonl", "train/b.jsonl", "dev/a.jsonl", "test/a.jsonl"], [], None),
+        (["my_train_1.jsonl", "my-valid.jsonl", "eval.jsonl", "contest.jsonl"], [], None),
+        (["de/train.jsonl", "en/train.0.jsonl", "en/validation.0.jsonl"], CONFIGS, "english"),
+        (["de/train.jsonl", "de/test.jsonl", "en/train.0.jsonl"], CONFIGS, "german"),
+        (["a.jsonl", "x/b.jsonl", "x/y/c.jsonl"], [{"config_name": "default", "data_files": "x/**/*.jsonl"}], None),
+    ],
+)
+def test_the_splits_are_those_of_the_datasets_library(tmp_path, names, configs, subset):
+    import datasets
+
+    for name in names:
+        (path := tmp_path / "corpus" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text('{"text": "a"}')
+    if configs:
+        (tmp_path / "corpus/README.md").write_text(f"---\n{yaml.safe_dump({'configs': configs})}---\n")
+    builder = datasets.load_dataset_builder(str(tmp_path / "corpus"), subset, cache_dir=str(tmp_path / "cache"))
+    expected = {
+        str(split): sorted(os.path.relpath(path, tmp_path / "corpus") for path in paths)
+        for split, paths in builder.config.data_files.items()
+    }
+    assert find_splits("a/b", sorted(names), {"configs": configs}, subset) == expected

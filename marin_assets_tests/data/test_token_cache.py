@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from marin_assets import MarinError, TokenizedCache, storage
 from marin_assets.data.cache_writer import CacheWriter
+from marin_assets.data.reading import Reading
 from marin_assets.data.token_cache import TokenStream
 from marin_assets.data.tokenizer import Tokenizer
 from marin_assets_tests.support.text import jsonl, sentences
@@ -23,7 +24,7 @@ def write_cache(folder, tokenizer, files, **options):
     paths = [f"{folder}-{number}.jsonl" for number in range(len(files))]
     for path, texts in zip(paths, files, strict=True):
         storage.write_bytes(path, jsonl(texts).encode())
-    CacheWriter(str(folder), tokenizer, **options).write({"train": paths})
+    CacheWriter(str(folder), tokenizer, **options).write({"train": {path: path for path in paths}})
     return TokenizedCache.open(folder)
 
 
@@ -53,7 +54,7 @@ def test_large_ids_round_trip(tmp_path, words, added, ids):
 
 
 def test_indexing(tmp_path, tokenizer):
-    cache = write_cache(tmp_path / "cache", tokenizer, [["a", "b"], ["c"]], sample_count=1)
+    cache = write_cache(tmp_path / "cache", tokenizer, [["a", "b"], ["c"]], reading=Reading(sample_count=1))
     assert (len(cache), tokenizer.decode(cache[np.int64(-1)])) == (2, "c")
     with pytest.raises(IndexError):
         cache[2]

@@ -104,7 +104,7 @@ def test_megabytes_of_spaces_are_lossless_in_bounded_memory(project, gpt2):
         tokenizer = Tokenizer.from_folder({str(gpt2)!r})
         text = "start" + " " * 8_000_000 + "end"
         before = megabytes()
-        (ids,) = tokenizer.encode_documents([text])
+        ids = tokenizer.encode_documents([text]).ids
         print(megabytes() - before)
         assert "".join(tokenizer.decode(ids[i : i + 100_000].tolist()) for i in range(0, len(ids), 100_000)) == text
     """

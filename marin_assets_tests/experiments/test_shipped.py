@@ -1,3 +1,5 @@
+import csv
+import json
 import os
 import platform
 import re
@@ -8,6 +10,7 @@ import pytest
 
 from marin_assets import TokenizedCache
 from marin_assets.lm.metrics import read_metrics
+from marin_assets_tests.support.endpoint import LoopbackEndpoint
 from marin_assets_tests.support.project import CHECKOUT
 
 pytestmark = pytest.mark.slow
@@ -50,3 +53,34 @@ def test_the_tutorial_runs_unchanged_against_a_hub(project, gpt2, hub, public_da
     requests = hub.requests
     assert project.cli("run", "tinystories").count("cached") == 3
     assert hub.requests == requests
+
+
+def summaries(project, pattern):
+    records = (json.loads(path.read_text()) for path in sorted(project.root.glob(f"store/{pattern}/*/artifact.json")))
+    return [record["summary"] for record in records]
+
+
+def test_curation_goes_from_pages_to_a_checkpoint_offline_and_each_stage_has_work(project, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    output = project.cli("run", "curation")
+    before, after = map(float, re.search(r"([\d.]+) before training, ([\d.]+) after", output).groups())
+    assert after < before - 1.5
+    funnel = summaries(project, "curated/*")[-1]["funnel"]["rows"]
+    assert len(funnel) == 9
+    assert all(kept < read or changed for _, read, kept, _, changed, _ in funnel[:1] + funnel[2:8])
+
+
+def test_datashop_sets_the_candidate_beside_its_control(project, monkeypatch):
+    with LoopbackEndpoint(
+        lambda question: f"Score: {min(5, question.partition('<document>')[2].count('.'))}"
+    ) as server:
+        monkeypatch.setenv("DATASHOP_ENDPOINT", server.url)
+        monkeypatch.setenv("DATASHOP_MODEL", "counter")
+        project.cli("run", "datashop")
+    assert server.paid.total() == 200
+    assert summaries(project, "datashop/*/classifier")[0]["rank_correlation"] > 0.3
+    (results,) = project.root.glob("store/datashop/*/ablation/*/results.csv")
+    assert sorted(row["datasets"] for row in csv.DictReader(results.read_text().splitlines())) == [
+        "candidate",
+        "control",
+    ]

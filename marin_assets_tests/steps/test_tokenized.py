@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from marin_assets import TokenizedCache, adopt, tokenized, train_tokenizer
+from marin_assets.data.skipped import skipped_records
 from marin_assets.data.tokenizer import Tokenizer
 from marin_assets.steps.hub_source import means_hub
 from marin_assets_tests.support.project import BIN, VERSION
@@ -64,7 +65,7 @@ def test_paths(text):
         ("empty.jsonl", "there is no text in"),
         ("blank.txt", "blank.txt"),
         ("./notes", "the folder ./notes holds no"),
-        ("notes/a.md", "cannot tell its format"),
+        ("notes/a.docx", "cannot tell its format"),
         (["a.txt", "bad.jsonl"], "bad.jsonl, line 2: the field 'text' is null"),
         (write(name="raw/made", version=VERSION) / "*.parquet", "*.parquet matches no"),
     ],
@@ -74,7 +75,7 @@ def test_bad_input_is_named_and_commits_nothing(project, small_tokenizer, source
         "a.txt": "text",
         "empty.jsonl": "",
         "blank.txt": "\n \n",
-        "notes/a.md": "x",
+        "notes/a.docx": "x",
         "bad.jsonl": jsonl(["a", None]),
     }
     for name, content in files.items():
@@ -145,3 +146,13 @@ def test_a_full_disk_fails_commits_nothing_and_resumes_later(project, small_toke
     assert "\n.marin\n" in output
     assert "resuming" in output
     assert output.endswith("ok       a@dev\n")
+
+
+def test_skipped_records_are_counted_and_kept(project, small_tokenizer):
+    project.write("a.csv", "id,text\n1,one\n2,two,extra\n3,three\n")
+    handle = tokenized("tokenized/a", "a.csv", small_tokenizer, VERSION, skip_bad_records=True)
+    project.build(handle)
+    assert texts_of(project, handle) == ["one", "three"]
+    assert project.folder(handle).record().summary["skipped_records"] == 1
+    (kept,) = skipped_records(str(project.path(handle)))
+    assert (kept["file"], kept["place"], kept["content"]) == ("a.csv", "line 3", "2,two,extra")

@@ -1,6 +1,7 @@
 """`run --cluster`: the coordinator is here, and its workers are pods."""
 
 import json
+import os
 import signal
 
 import pytest
@@ -9,7 +10,9 @@ from marin_assets import storage
 from marin_assets_tests.cluster import experiments
 from marin_assets_tests.cluster.experiments import folder, write_step
 from marin_assets_tests.cluster.pods.conftest import WORKERS
+from marin_assets_tests.curation.corpora import random_texts
 from marin_assets_tests.support.project import wait_until
+from marin_assets_tests.support.text import jsonl
 
 pytestmark = pytest.mark.pods
 
@@ -151,3 +154,17 @@ def test_the_pod_of_a_killed_coordinator_ends_by_itself(project, cluster):
     run.kill()
     wait_until(lambda: cluster.items("pods", WORKERS)[0]["status"]["phase"] == "Failed", 60, pause=1)
     assert "deleted marin-raw-work-" in project.cli("cluster", "sweep")
+
+
+def test_deduplication_over_two_pods_has_the_digest_of_a_local_run(project, cluster):
+    texts = random_texts(30)
+    for number in range(2):
+        # Blank lines make each file a task of its own.
+        project.write(f"in/{number}.jsonl", jsonl(texts[number * 10 :][:20]).encode() + b" " * (8 << 20))
+    for name, resources in {"pods": 'ResourceConfig.with_cpu(cpu=0.3, ram="1g", replicas=2)', "here": None}.items():
+        handle = f"deduplicate('{name}', './in', '2026.06.28', resources={resources})"
+        project.write(f"{name}.py", f"from marin_assets import *\nbuild = lambda: {handle}")
+    output = project.cli("run", "pods.py")
+    assert all(text in output for text in ("worker 2 of 2 has judged 20 documents", "kept 30 of 40 documents"))
+    project.command("marin-assets", "run", "here.py", env={**os.environ, "MARIN_COMPUTE": "local"})
+    assert folder(project, "pods").record().digest == folder(project, "here").record().digest

@@ -1,0 +1,73 @@
+import json
+import random
+
+import numpy as np
+import pytest
+import tokenizers
+from tokenizers import normalizers, pre_tokenizers
+
+from marin_assets import TokenizedCache
+from marin_assets.data import cache_writer
+from marin_assets.data.fast_encoder import FastEncoder
+from marin_assets.data.tokenizer import Tokenizer
+from marin_assets_tests.data.test_token_cache import write_cache
+from marin_assets_tests.data.test_tokenizer import word_tokenizer
+from marin_assets_tests.support.text import sentences
+
+EOS = "<|endoftext|>"
+LLAMA_3 = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+
+
+def variant(gpt2, name):
+    backend = tokenizers.Tokenizer.from_file(str(gpt2 / "tokenizer.json"))
+    if name != "gpt2":
+        split = pre_tokenizers.Split(tokenizers.Regex(LLAMA_3), "isolated")
+        backend.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    if name == "normalizing, with added tokens":
+        backend.normalizer = normalizers.NFC()
+        backend.add_tokens(["<think>"])
+    return Tokenizer(backend, EOS)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama 3", "normalizing, with added tokens"])
+def test_the_ids_are_the_references(gpt2, name):
+    tokenizer, generator = variant(gpt2, name), random.Random(0)
+    # The last three are new in Unicode 17, which the two libraries need not both know.
+    pieces = [*"ab Z'\n\r\t19.,é🙂一", "'LL", "  ", "e\u0301", "<think>", EOS, "\u088f", "\U00011de0", "\U000323b0"]
+    pieces += [chr(code) for code in generator.sample(range(0x20000), 300) if not 0xD800 <= code < 0xE000][:200]
+    weights = [30] * 17 + [1] * (len(pieces) - 17)
+    texts = ["".join(generator.choices(pieces, weights, k=generator.randrange(40))) for _ in range(5000)]
+    texts.append(" ".join(sentences(4000)))
+    fast, reference = (
+        tokenizer.encode_documents(texts, FastEncoder.of(tokenizer).encode_pieces),
+        tokenizer.encode_documents(texts),
+    )
+    assert all(map(np.array_equal, fast, reference))
+
+
+def test_other_tokenizers_take_the_reference(gpt2):
+    from huggingface_hub import hf_hub_download
+
+    smol = tokenizers.Tokenizer.from_file(hf_hub_download("HuggingFaceTB/SmolLM2-135M", "tokenizer.json"))
+    lower_case = json.loads((gpt2 / "tokenizer.json").read_text()) | {"normalizer": {"type": "Lowercase"}}
+    for backend in (word_tokenizer(), smol, tokenizers.Tokenizer.from_str(json.dumps(lower_case))):
+        assert FastEncoder.of(Tokenizer(backend, EOS)) is None
+
+
+def test_nothing_is_kept_of_a_fast_encoder_that_is_caught_out(tmp_path, small_tokenizer, monkeypatch, capsys):
+    tokenizer, files = Tokenizer.from_folder(str(small_tokenizer)), [sentences(50), ["late"]]
+    expected = [ids.tolist() for ids in write_cache(tmp_path / "reference", tokenizer, files)]
+    encode = FastEncoder._encode
+
+    def wrong(self, texts):
+        """Unnoticed in the first file, whose last document is not sampled."""
+        encoded = encode(self, texts)
+        if list(texts) in files:
+            encoded = encoded._replace(ids=np.append(encoded.ids[:-1], encoded.ids[-1] + 1))
+        return encoded
+
+    monkeypatch.setattr(cache_writer, "FAST_FROM_BYTES", 0)
+    monkeypatch.setattr(FastEncoder, "_encode", wrong)
+    write_cache(tmp_path / "cache", tokenizer, files, task_bytes=1)
+    assert "differs from the tokenizer on 'late'" in capsys.readouterr().out
+    assert [ids.tolist() for ids in TokenizedCache.open(tmp_path / "cache")] == expected
