@@ -11,7 +11,7 @@ from marin_assets import exhibits
 from marin_assets.artifacts.diff import flatten
 from marin_assets.artifacts.folder import Folder
 from marin_assets.artifacts.record import Record, UnreadableRecord, size_faults
-from marin_assets.cli.output import json_option, print_json, short_path
+from marin_assets.cli.output import format_exhibit, json_option, print_json, short_path
 from marin_assets.globs import matching
 from marin_assets.orchestration.display import format_size, format_table, printable
 from marin_assets.orchestration.settings import open_store
@@ -92,6 +92,9 @@ def show(artifact: str, as_json: bool) -> None:
     if record is not None:
         for title, fields in _sections(record).items():
             _print_section(title, fields)
+        for title, exhibit in record.summary.items():
+            if exhibits.kind_of(exhibit) == "table":
+                click.echo(f"\n{title.replace('_', ' ').capitalize()}\n{format_exhibit(exhibit)}")
     notes = {attempt.id: f"{attempt.status}\n{attempt.error or ''}".strip() for attempt in attempts}
     _print_section(f"Attempts (logs in {short_path(attempts[0].folder.rpartition('/')[0])})" if attempts else "", notes)
 

@@ -15,8 +15,7 @@ from marin_assets.artifacts.handle import ArtifactStep, lineage
 from marin_assets.artifacts.recipe import Estimate
 from marin_assets.artifacts.store import Store
 from marin_assets.cli.options import options_for, variables_option
-from marin_assets.cli.output import json_option, print_json, short_path
-from marin_assets.exhibits import format_value
+from marin_assets.cli.output import format_exhibit, json_option, print_json, short_path
 from marin_assets.orchestration.display import estimates, format_plan, format_table, printable
 from marin_assets.orchestration.experiments import load_experiments, named_experiments
 from marin_assets.orchestration.plans import plan_on
@@ -77,7 +76,8 @@ def run(experiment: Sequence[str]) -> None:
     comparisons = [handle for handle in lineage(targets) if handle.recipe.kind in ("comparison", "leaderboard")]
     compared = {run.name for handle in comparisons for run in lineage(handle.inputs)}
     evaluations = [handle for handle in lineage(targets) if handle.recipe.kind == "evaluation"]
-    for handle in [*(each for each in checkpoints if each.name not in compared), *evaluations, *comparisons]:
+    curated = [handle for handle in lineage(targets) if handle.recipe.kind == "documents"][-1:]
+    for handle in [*curated, *(each for each in checkpoints if each.name not in compared), *evaluations, *comparisons]:
         click.echo(_describe(handle, store))
     command = "marin-assets" if shutil.which("marin-assets") else short_path(sys.argv[0])
     where = options_for(compute)
@@ -95,8 +95,7 @@ def _describe(handle: ArtifactStep, store: Store) -> str:
         return f"\n{handle} was deleted"
     figures = record.summary
     if record.kind != "checkpoint":
-        cells = [list(map(format_value, row)) for row in [figures["results"]["columns"], *figures["results"]["rows"]]]
-        return f"\n{handle}\n" + textwrap.indent(printable(format_table(cells)), "  ")
+        return f"\n{handle}\n{format_exhibit(figures['funnel' if record.kind == 'documents' else 'results'])}"
     rows = [["loss", f"{figures['first_loss']:.2f} before training, {figures['final_loss']:.2f} after"]]
     if "validation_loss" in figures:
         rows.append(

@@ -2,6 +2,7 @@
 
 import json
 import os
+import textwrap
 from typing import Any
 
 import click
@@ -10,12 +11,24 @@ from marin_assets.artifacts.folder import Folder
 from marin_assets.artifacts.record import Record
 from marin_assets.artifacts.store import Store
 from marin_assets.errors import MarinError
+from marin_assets.exhibits import Exhibit, format_value
+from marin_assets.orchestration.display import format_table, printable
+
+_CELL_CHARACTERS = 80
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 def print_json(value: Any) -> None:
     click.echo(json.dumps(value, indent=2))
+
+
+def format_exhibit(table: Exhibit) -> str:
+    def cell(value: Any) -> str:
+        text = " ".join(printable(format_value(value)).split())
+        return text[:_CELL_CHARACTERS] + "..." * (len(text) > _CELL_CHARACTERS)
+
+    return textwrap.indent(format_table([list(map(cell, row)) for row in [table["columns"], *table["rows"]]]), "  ")
 
 
 def short_path(path: str) -> str:

@@ -117,7 +117,7 @@ def test_parquet(tmp_path):
 def arrow(table, feather):
     sink = pyarrow.BufferOutputStream()
     with (pyarrow.ipc.new_file if feather else pyarrow.ipc.new_stream)(sink, table.schema) as writer:
-        writer.write(table, max_chunksize=2)
+        writer.write_table(table, max_chunksize=2)
     return sink.getvalue().to_pybytes()
 
 

@@ -18,10 +18,10 @@ def read(tmp_path, name, content, **options):
 
 def record(number, block, kind="response", content_type="application/http; msgtype=response"):
     head = (
-        f"WARC/1.0\r\nWARC-Type: {kind}\r\nWARC-Record-ID: <urn:test:{number}>\r\nWARC-Date: 2026-01-01T00:00:00Z\r\n"
-        f"WARC-Target-URI: http://site.test/{number}\r\nContent-Type: {content_type}\r\nContent-Length: {len(block)}\r\n"
+        f"WARC/1.0\r\nWARC-Type: {kind}\r\nWARC-Record-ID: <urn:test:{number}>\r\nWARC-Date: 2026-01-01\r\n"
+        f"WARC-Target-URI: http://site.test/{number}\r\nContent-Type: {content_type}\r\nContent-Length: {len(block)}"
     )
-    return head.encode() + b"\r\n" + block + b"\r\n\r\n"
+    return head.encode() + b"\r\n\r\n" + block + b"\r\n\r\n"
 
 
 def response(body, *headers, status="200 OK"):

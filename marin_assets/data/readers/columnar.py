@@ -28,7 +28,8 @@ def _readable(file: IO[bytes], path: str, kind: str) -> Iterator[IO[bytes]]:
     file.seek(0)
     with contextlib.ExitStack() as stack:
         if compression_of(start):
-            shutil.copyfileobj(decompressed(file, path), file := stack.enter_context(tempfile.TemporaryFile()))
+            with decompressed(file, path) as content:
+                shutil.copyfileobj(content, file := stack.enter_context(tempfile.TemporaryFile()))
             file.seek(0)
         try:
             yield file

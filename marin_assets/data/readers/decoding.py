@@ -82,6 +82,10 @@ class _Expanded(io.RawIOBase):
     def tell(self) -> int:
         return self._count
 
+    def close(self) -> None:
+        self._file.close()
+        super().close()
+
     def readinto(self, buffer: Any) -> int:
         try:
             count = self._content.readinto(buffer)

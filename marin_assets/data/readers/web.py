@@ -51,21 +51,27 @@ def _as_record(content: bytes, declared: str | None, fields: dict[str, Any], key
 
 
 def read_html(file: IO[bytes], path: str, reading: Reading) -> Records:
-    if (content := decompressed(file, path).read(records.MAX_DOCUMENT_CHARACTERS + 1)).strip():
+    with decompressed(file, path) as page:
+        content = page.read(records.MAX_DOCUMENT_CHARACTERS + 1)
+    if content.strip():
         yield 1, _as_record(content, reading.encoding, {"content_type": HTML}, reading.text_key)
 
 
 def read_warc(file: IO[bytes], path: str, reading: Reading) -> Records:
     """Pages and plain texts. Requests, redirects, error pages and pictures are no documents."""
-    number = 0
+    number, content = 0, decompressed(file, path)
     try:
-        archive = ArchiveIterator(decompressed(file, path), parse_http=False, stream_detect=False)
+        archive = ArchiveIterator(content, parse_http=False, stream_detect=False)
         for number, record in enumerate(archive, start=1):
+            if "Content-Length" not in record.headers:
+                raise OSError("a record has no Content-Length")
             if record.record_type in (WarcRecordType.response, WarcRecordType.resource, WarcRecordType.conversion):
                 found = _warc_record(record, reading)
                 yield from [] if found is None else [(number, found)]
     except (OSError, ValueError) as error:
         raise MarinError(f"{path}, after record {number}: the file is damaged or cut short ({error})") from error
+    finally:
+        content.close()
 
 
 def _warc_record(record: Any, reading: Reading) -> dict[str, Any] | Unreadable | None:

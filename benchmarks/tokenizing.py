@@ -1,0 +1,133 @@
+"""Tokenizing with GPT-2's tokenizer, beside upstream Marin and `datasets.map`.
+
+python benchmarks/tokenizing.py SMALL.jsonl LARGE.jsonl --peer COMMAND
+"""
+
+import argparse
+import itertools
+import json
+import math
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from measure import Measurement, measure
+
+SCRIPT = [sys.executable, Path(__file__).resolve()]
+
+
+def _ours(corpus: Path, tokenizer: str, *, fast: bool) -> dict[str, Any]:
+    from marin_assets.data import cache_writer
+    from marin_assets.data.tokenizer import Tokenizer
+
+    if not fast:
+        cache_writer.FAST_FROM_BYTES = math.inf
+    writer = cache_writer.CacheWriter("cache", Tokenizer.from_folder(tokenizer))
+    assert not fast or writer.fast_encoder
+    began = time.perf_counter()
+    shards = writer.write_share({"train": {str(corpus): corpus.name}})["train"]
+    return {"seconds": time.perf_counter() - began, "tokens": sum(shard["tokens"] for shard in shards)}
+
+
+def _our_command(corpus: Path, tokenizer: str) -> dict[str, Any]:
+    from marin_assets import StepRunner, tokenized
+
+    (path,) = StepRunner().run([tokenized("tokenized/corpus", corpus, tokenizer, "2026.06.28")])
+    return {"tokens": json.loads(Path(path, "artifact.json").read_text())["summary"]["train_tokens"]}
+
+
+def _datasets(corpus: Path, tokenizer: str, processes: int | None) -> dict[str, Any]:
+    import datasets
+    import pyarrow.compute
+    import tokenizers
+
+    backend = tokenizers.Tokenizer.from_file(f"{tokenizer}/tokenizer.json")
+    eos = backend.token_to_id("<|endoftext|>")
+
+    def encode(batch: dict[str, list[str]]) -> dict[str, Any]:
+        return {"input_ids": [[*each.ids, eos] for each in backend.encode_batch_fast(batch["text"])]}
+
+    began = time.perf_counter()
+    texts = datasets.Dataset.from_json(str(corpus), cache_dir="cache")
+    ids = texts.map(encode, batched=True, remove_columns=texts.column_names, num_proc=processes)
+    seconds = time.perf_counter() - began
+    return {
+        "seconds": seconds,
+        "tokens": pyarrow.compute.list_value_length(ids.data["input_ids"]).to_numpy().sum().item(),
+    }
+
+
+SIDES = {
+    "fast": lambda *arguments: _ours(*arguments, fast=True),
+    "fallback": lambda *arguments: _ours(*arguments, fast=False),
+    "command": _our_command,
+    "datasets": lambda *arguments: _datasets(*arguments, None),
+    "datasets-2": lambda *arguments: _datasets(*arguments, 2),
+}
+
+
+def compare(small: Path, large: Path, peer: Path, folder: Path) -> None:
+    from huggingface_hub import hf_hub_download
+
+    for name in ("config.json", "tokenizer.json"):
+        hf_hub_download("openai-community/gpt2", name, local_dir=folder / "gpt2")
+
+    def run(side: str, corpus: Path) -> Measurement:
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            own = [*SCRIPT, corpus, folder / "gpt2", "--side", side]
+            variables = {"MARIN_PREFIX": scratch, "DAGSTER_HOME": str(folder / "dagster"), "HF_HUB_OFFLINE": "1"}
+            return measure([peer, "tokenize", corpus, scratch] if side == "marin" else own, Path(scratch), variables)
+
+    def median_seconds(side: str, corpus: Path) -> float:
+        runs = [run(side, corpus) for _ in range(3)]
+        counts.update(each.figures.get("tokens") for each in runs if side != "marin")
+        return statistics.median(each.figures["seconds"] for each in runs)
+
+    with small.open() as lines:
+        (tiny := folder / "tiny.jsonl").write_text("".join(itertools.islice(lines, 1)))
+    counts, megabytes = set(), small.stat().st_size / 1e6
+    seconds = {side: median_seconds(side, small) for side in ("fast", "fallback", "datasets", "datasets-2", "marin")}
+    assert len(counts) == 1, f"the sides count different tokens: {counts}"
+    marin = megabytes / (seconds["marin"] - median_seconds("marin", tiny))
+    mapped = megabytes / min(seconds["datasets"], seconds["datasets-2"])
+    print("| Work | marin-assets | Marin | `datasets.map` | Times Marin | Times `datasets.map` |\n|" + "---|" * 6)
+    for side in ("fast", "fallback"):
+        _print_row(f"{megabytes:.0f} MB without start-up, {side} path, MB/s", megabytes / seconds[side], marin, mapped)
+
+    before = run("command", small)
+    ours = sorted((run("command", large) for _ in range(3)), key=lambda each: each.seconds)[1]
+    sides = [ours, run("marin", large), run(min(("datasets", "datasets-2"), key=seconds.__getitem__), large)]
+    assert ours.figures["tokens"] == sides[2].figures["tokens"]
+    size = large.stat().st_size / 1e6
+    _print_row(f"{size:.0f} MB as a whole process, MB/s", *(size / side.seconds for side in sides))
+    _print_row("The same, peak MB", *(side.peak_mb for side in sides))
+    print(f"Our whole process on the small corpus: {before.seconds:.1f} s, {before.peak_mb:,.0f} MB")
+
+
+def _print_row(label: str, ours: float, marin: float, mapped: float) -> None:
+    print(
+        f"| {label} | {ours:,.1f} | {marin:,.1f} | {mapped:,.1f} | {ours / marin:.2f} | {ours / mapped:.2f} |",
+        flush=True,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("paths", type=lambda text: Path(text).resolve(), nargs=2, metavar="CORPUS")
+    parser.add_argument("--peer", type=lambda text: Path(text).resolve(), help="Takes: tokenize CORPUS.jsonl PREFIX")
+    parser.add_argument("--side", choices=SIDES, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.side:
+        print(json.dumps(SIDES[options.side](options.paths[0], str(options.paths[1]))))
+        return
+    if not options.peer:
+        parser.error("--peer is required")
+    with tempfile.TemporaryDirectory() as folder:
+        compare(*options.paths, options.peer, Path(folder))
+
+
+if __name__ == "__main__":
+    main()
