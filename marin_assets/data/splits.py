@@ -10,6 +10,7 @@ from marin_assets.errors import MarinError
 from marin_assets.globs import is_hidden, matching
 
 _SHARD = re.compile(r"data/(\w+)-\d{5}-of-\d{5}.*")
+_OTHERWISE = "For an argument other than the source, pick its files with hf_download."
 _SPLIT_WORDS = {
     "train": ("train", "training"),
     "validation": ("validation", "valid", "val", "dev"),
@@ -18,7 +19,7 @@ _SPLIT_WORDS = {
 
 
 def find_splits(dataset: str, names: Sequence[str], card: dict[str, Any], subset: str | None) -> dict[str, list[str]]:
-    """The data files of each split. `dev` and the like go by the names `train`, `validation` and `test`."""
+    """The data files of each split. `dev` and the like go by the usual names, unless a card declares both."""
     names = [name for name in names if is_data_file(name) and not is_hidden(name)]
     config = _choose_config(dataset, card.get("configs") or [], subset)
     folder = config.get("data_dir") if config else subset
@@ -38,6 +39,16 @@ def find_splits(dataset: str, names: Sequence[str], card: dict[str, Any], subset
     return splits
 
 
+def held_out_files(dataset: str, names: Sequence[str], card: dict[str, Any]) -> list[str]:
+    """Of all subsets: the files of the splits other than `train`, or else of that."""
+    files: set[str] = set()
+    for subset in [config.get("config_name") for config in card.get("configs") or [{}]]:
+        splits = find_splits(dataset, names, card, None if subset is None else str(subset))
+        held_out = [name for split, found in splits.items() if "train" not in split for name in found]
+        files.update(held_out or next(iter(splits.values())))
+    return sorted(files)
+
+
 def usual_name(split: str) -> str:
     return next((usual for usual, words in _SPLIT_WORDS.items() if split in words), split)
 
@@ -50,17 +61,20 @@ def _choose_config(dataset: str, configs: list[dict[str, Any]], subset: str | No
     if subset is None and (defaults or len(configs) == 1):
         return (defaults or configs)[0]
     problem = "has several subsets" if subset is None else f"has no subset {subset!r}"
-    raise MarinError(f"{dataset} {problem}. Set subset= to one of: {', '.join(list(by_name)[:20])}")
+    raise MarinError(f"{dataset} {problem}. Set subset= to one of: {', '.join(list(by_name)[:20])}. {_OTHERWISE}")
 
 
 def _declared_splits(data_files: Any, names: list[str], folder: str) -> dict[str, list[str]]:
     splits: dict[str, list[str]] = {}
     for entry in data_files if isinstance(data_files, list) else [data_files]:
         label, patterns = (entry["split"], entry["path"]) if isinstance(entry, dict) else ("train", entry)
-        split = usual_name(str(label))
+        split = str(label)
         for pattern in [patterns] if isinstance(patterns, str) else patterns:
             if found := matching(names, folder + pattern.removeprefix("./")):
                 splits[split] = sorted({*splits.get(split, ()), *found})
+    for split in list(splits):
+        if usual_name(split) not in splits:
+            splits[usual_name(split)] = splits.pop(split)
     return splits
 
 

@@ -14,7 +14,7 @@ from marin_assets.artifacts.recipe import Job, Recipe
 from marin_assets.artifacts.record import RECORD_FILE
 from marin_assets.artifacts.reference import ArtifactPath, ArtifactRef, Pointer, as_path
 from marin_assets.artifacts.sources import FileSource, Source, abridge
-from marin_assets.data.formats import SUPPORTED, format_of, is_data_file, may_be_data, split_compression
+from marin_assets.data.formats import SUPPORTED, format_of, is_data_file, may_be_data, set_aside_in, split_compression
 from marin_assets.data.reading import Reading
 from marin_assets.errors import ConfigError, MarinError
 from marin_assets.fields import normalize, reject
@@ -151,13 +151,14 @@ def file_sources(parts: Iterable[Part], reading: Reading | None = None) -> list[
 def resolve_files(parts: Iterable[Part], job: Job, reading: Reading | None = None) -> dict[str, str]:
     """The files' paths in order, each with a name that says nothing of where the source lies.
 
-    One that several parts name is read once.
+    One that several parts name is read once. What a step has removed counts only if its folder is named.
     """
     files: dict[str, str] = {}
     seen: Counter[str] = Counter()
     for part in parts:
         root, names = _files_of(part, job, reading)
-        for name in names:
+        written = part if isinstance(part, str) else getattr(part, "relative", "")
+        for name in (name for name in names if set_aside_in(name) in (None, *written.split("/"))):
             if (path := storage.join(root, name)) not in files:
                 label = split_compression(name or posixpath.basename(root.partition("?")[0]))[0]
                 seen[label := label.encode(errors="backslashreplace").decode()] += 1
@@ -170,6 +171,10 @@ def resolve_files(parts: Iterable[Part], job: Job, reading: Reading | None = Non
 def _files_of(part: Part, job: Job, reading: Reading | None) -> tuple[str, Iterable[str]]:
     if isinstance(part, str):
         state = job.source(_file_source(part))
+        if state.location == storage.absolute(part) and "" not in state.files:
+            others = [name for name in storage.list_files(state.location) if name not in state.files]
+            if others := [name for name in others if not is_hidden(name)]:
+                print(f"of {_file_source(part).label}, these are not read as documents: {abridge(others)}")
         return state.location, state.files
     if isinstance(part, HubSplit):
         return job.path(part.download), storage.read_json(job.path(part.download / SPLITS_FILE)).get(part.split, [])

@@ -9,7 +9,7 @@ from marin_assets.artifacts.handle import ArtifactStep, make_handle
 from marin_assets.artifacts.recipe import Job, Progress, Recipe
 from marin_assets.artifacts.resources import ResourceConfig
 from marin_assets.artifacts.sources import abridge
-from marin_assets.data.splits import find_splits, usual_name
+from marin_assets.data.splits import find_splits, held_out_files, usual_name
 from marin_assets.errors import MarinError
 from marin_assets.fields import check_choice, check_integers, check_text_list, check_texts, reject
 from marin_assets.globs import is_hidden, matching
@@ -103,26 +103,29 @@ class HubSplits(_Download):
         sample = f", the first {self.sample_count:,} documents of each file" if self.sample_count else ""
         return f"The Hub dataset {self.hf_id}{sample}."
 
+    def _choose(self, names: list[str], card: dict[str, Any]) -> dict[str, list[str]]:
+        if self.use == "evaluation":
+            return {"evaluation": held_out_files(self.hf_id, names, card)}
+        found, split = find_splits(self.hf_id, names, card, self.subset), self.split or "train"
+        if self.use == "validation":
+            return {
+                "validation": found.get("validation")
+                or found.get("test")
+                or found.get("train")
+                or next(iter(found.values()))
+            }
+        if (chosen := split if split in found else usual_name(split)) not in found:
+            raise MarinError(f"{self.hf_id} has no {split} split, only {' and '.join(found)}. Pick one with split=.")
+        brings_along = "validation" in found and usual_name(chosen) not in ("validation", "test")
+        return {"train": found[chosen]} | ({"validation": found["validation"]} if brings_along else {})
+
     def build_share(self, job: Job) -> None:
         from marin_assets.data.download import stored_name
 
         repository = self._repository(job)
         card = repository.info().card_data
         files = {file.name: file for file in repository.files()}
-        found = find_splits(self.hf_id, list(files), card.to_dict() if card else {}, self.subset)
-        if self.use == "validation":
-            chosen = next((split for split in ("validation", "test", "train") if split in found), next(iter(found)))
-            splits = {"validation": found[chosen]}
-        elif self.use == "evaluation":
-            held_out = [name for split, names in found.items() if not split.startswith("train") for name in names]
-            splits = {"evaluation": held_out or next(iter(found.values()))}
-        elif (chosen := usual_name(self.split or "train")) in found:
-            brings_along = "validation" in found and chosen not in ("validation", "test")
-            splits = {"train": found[chosen]} | ({"validation": found["validation"]} if brings_along else {})
-        else:
-            raise MarinError(
-                f"{self.hf_id} has no {self.split or 'train'} split, only {' and '.join(found)}. Pick one with split=."
-            )
+        splits = self._choose(list(files), card.to_dict() if card else {})
         wanted = sorted({name for names in splits.values() for name in names})
         self._fetch(job, [files[name] for name in wanted], self.sample_count)
         stored = {split: [stored_name(files[name], self.sample_count) for name in splits[split]] for split in splits}

@@ -47,6 +47,8 @@ def labels(pool, endpoint, version=VERSION, **options):
         ('{"score": 4}', 4),
         ("Educational score (0-5): 2/5", 2),
         ("4\nIt is clear.", 4),
+        ("Score: 2\n\nIt would need examples for a score of 5.", 2),
+        ("Score:\n1. Clear\n2. Good\nOverall fine", None),
         ("Score: 7", None),
         ("It lists 3 things.", None),
         ("", None),
@@ -77,6 +79,8 @@ def test_faults_are_retried_and_no_label_is_paid_for_twice(project, pool, endpoi
     monkeypatch.setenv("OPENAI_API_KEY", endpoint.key)
     endpoint.faults = [429, 500, 503]
     assert "insufficient_quota" in project.error(labels(pool, endpoint, count=40))
+    endpoint.no_credit = 400
+    assert "refuses every request" in project.error(labels(pool, endpoint, count=40))
     endpoint.credit = 1000
     project.build(labels(pool, endpoint, count=40))
     project.build(larger := labels(pool, endpoint, "dev", count=60))
@@ -87,10 +91,11 @@ def test_faults_are_retried_and_no_label_is_paid_for_twice(project, pool, endpoi
 
 
 def test_answers_without_a_score_are_kept_apart_and_mostly_such_answers_fail(project, endpoint):
-    project.write("a.jsonl", records({"a": "good", "b": "good too", "c": "odd"}))
+    project.write("a.jsonl", records({"a": "good", "b": "good too", "c": "odd"}, answer="its own"))
     endpoint.answer = lambda question: "I would rather not." if "odd" in question else "Score: 1"
     project.build(handle := labels("a.jsonl", endpoint))
     assert removed(project, handle) == {"c": ("no_score", None)}
+    assert [kept(project, handle)["a"][name] for name in ("answer", "label_answer")] == ["its own", "Score: 1"]
     project.write("b.txt", "odd")
     assert "only 0 of 1 answers hold a score" in project.error(labels("b.txt", endpoint, "dev"))
 

@@ -1,3 +1,4 @@
+import json
 import random
 
 import numpy as np
@@ -68,7 +69,7 @@ def test_one_worker_and_four_leave_the_same_survivors_and_each_removal_names_its
 
 def test_against_another_corpus_only_its_copies_go(project):
     first, second = random_texts(2)
-    project.write("old.jsonl", records({"old": first}))
-    project.write("new.jsonl", records({"a": first.upper() + " more", "b": second, "c": second}))
-    project.build(handle := deduplicate("a", "new.jsonl", VERSION, against="old.jsonl"))
+    project.write("old.jsonl", json.dumps({"id": "old", "body": first}))
+    project.write("new.jsonl", records({"a": first.upper() + " more", "b": second, "c": second}) + " " * 500_000)
+    project.build(handle := deduplicate("a", "new.jsonl", VERSION, against="old.jsonl", against_key="body"))
     assert (list(kept(project, handle)), removed(project, handle)) == (["b", "c"], {"a": ("near_duplicate", "old")})

@@ -97,7 +97,9 @@ def test_bad_records_fail_the_step_or_are_kept_among_the_removed(project):
 def test_a_step_that_keeps_nothing_warns_and_the_next_one_reads_no_removed_document(project, small_tokenizer):
     project.write("a.txt", "\u200b")
     nothing = normalize_text("a", "a.txt", VERSION)
-    assert "there is no text in" in project.error(tokenized("tokens", nothing, small_tokenizer, VERSION))
+    for source in (nothing, nothing / "**/*.parquet"):
+        assert "there is no text in" in project.error(tokenized("tokens", source, small_tokenizer, VERSION))
+    project.build(tokenized("tokens", nothing / "removed/*.parquet", small_tokenizer, VERSION))
     assert not project.folder(nothing).record().checks["documents_kept"]["passed"]
 
 
@@ -117,6 +119,7 @@ def test_a_mistake_in_a_function_or_a_field_names_the_document(project):
         (lambda: deduplicate("a", "a.txt", "dev", treshold=0.9), "there is no option treshold"),
         (lambda: filter_quality("a", "a.txt", "dev", rules=["gofer"]), "gofer"),
         (lambda: split_documents("a", "a.txt", "dev", validation=1), "validation"),
+        (lambda: mask_pii("b", split_documents("a", "a.txt", "dev"), "dev"), "has two splits"),
         (lambda: mask_pii("a", "a.txt", "dev", encoding="latin-99"), "encoding"),
         (lambda: label_documents("a", "a.txt", "r", "m", "dev", endpoint="https://u:secret@h/v1"), "OPENAI_API_KEY"),
     ],

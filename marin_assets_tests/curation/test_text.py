@@ -32,11 +32,12 @@ def test_normalizing_keeps_indentation_and_joiners():
     [
         ("Write to a.b+c@mail.site.test.", "Write to email@example.com."),
         ("<o'neil@site.test>, 请写信给li@site.test", "<email@example.com>, 请写信给email@example.com"),
+        ("to:-müller@münchen.test--he answers", "to:-email@example.com--he answers"),
         ("at 8.8.8.8:53 or 2606:4700::1111.", "at 192.0.2.1:53 or 2001:db8::1."),
         ("127.0.0.1 10.0.0.8 1.2.3.4.5 999.1.1.1 v1.2.3.4 @handle a@b pkg@1.2.3 2020:10:30", None),
         ("a" * 500_000 + "@" + "b." * 200_000, None),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_masking(text, expected):
     assert cleaning.mask_addresses(cleaning.mask_emails(text)) == (expected or text)

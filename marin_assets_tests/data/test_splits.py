@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from marin_assets import MarinError
-from marin_assets.data.splits import find_splits
+from marin_assets.data.splits import find_splits, held_out_files
 
 TINY_STORIES = [
     "README.md",
@@ -75,3 +75,12 @@ def test_the_splits_are_those_of_the_datasets_library(tmp_path, names, configs, 
         for split, paths in builder.config.data_files.items()
     }
     assert find_splits("a/b", sorted(names), {"configs": configs}, subset) == expected
+
+
+def test_declared_splits_stay_apart_and_an_evaluation_means_every_subset():
+    splits = ("auxiliary_train", "dev", "validation")
+    names = [f"{subset}/{split}.jsonl" for subset in "ab" for split in splits]
+    files = {subset: [{"split": split, "path": f"{subset}/{split}.*"} for split in splits] for subset in "ab"}
+    card = {"configs": [{"config_name": subset, "data_files": files[subset]} for subset in "ab"]}
+    assert find_splits("a/b", names, card, "a") == {split: [f"a/{split}.jsonl"] for split in splits}
+    assert held_out_files("a/b", names, card) == [name for name in names if "train" not in name]

@@ -61,6 +61,7 @@ def test_an_archive_that_was_cut_short_fails(tmp_path, pack, lost):
         read(tmp_path, "a.warc", pack(b"".join(crawl()))[:-lost])
 
 
-def test_a_page_that_nests_without_end_is_a_bad_record(tmp_path):
+@pytest.mark.parametrize("tags", [b"<div>", b"<DIV/>", b"</b><div>"])
+def test_a_page_that_nests_without_end_is_a_bad_record(tmp_path, tags):
     with pytest.raises(MarinError, match="more elements open than the limit"):
-        read(tmp_path, "a.html", b"<div>" * 1_000_000)
+        read(tmp_path, "a.html", tags * 100_000)

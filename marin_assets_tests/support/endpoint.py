@@ -14,7 +14,7 @@ class LoopbackEndpoint(ThreadingHTTPServer):
         self.url, self.answer, self.key = f"http://127.0.0.1:{self.server_port}/v1", answer, None
         self.faults = []
         """Statuses for the next requests."""
-        self.credit = float("inf")
+        self.credit, self.no_credit = float("inf"), 429
         self.paid = Counter()
         self.lock = threading.Lock()
 
@@ -34,7 +34,7 @@ class LoopbackEndpoint(ThreadingHTTPServer):
         if self.faults:
             return self.faults.pop(), {}
         if self.paid.total() >= self.credit:
-            return 429, {"error": {"code": "insufficient_quota"}}
+            return self.no_credit, {"error": {"code": "insufficient_quota"}}
         question = body["messages"][-1]["content"]
         self.paid[question] += 1
         return 200, {"choices": [{"message": {"role": "assistant", "content": self.answer(question)}}]}

@@ -11,8 +11,13 @@ _INVISIBLE = re.compile("[\x00-\x08\x0e-\x1f\x7f-\x9f\xad\u200b\u2060\ufeff]")
 _ODD_SPACE = re.compile("[\xa0\u2000-\u200a\u202f\u205f]")
 _BLANK_LINES = re.compile("\n{3,}")
 
+# Other scripts may run into an address without a space.
+_LATIN = "A-Za-z\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u024f"
 # Every repeat is bounded, so that a long run of letters cannot make the search quadratic.
-_EMAIL = re.compile(r"(?<![\w%+-])\w[\w.%+'-]{0,63}@(?:[^\W_][\w-]{0,62}\.){1,8}[^\W\d_]{2,24}(?![\w-])", re.ASCII)
+_EMAIL = re.compile(
+    rf"(?<![{_LATIN}\d_])[{_LATIN}\d_][{_LATIN}\d_.%+'-]{{0,63}}@(?:[{_LATIN}\d][{_LATIN}\d_-]{{0,62}}\.){{1,8}}"
+    rf"[{_LATIN}]{{2,24}}(?![{_LATIN}\d])"
+)
 _IPV4 = re.compile(r"(?<![\w.])\d{1,3}(?:\.\d{1,3}){3}(?!\w|\.\d)", re.ASCII)
 _IPV6 = re.compile(r"(?<![\w:])[23][0-9a-fA-F]{3}(?::[0-9a-fA-F]{0,4}){2,7}(?![\w:])", re.ASCII)
 # Each is reserved for documentation, so it is nobody's.

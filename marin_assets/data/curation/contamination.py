@@ -8,7 +8,7 @@ import numpy as np
 from marin_assets.data.curation.documents import Batch, Verdict, removed
 from marin_assets.data.curation.words import Words
 from marin_assets.data.readers import read_records
-from marin_assets.data.readers.records import describe_fields
+from marin_assets.data.readers.records import describe_fields, find_name
 from marin_assets.errors import MarinError
 
 SHORTEST_WORDS = 8
@@ -25,9 +25,10 @@ def _strings(value: Any) -> Iterator[str]:
 
 def _passages(record: dict[str, Any], keys: Sequence[str], where: str) -> list[str]:
     """Each text of an item, and its question with its answer."""
-    if missing := [key for key in keys if key not in record]:
+    names = [find_name(record, key) or key for key in keys]
+    if missing := [name for name in names if name not in record]:
         raise MarinError(f"{where}: no field {missing[0]!r}. Its fields are {describe_fields(record)}.")
-    passages = list(_strings([record[key] for key in keys] if keys else record))
+    passages = list(_strings([record[name] for name in names] if keys else record))
     match record:
         case {"query": str(query), "choices": list(choices), "gold": int(gold)} if 0 <= gold < len(choices):
             passages.append(f"{query} {choices[gold]}")

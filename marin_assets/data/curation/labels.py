@@ -19,15 +19,17 @@ RETRY_PAUSES = (0.5, 1, 2, 4, 8, 16, 30, 60)
 _PASSING_STATUSES, _REFUSALS = (408, 409, 429, 500, 502, 503, 504, 529), (400, 413, 422)
 _TIMEOUT = httpx2.Timeout(600, connect=5)
 _NUMBER = r"(-?\d+(?:\.\d+)?)"
-_SCORE = re.compile(rf"score\b(?:\s*\([^)]{{0,20}}\))?(?:\s+(?:is|of))?[\s*_\"':=]*{_NUMBER}", re.IGNORECASE)
-_BARE_SCORE = re.compile(rf"[\s*]*{_NUMBER}(?:\s*(?:/|out of)\s*\d+)?[\s*.]*")
+_SCORE = re.compile(rf"score\b(?:\s*\([^)]{{0,20}}\))?(?:\s+(?:is|of))?[ \t*_\"':=]*{_NUMBER}", re.IGNORECASE)
+_SCORE_LINE = re.compile(
+    rf"[\s*#]*(?:(?:\w+ )?score[\s*:=]*)?{_NUMBER}(?:\s*(?:/|out of)\s*\d+)?[\s*.]*", re.IGNORECASE
+)
 
 
 def parse_score(answer: str, highest: int) -> float | None:
-    """The last `Score: N`, or a first or last line that is only a number."""
+    """A last or first line that is only `Score: N` or a number. Failing that, the last mention of a score."""
     lines = answer.strip().splitlines() or [""]
-    bare = _BARE_SCORE.fullmatch(lines[-1]) or _BARE_SCORE.fullmatch(lines[0])
-    found = _SCORE.findall(answer) or ([bare[1]] if bare else [])
+    alone = _SCORE_LINE.fullmatch(lines[-1]) or _SCORE_LINE.fullmatch(lines[0])
+    found = [alone[1]] if alone else _SCORE.findall(answer)
     return float(found[-1]) if found and 0 <= float(found[-1]) <= highest else None
 
 
@@ -73,6 +75,8 @@ class Endpoint:
         def ask(number: int) -> None:
             try:
                 if answer := self._ask(client, bodies[number]):
+                    if "refused" in answer:
+                        self._check_serving(client, bodies[number])
                     on_answer(number, answer)
             except BaseException:
                 self._stopping.set()
@@ -87,6 +91,12 @@ class Endpoint:
                 list(pool.map(ask, range(len(bodies))))
             finally:
                 self._stopping.set()
+
+    def _check_serving(self, client: httpx2.Client, body: Mapping[str, Any]) -> None:
+        """Some endpoints refuse with the same status whether a document offends them or the credit has run out."""
+        answer = self._ask(client, {**body, "messages": [{"role": "user", "content": "Answer with OK."}]})
+        if answer and "refused" in answer:
+            raise MarinError(f"{self.url} refuses every request: {answer['refused']}. The labels so far are kept.")
 
     def _ask(self, client: httpx2.Client, body: Mapping[str, Any]) -> Answer | None:
         pauses, pause = iter(RETRY_PAUSES), 0.0

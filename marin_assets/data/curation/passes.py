@@ -63,7 +63,7 @@ class Pass:
             self.report(files_done, files, documents)
 
         size = sum(sum(self.tasks[number].values()) for number in numbers)
-        processes = min(self.cores, size // _BYTES_WORTH_A_PROCESS + 1)
+        processes = min(self.cores, size // _BYTES_WORTH_A_PROCESS + 1) if self.cores > 1 else None
         with contextlib.ExitStack() as stack:
             if not all(is_finished for _, is_finished in states):
                 process_all = stack.enter_context(mapper(_counting(prepare()), processes))
@@ -109,7 +109,14 @@ class Pass:
 
 
 def _weight(item: Document | Verdict) -> int:
-    return len((item.document if isinstance(item, Verdict) else item).text) + _DOCUMENT_OVERHEAD
+    document = item.document if isinstance(item, Verdict) else item
+    return len(document.text) + _DOCUMENT_OVERHEAD + _size_of(document.fields)
+
+
+def _size_of(value: Any) -> int:
+    if isinstance(value, dict | list):
+        return sum(map(_size_of, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str | bytes) else 8
 
 
 def _counting(process: Process) -> Process:

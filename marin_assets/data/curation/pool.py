@@ -20,13 +20,13 @@ def _call(item: Any) -> Any:
 
 
 @contextlib.contextmanager
-def mapper(function: Callable[[Any], Any], processes: int) -> Iterator[Callable[[Iterable[Any]], Iterator[Any]]]:
+def mapper(function: Callable[[Any], Any], processes: int | None) -> Iterator[Callable[[Iterable[Any]], Iterator[Any]]]:
     """Gives an ordered `map` of `function`.
 
-    The processes are forked, so they share what the function has loaded, and it need not be picklable. With more than
-    one, it never runs in this process: a native library's threads, once started here, would be missing in a fork.
+    The processes are forked, so they share what the function has loaded, and it need not be picklable. None runs it in
+    this process, which must then never fork: a native library's threads, once started here, would be missing there.
     """
-    if processes == 1:
+    if processes is None:
         yield partial(map, function)
         return
     pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _installed.append, (function,))

@@ -10,7 +10,7 @@ import numpy as np
 from marin_assets.data.curation.documents import Batch, Document, Judge, Verdict, removed
 from marin_assets.data.curation.notes import Notes
 from marin_assets.data.curation.words import text_hash
-from marin_assets.data.readers.records import describe_fields
+from marin_assets.data.readers.records import describe_fields, find_name
 from marin_assets.errors import MarinError
 
 
@@ -26,15 +26,15 @@ SPLIT, SAMPLE, TIE, HOLD_OUT = range(4)
 
 
 def number_in(document: Document, key: str) -> float:
-    if key not in document.fields:
+    if (name := find_name(document.fields, key)) is None:
         fields = describe_fields(document.as_dict())
         raise MarinError(f"the document {document.id} has no field {key!r}. Its fields are {fields}.")
     try:
-        if math.isfinite(number := float(document.fields[key])):
+        if math.isfinite(number := float(document.fields[name])):
             return number
     except (TypeError, ValueError, OverflowError):
         pass
-    raise MarinError(f"the field {key!r} of the document {document.id} is {document.fields[key]!r:.80}, not a number")
+    raise MarinError(f"the field {key!r} of the document {document.id} is {document.fields[name]!r:.80}, not a number")
 
 
 def note_scores(documents: Sequence[Document], key: str) -> dict[str, np.ndarray]:

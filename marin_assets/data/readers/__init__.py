@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple
 
 from marin_assets import storage
-from marin_assets.data.formats import format_of
+from marin_assets.data.formats import extension_of, format_of
 from marin_assets.data.readers import records
 from marin_assets.data.readers.json_files import read_json
 from marin_assets.data.readers.records import Fault, Records, Unreadable, take_text
@@ -49,7 +49,7 @@ def scan(
     path: str, reading: Reading, *, only_text: bool = False, markup: bool = False
 ) -> Iterator[tuple[str, dict[str, Any]] | BadRecord]:
     """Each document's text and other fields. Of a web page that is the main text, or with `markup` its HTML."""
-    kind, count = reading.format or format_of(path), 0
+    kind, count = reading.format if reading.format and extension_of(path) != ".parquet" else format_of(path), 0
     is_extracted = kind in ("html", "warc") and not markup
     if is_extracted:
         from marin_assets.data.readers.web import to_main_text

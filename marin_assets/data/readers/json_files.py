@@ -14,6 +14,7 @@ from marin_assets.data.reading import Reading
 from marin_assets.errors import MarinError
 
 _SPACE = re.compile(r"[\s\ufeff]*")
+_WRAPPERS = ("data", "rows", "records", "items", "documents", "examples", "results", "entries", "train")
 _DECODER = json.JSONDecoder()
 # The longest token that a block's end can cut into something invalid is a pair of escaped surrogates.
 _CUT_CHARACTERS = 16
@@ -132,10 +133,11 @@ def _unwrapped(found: Records, reading: Reading) -> Records:
 
 
 def _lists_of_objects(record: dict[str, Any] | Unreadable, text_key: str) -> list[list[Any]]:
-    if isinstance(record, Unreadable) or "messages" in record:
+    if isinstance(record, Unreadable):
         return []
     try:
         records.find_top_name(record, text_key)
     except Fault:
-        return [value for value in record.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
+        wrapped = (value for name, value in record.items() if name.casefold() in _WRAPPERS)
+        return [value for value in wrapped if isinstance(value, list) and value and isinstance(value[0], dict)]
     return []

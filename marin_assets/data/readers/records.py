@@ -61,14 +61,19 @@ def check_text(text: str) -> str:
     return text
 
 
+def _advice(value: object, key: str) -> str:
+    if not isinstance(value, dict) or not value:
+        return ""
+    if all(str(name).isdecimal() for name in value):
+        return " If pandas wrote this file, save it with orient='records'."
+    return f" Name a field inside it, as in '{key}.{next(iter(value))}'."
+
+
 def as_text(value: object, key: str) -> str:
     if isinstance(value, bytes):
         value = value.decode(errors="surrogateescape")
     if not isinstance(value, str):
-        inner = (
-            f" Name a field inside it, as in '{key}.{next(iter(value))}'." if isinstance(value, dict) and value else ""
-        )
-        raise Fault(f"the field {key!r} is {describe_type(value)}, not text.{inner}")
+        raise Fault(f"the field {key!r} is {describe_type(value)}, not text.{_advice(value, key)}")
     return check_text(value)
 
 

@@ -32,10 +32,14 @@ def read_table(file: IO[bytes], path: str, reading: Reading) -> Records:
         raise MarinError(f"{path}, line {index + 1}: several columns are named {key!r}")
     names = [name if name not in names[:place] else f"{name}_{place + 1}" for place, name in enumerate(names)]
     body = itertools.chain(start[index + 1 :], lines)
-    for number, cells, raw in _rows(body, index + 2, delimiter, reading.quoted, path):
+    is_spaced = start[index].count(f"{delimiter} ") == len(names) - 1 > 0
+    quoting = csv.QUOTE_MINIMAL if reading.quoted else csv.QUOTE_NONE
+    dialect = {"delimiter": delimiter, "quoting": quoting, "skipinitialspace": is_spaced}
+    for number, cells, raw in _rows(body, index + 2, dialect, path):
         if isinstance(cells, str):
             yield number, Unreadable(cells, "\n".join(raw))
-        elif any(cell.strip() for cell in cells):
+        # Files that were joined may each have brought their header.
+        elif any(cell.strip() for cell in cells) and raw[0].removeprefix("\ufeff") != start[index]:
             yield number, _as_record(cells, raw, names, delimiter)
 
 
@@ -64,7 +68,7 @@ def _find_header(lines: list[str], delimiters: str, text_key: str) -> tuple[int,
 
 
 def _rows(
-    lines: Iterator[str], number: int, delimiter: str, quoted: bool, path: str
+    lines: Iterator[str], number: int, dialect: dict[str, Any], path: str
 ) -> Iterator[tuple[int, list[str] | str, list[str]]]:
     """Each row's first line number, its cells or what is wrong with it, and its lines."""
     raw: list[str] = []
@@ -74,8 +78,7 @@ def _rows(
             raw.append(line)
             yield line + "\n"
 
-    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(feed(), delimiter=delimiter, quoting=quoting, strict=True)
+    reader = csv.reader(feed(), strict=True, **dialect)
     while True:
         cells: list[str] | str
         try:

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections import Counter
 from typing import IO, Any
 
 from fastwarc.warc import ArchiveIterator, WarcRecordType
@@ -20,15 +21,27 @@ MAX_DEPTH = 5000
 """Parsing takes time quadratic in how deeply elements nest. Browsers give up at 512."""
 
 _CONTENT_TYPES = {HTML: HTML, "application/xhtml+xml": HTML, PLAIN: PLAIN}
-_NESTING = re.compile(r"<(/?)(?:div|span|ul|ol|table|blockquote|section|article|font|b|i)[\s>]", re.IGNORECASE)
+_NESTING = re.compile(
+    r"<(/?)(div|span|[oud]l|table|blockquote|section|article|nav|main|aside|header|footer|center|fieldset|figure|pre"
+    r"|font|em|strong|small|big|code|[bisu])[\s>/]",
+    re.IGNORECASE,
+)
+
+
+def _check_depth(html: str) -> None:
+    tags, still_open, depth = _NESTING.findall(html), Counter[str](), 0
+    for closes, name in tags if len(tags) > MAX_DEPTH else ():
+        change = -min(still_open[name.lower()], 1) if closes else 1
+        still_open[name.lower()] += change
+        if (depth := depth + change) > MAX_DEPTH:
+            raise Fault(f"it leaves more elements open than the limit of {MAX_DEPTH:,}.")
 
 
 def to_main_text(html: str, fields: dict[str, Any]) -> str:
     """A page's text without menus, footers and the like. Its title goes into `fields`."""
     if fields.pop("content_type", HTML) == PLAIN:
         return html
-    if len(tags := _NESTING.findall(html)) - 2 * tags.count("/") > MAX_DEPTH:
-        raise Fault(f"it leaves more elements open than the limit of {MAX_DEPTH:,}.")
+    _check_depth(html)
     tree = HTMLTree.parse(html)
     if title := " ".join((tree.title or "").split()):
         fields.setdefault("title", title)
@@ -47,6 +60,8 @@ def _decode(content: bytes, declared: str | None) -> str:
 def _as_record(content: bytes, declared: str | None, fields: dict[str, Any], key: str) -> dict[str, Any] | Unreadable:
     if len(content) > records.MAX_DOCUMENT_CHARACTERS:
         return Unreadable(records.too_long(), content.decode(errors="surrogateescape"))
+    if b"\0" in content[:100] and not marked_encoding(content) and not declared:
+        return Unreadable("it is binary, not a page.", content.decode(errors="surrogateescape"))
     return {**fields, key: _decode(content, declared).replace("\r\n", "\n")}
 
 

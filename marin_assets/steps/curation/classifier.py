@@ -12,10 +12,9 @@ from marin_assets.artifacts.resources import ResourceConfig
 from marin_assets.fields import (
     check_numbers,
     check_texts,
-    reject,
 )
 from marin_assets.steps import corpus
-from marin_assets.steps.curation.recipe import Curate, curation_handle
+from marin_assets.steps.curation.recipe import Curate, check_own_field, curation_handle
 from marin_assets.steps.model_source import check_kind
 from marin_assets.steps.preview import preview_skipped
 
@@ -82,9 +81,7 @@ class ScoreDocuments(Curate):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_kind("classifier", self.classifier, "classifier", "a handle from `train_classifier`")
-        check_texts(self, "key")
-        if self.key in ("id", "text"):
-            reject("key", self.key, "the name of a field of its own")
+        check_own_field(self)
 
     @property
     def extras(self) -> tuple[str, ...]:

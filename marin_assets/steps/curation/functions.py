@@ -12,10 +12,7 @@ from marin_assets.artifacts.handle import ArtifactStep
 from marin_assets.artifacts.recipe import Job
 from marin_assets.artifacts.resources import ResourceConfig
 from marin_assets.errors import MarinError
-from marin_assets.fields import (
-    checked_call,
-    normalize,
-)
+from marin_assets.fields import checked_call, normalize
 from marin_assets.steps import corpus
 from marin_assets.steps.curation.recipe import Curate, curation_handle
 from marin_assets.steps.scratch import local_inputs

@@ -21,7 +21,7 @@ from marin_assets.fields import (
     reject,
 )
 from marin_assets.steps import corpus
-from marin_assets.steps.curation.recipe import curation_handle
+from marin_assets.steps.curation.recipe import check_own_field, curation_handle
 from marin_assets.steps.inference.recipe import UsesModel, model_fields
 from marin_assets.steps.model_source import ModelName, identity_of
 from marin_assets.steps.preview import excerpt, preview_skipped
@@ -42,10 +42,12 @@ class _Label(corpus.ReadsCorpus):
     max_score: int = 5
     max_characters: int = 2000
     seed: int = 0
+    key: str = "score"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_texts(self, "rubric")
+        check_own_field(self)
         check_integers(self, "count", "max_score", "max_characters")
         check_integers(self, "seed", minimum=0)
 
@@ -76,7 +78,8 @@ class _Label(corpus.ReadsCorpus):
             raise MarinError(f"only {len(scores):,} of {len(sample):,} answers hold a score. One without: {first!r}")
         verdicts = []
         for document, label in zip(sample, labels, strict=True):
-            reason, labelled = label.pop("reason", None), document.with_fields(**label, labelled_by=labeller)
+            names, reason = {"score": self.key, "answer": "label_answer"}, label.pop("reason", None)
+            labelled = document.with_fields(**{names[name]: label[name] for name in label}, labelled_by=labeller)
             verdicts.append(removed(labelled, reason) if reason else Verdict(labelled))
         tables, counts = judged(Batch(0, 0, sample, []), verdicts)
         counts.update(records=len(sample), documents=len(sample))
@@ -201,18 +204,20 @@ def label_documents(
     max_score: int = 5,
     max_characters: int = 2000,
     seed: int = 0,
+    key: str = "score",
     endpoint: str | None = None,
     request: Mapping[str, Any] | None = None,
     concurrency: int = 8,
     resources: ResourceConfig | None = None,
     **reading: Unpack[corpus.Options],
 ) -> ArtifactStep[Any]:
-    """A sample of `count` documents, each with a model-labelled `score` from 0 to `max_score`.
+    """A sample of `count` documents, each with a model-labelled score from 0 to `max_score` in `key`.
 
     `model` is a checkpoint's handle, a Hub id or a folder or, with `endpoint`, the name of a model behind that
     OpenAI-compatible URL. `request` adds fields to each call. No label is computed or paid for twice in one store.
     """
     fields = {"rubric": rubric, "count": count, "max_score": max_score, "max_characters": max_characters, "seed": seed}
+    fields["key"] = key
     if endpoint is None and request is not None:
         raise ConfigError("request applies to an endpoint, and there is none")
     if endpoint is None:

@@ -1,5 +1,6 @@
 """Steps that remove what is also somewhere else: copies, and the items of evaluations."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Unpack
@@ -8,13 +9,13 @@ from marin_assets.artifacts.handle import ArtifactStep
 from marin_assets.artifacts.recipe import Job
 from marin_assets.artifacts.resources import ResourceConfig
 from marin_assets.artifacts.sources import Source
-from marin_assets.data.reading import Reading
 from marin_assets.errors import ConfigError, MarinError
 from marin_assets.fields import (
     check_choice,
     check_integers,
     check_numbers,
     check_text_list,
+    check_texts,
     normalize,
     reject,
 )
@@ -33,11 +34,13 @@ class Deduplicate(Compare):
     threshold: float = 0.8
     ngram: int = 5
     against: tuple[corpus.Part, ...] = ()
+    against_key: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         normalize(self, "against", tuple(self.against))
         check_choice(self, "method", ("minhash", "exact"))
+        check_texts(self, "against_key", optional=True)
         check_numbers(self, "threshold")
         _check_ngram(self)
         if not 0.3 <= self.threshold <= 1:
@@ -54,7 +57,7 @@ class Deduplicate(Compare):
         return f"without {copies} of {corpus.describe_parts(self.against) or 'each other'}"
 
     def sources(self) -> list[Source]:
-        return [*super().sources(), *corpus.file_sources(self.against)]
+        return [*super().sources(), *corpus.file_sources(self.against, self)]
 
     def _method(self) -> Any:
         from marin_assets.data.curation.duplicates import Exact, Near
@@ -65,7 +68,8 @@ class Deduplicate(Compare):
         return self._method().note
 
     def noting_passes(self, job: Job) -> list["Pass"]:
-        others = [self.pass_over(job, "others", self.against, Reading())] if self.against else []
+        reading = dataclasses.replace(self, sample_count=None, text_key=self.against_key or self.text_key)
+        others = [self.pass_over(job, "others", self.against, reading)] if self.against else []
         return [*others, *super().noting_passes(job)]
 
     def judge(self, job: Job) -> "Judge":
@@ -118,17 +122,18 @@ def deduplicate(
     threshold: float = 0.8,
     ngram: int = 5,
     against: corpus.Sources | None = None,
+    against_key: str | None = None,
     resources: ResourceConfig | None = None,
     **reading: Unpack[corpus.Options],
 ) -> ArtifactStep[Any]:
     """Remove each document that is a copy of an earlier one or, with `against`, of one in that corpus.
 
     `method="exact"` compares whole texts. `"minhash"` finds documents that share `threshold` of their runs of `ngram`
-    words.
+    words, and many that share a little less. `against` is read like `source`, with `against_key` for its `text_key`.
     """
     given = () if against is None else corpus.as_parts(against, "against")
     others = corpus.with_downloads(given, f"{corpus.raw_name_of(name)}-against", version)
-    fields = {"method": method, "threshold": threshold, "ngram": ngram, "against": others}
+    fields = {"method": method, "threshold": threshold, "ngram": ngram, "against": others, "against_key": against_key}
     return curation_handle(Deduplicate, name, source, version, resources, reading, **fields)
 
 

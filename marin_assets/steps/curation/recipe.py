@@ -13,6 +13,8 @@ from marin_assets.artifacts.recipe import Job, Progress
 from marin_assets.artifacts.resources import ResourceConfig, machine_cores
 from marin_assets.data.reading import Reading
 from marin_assets.data.tasks import PROGRESS_FOLDER
+from marin_assets.errors import ConfigError
+from marin_assets.fields import check_texts, reject
 from marin_assets.steps import corpus
 
 if TYPE_CHECKING:
@@ -119,6 +121,12 @@ class Compare(Curate):
         return None
 
 
+def check_own_field(recipe: Any) -> None:
+    check_texts(recipe, "key")
+    if recipe.key in ("id", "text", "labelled_by"):
+        reject("key", recipe.key, "the name of a field of its own")
+
+
 def curation_handle(
     recipe: type[corpus.ReadsCorpus],
     name: str,
@@ -128,5 +136,8 @@ def curation_handle(
     reading: corpus.Options,
     **fields: Any,
 ) -> ArtifactStep[Any]:
+    for part in corpus.as_parts(source, "source") if issubclass(recipe, Curate) else ():
+        if isinstance(part, ArtifactStep) and corpus.split_of(part, "train"):
+            raise ConfigError(f'{part} has two splits. Split last, or pass one of them, as `handle / "train"`.')
     read = corpus.source_fields(source, corpus.raw_name_of(name), version, reading)
     return make_handle(name, version, recipe(**read, **fields), resources)

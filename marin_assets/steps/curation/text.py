@@ -132,5 +132,5 @@ def mask_pii(
     resources: ResourceConfig | None = None,
     **reading: Unpack[corpus.Options],
 ) -> ArtifactStep[Any]:
-    """Replace e-mail addresses and public IP addresses, in the text and the other fields, by ones that are nobody's."""
+    """Replace e-mail addresses and public IP addresses, in all fields but the id, by ones that are nobody's."""
     return curation_handle(MaskPii, name, source, version, resources, reading, emails=emails, ip_addresses=ip_addresses)
