@@ -55,6 +55,7 @@ $(BIN)/python: | $(UV)
 $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python $(UV)
 	@echo "Installing marin-assets into $(VENV)"
 	@$(INSTALL) --editable .
+	@$(BIN)/python -m compileall -q marin_assets
 	@touch $@
 
 $(VENV)/.installed-%: $(VENV)/.installed | $(UV)

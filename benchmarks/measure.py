@@ -28,7 +28,7 @@ class Measurement:
     seconds: float
     peak_mb: float
     figures: dict[str, Any]
-    """The last line of JSON that the command printed."""
+    """The last line of JSON that the command printed, if any."""
 
 
 def measure(command: Sequence[str | Path], folder: Path, environment: Mapping[str, str] | None = None) -> Measurement:
@@ -49,4 +49,4 @@ def measure(command: Sequence[str | Path], folder: Path, environment: Mapping[st
         if process.returncode:
             raise SystemExit(f"{' '.join(map(str, command))} failed:\n{errors.read()[-3000:]}")
         lines = [line for line in output if line.startswith("{")]
-    return Measurement(seconds, peak / 2**20, json.loads(lines[-1]))
+    return Measurement(seconds, peak / 2**20, json.loads(lines[-1]) if lines else {})

@@ -32,11 +32,10 @@ def _ours(corpus: Path, tokenizer: str, *, fast: bool) -> dict[str, Any]:
     return {"seconds": time.perf_counter() - began, "tokens": sum(shard["tokens"] for shard in shards)}
 
 
-def _our_command(corpus: Path, tokenizer: str) -> dict[str, Any]:
-    from marin_assets import StepRunner, tokenized
-
-    (path,) = StepRunner().run([tokenized("tokenized/corpus", corpus, tokenizer, "2026.06.28")])
-    return {"tokens": json.loads(Path(path, "artifact.json").read_text())["summary"]["train_tokens"]}
+def _our_command(corpus: Path, tokenizer: Path, folder: Path) -> list[str | Path]:
+    handle = f"tokenized('tokenized/corpus', {str(corpus)!r}, {str(tokenizer)!r}, '2026.06.28')"
+    (folder / "corpus.py").write_text(f"from marin_assets import tokenized\nbuild = lambda: {handle}")
+    return [Path(sys.executable).with_name("marin-assets"), "run", "corpus.py"]
 
 
 def _datasets(corpus: Path, tokenizer: str, processes: int | None) -> dict[str, Any]:
@@ -48,6 +47,7 @@ def _datasets(corpus: Path, tokenizer: str, processes: int | None) -> dict[str, 
     eos = backend.token_to_id("<|endoftext|>")
 
     def encode(batch: dict[str, list[str]]) -> dict[str, Any]:
+        backend.encode_special_tokens = True
         return {"input_ids": [[*each.ids, eos] for each in backend.encode_batch_fast(batch["text"])]}
 
     began = time.perf_counter()
@@ -63,7 +63,6 @@ def _datasets(corpus: Path, tokenizer: str, processes: int | None) -> dict[str, 
 SIDES = {
     "fast": lambda *arguments: _ours(*arguments, fast=True),
     "fallback": lambda *arguments: _ours(*arguments, fast=False),
-    "command": _our_command,
     "datasets": lambda *arguments: _datasets(*arguments, None),
     "datasets-2": lambda *arguments: _datasets(*arguments, 2),
 }
@@ -77,9 +76,14 @@ def compare(small: Path, large: Path, peer: Path, folder: Path) -> None:
 
     def run(side: str, corpus: Path) -> Measurement:
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            own = [*SCRIPT, corpus, folder / "gpt2", "--side", side]
+            ours = _our_command(corpus, folder / "gpt2", Path(scratch))
+            commands = {"marin": [peer, "tokenize", corpus, scratch], "command": ours}
             variables = {"MARIN_PREFIX": scratch, "DAGSTER_HOME": str(folder / "dagster"), "HF_HUB_OFFLINE": "1"}
-            return measure([peer, "tokenize", corpus, scratch] if side == "marin" else own, Path(scratch), variables)
+            command = commands.get(side, [*SCRIPT, corpus, folder / "gpt2", "--side", side])
+            result = measure(command, Path(scratch), variables)
+            for record in Path(scratch).glob("tokenized/corpus/*/artifact.json") if side == "command" else ():
+                result.figures["tokens"] = json.loads(record.read_text())["summary"]["train_tokens"]
+            return result
 
     def median_seconds(side: str, corpus: Path) -> float:
         runs = [run(side, corpus) for _ in range(3)]

@@ -1,7 +1,9 @@
 """The `marin-assets` command."""
 
+import atexit
 import io
 import sys
+from gc import freeze
 
 import click
 
@@ -33,6 +35,7 @@ for _command in (
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A model's text need not fit the terminal's encoding.
+    atexit.register(freeze)  # Taking Dagster's objects apart would add a fifth of a second.
     try:
         commands(prog_name="marin-assets")
     except (MarinError, OSError) as error:

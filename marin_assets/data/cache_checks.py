@@ -8,7 +8,7 @@ from marin_assets.data.token_cache import TokenStream
 
 
 def id_range(stream: TokenStream) -> tuple[int, int]:
-    lows, highs = zip(*((int(block.min()), int(block.max())) for block in stream.blocks()), strict=True)
+    lows, highs = zip(*((int(block.min()), int(block.max())) for block in stream.shard_tokens()), strict=True)
     return min(lows), max(highs)
 
 

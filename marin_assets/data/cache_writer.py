@@ -16,7 +16,7 @@ from marin_assets.data.reading import Reading
 from marin_assets.data.skipped import read_texts, skipped_records
 from marin_assets.data.tasks import PROGRESS_FOLDER, Shard, TaskLog, group_files, in_order
 from marin_assets.data.token_cache import FORMAT, INDEX_TYPE, MANIFEST_FILE, shard_sizes
-from marin_assets.data.tokenizer import Tokenizer, in_batches
+from marin_assets.data.tokenizer import BATCH_CHARACTERS, Tokenizer, in_batches
 from marin_assets.errors import MarinError
 
 Splits = Mapping[str, Mapping[str, str]]
@@ -138,7 +138,7 @@ class CacheWriter:
             contextlib.closing(read_texts(files, self.reading, self.folder, task)) as texts,
         ):
             remaining = itertools.islice(texts, sum(shard["documents"] for shard in shards), None)
-            batches = in_order(pool, encode, in_batches(remaining), ahead=3)
+            batches = in_order(pool, encode, in_batches(remaining, BATCH_CHARACTERS * (4 if fast else 1)), ahead=3)
             for parts in self._fill_shards(batches, advance):
                 shards.append(self._write_shard(f"{task}-{len(shards):05d}", parts))
                 log.write(shards, finished=False)

@@ -18,7 +18,8 @@ from marin_assets.data.tokenizer import Encoded, Tokenizer, join_encoded
 
 _UNSEEN, _TRUSTED, _DOUBTED = range(3)
 _NEIGHBOURS = "aA1! \t\n'"
-_SAMPLE_CHARACTERS = 500
+_SAMPLE_CHARACTERS = 250
+_ASCII = bytes(range(128))
 _AWKWARD = (
     "",
     " leading and trailing  ",
@@ -77,9 +78,7 @@ class FastEncoder:
             ours, theirs = encoder._encode(texts), tokenizer.encode_pieces(texts)
         except (ImportError, RuntimeError, ValueError):
             return None
-        is_same = all(map(np.array_equal, ours, theirs)) and all(
-            encoder._is_same_class(chr(code)) for code in range(128)
-        )
+        is_same = all(map(np.array_equal, ours, theirs)) and encoder._are_same_class(range(128))
         return encoder if is_same else None
 
     def encode_pieces(self, texts: Sequence[str]) -> Encoded:
@@ -96,8 +95,9 @@ class FastEncoder:
         return encoded
 
     def _encode(self, texts: Sequence[str]) -> Encoded:
-        doubted = self._doubted(texts)
-        layout = self._fast.encode_batch(list(texts), parallel=True).layout
+        contents = [text.encode() for text in texts]
+        doubted = self._doubted(texts, contents)
+        layout = self._fast.encode_batch(contents, parallel=True).layout
         offsets, ids = np.asarray(layout.offsets.data), np.asarray(layout.content.data)
         parts, start = [], 0
         for end in [*doubted, len(texts)]:
@@ -106,24 +106,32 @@ class FastEncoder:
             start = end + 1
         return join_encoded(parts)
 
-    def _doubted(self, texts: Sequence[str]) -> list[int]:
+    def _doubted(self, texts: Sequence[str], contents: Sequence[bytes]) -> list[int]:
         """The places of the texts that must go to the reference."""
         wide = [place for place, text in enumerate(texts) if not text.isascii()]
-        codes = np.frombuffer("".join(texts[place] for place in wide).encode("utf-32-le"), "<u4")
-        positions = np.flatnonzero(codes > 127)
-        codes = codes[positions]
-        for code in np.unique(codes[self._verdicts[codes] == _UNSEEN]).tolist():
-            is_known = unicodedata.category(chr(code)) != "Cn"
-            self._verdicts[code] = _TRUSTED if is_known and self._is_same_class(chr(code)) else _DOUBTED
-        ends = np.cumsum([len(texts[place]) for place in wide])
-        found = {wide[n] for n in np.searchsorted(ends, positions[self._verdicts[codes] == _DOUBTED], "right").tolist()}
+        rests = [contents[place].translate(None, _ASCII).decode() for place in wide]
+        codes = np.frombuffer("".join(rests).encode("utf-32-le"), "<u4")
+        self._judge(np.unique(codes[self._verdicts[codes] == _UNSEEN]).tolist())
+        ends, positions = np.cumsum(list(map(len, rests))), np.flatnonzero(self._verdicts[codes] == _DOUBTED)
+        found = {wide[number] for number in np.searchsorted(ends, positions, "right").tolist()}
         if self._is_normalizing:
             found.update(place for place in wide if not unicodedata.is_normalized("NFC", texts[place]))
         if self._added:
             found.update(place for place, text in enumerate(texts) if self._added.search(text))
         return sorted(found)
 
-    def _is_same_class(self, character: str) -> bool:
+    def _judge(self, codes: list[int]) -> None:
+        """All at once if they pass, and otherwise by halves."""
+        if all(unicodedata.category(chr(code)) != "Cn" for code in codes) and self._are_same_class(codes):
+            self._verdicts[codes] = _TRUSTED
+        elif len(codes) == 1:
+            self._verdicts[codes] = _DOUBTED
+        else:
+            self._judge(codes[::2])
+            self._judge(codes[1::2])
+
+    def _are_same_class(self, codes: Sequence[int]) -> bool:
         reference, fast = self._probes
-        text = "".join(f"{neighbour}{character}-" for neighbour in _NEIGHBOURS)
-        return reference.encode(text, add_special_tokens=False).ids == fast.encode(text).tolist()
+        texts = ["".join(f"{neighbour}{chr(code)}-" for neighbour in _NEIGHBOURS) for code in codes]
+        expected = reference.encode_batch_fast(texts, add_special_tokens=False)
+        return [each.ids for each in expected] == [fast.encode(text).tolist() for text in texts]

@@ -101,14 +101,12 @@ class TokenStream:
 
     def documents(self) -> Iterator[np.ndarray]:
         """Every document in order, a shard at a time."""
-        for shard in self._shards:
-            tokens = self._read(shard["name"] + ".tokens", self._dtype, 0, shard["tokens"])
+        for shard, tokens in zip(self._shards, self.shard_tokens(), strict=True):
             ends = self._read(shard["name"] + ".index", INDEX_TYPE, 0, shard["documents"])["token_end"].tolist()
             yield from (tokens[start:end] for start, end in itertools.pairwise([0, *ends]))
 
-    def blocks(self, size: int = 1 << 20) -> Iterator[np.ndarray]:
-        for start in range(0, self.num_tokens, size):
-            yield self.tokens(start, min(size, self.num_tokens - start))
+    def shard_tokens(self) -> Iterator[np.ndarray]:
+        return (self._read(shard["name"] + ".tokens", self._dtype, 0, shard["tokens"]) for shard in self._shards)
 
 
 class TokenizedCache:

@@ -34,13 +34,13 @@ def join_encoded(parts: Sequence[Encoded]) -> Encoded:
     return parts[0] if len(parts) == 1 else Encoded._make(map(np.concatenate, zip(*parts, strict=True)))
 
 
-def in_batches(texts: Iterator[str]) -> Iterator[list[str]]:
-    """Group texts into lists of about `BATCH_CHARACTERS`."""
+def in_batches(texts: Iterator[str], size: int = BATCH_CHARACTERS) -> Iterator[list[str]]:
+    """Group texts into lists of about `size` characters."""
     batch, characters = [], 0
     for text in texts:
         batch.append(text)
         characters += len(text) + 16
-        if characters >= BATCH_CHARACTERS:
+        if characters >= size:
             yield batch
             batch, characters = [], 0
     if batch:

@@ -7,7 +7,7 @@ from marin_assets.artifacts.handle import ArtifactStep, as_handles
 from marin_assets.artifacts.modules import StopImport, is_importing
 from marin_assets.orchestration.display import format_plan
 from marin_assets.orchestration.plans import plan_on
-from marin_assets.orchestration.settings import open_settings
+from marin_assets.orchestration.settings import open_settings, uncollected
 
 Handles = TypeVar("Handles")
 
@@ -43,7 +43,8 @@ class StepRunner:
             print(format_plan(plan))
             paths = {decision.handle.name: decision.path for decision in plan}
         elif targets:
-            from marin_assets.orchestration.execution import execute
+            with uncollected():
+                from marin_assets.orchestration.execution import execute
 
             paths = execute(targets, self._store, self._compute, retry_failed=force_run_failed)
         return [paths[handle.name] for handle in targets]

@@ -1,8 +1,11 @@
 """The environment of a run: `.env`, the compute setting, and Dagster's home."""
 
+import contextlib
+import gc
 import os
 import shutil
 import uuid
+from collections.abc import Iterator
 
 import dotenv
 
@@ -28,6 +31,18 @@ def open_settings() -> tuple[Store, Compute]:
 
 def open_store() -> Store:
     return open_settings()[0]
+
+
+@contextlib.contextmanager
+def uncollected() -> Iterator[None]:
+    """Loading Dagster makes a great many objects that all stay, and looking for garbage among them is slow."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def dagster_home() -> str:

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import posixpath
 import re
+import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -88,6 +89,8 @@ class Tokenize(corpus.ReadsCorpus):
         def report(files_done: int, files: int, tokens: int) -> None:
             job.report(Progress(files_done, files, "files", {"tokens": f"{tokens:,}"}))
 
+        # The encoding thread wants Python only for moments, and by default would wait 5 ms for each.
+        sys.setswitchinterval(0.0003)
         splits = {"train": corpus.resolve_files(self.source, job, self)}
         if validation := corpus.resolve_files(self.validation, job, self):
             splits["validation"] = validation

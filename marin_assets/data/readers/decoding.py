@@ -138,12 +138,21 @@ def peek_text(blocks: Iterator[str]) -> tuple[str, Iterator[str]]:
     return "".join(start), itertools.chain(start, blocks)
 
 
+def _split(text: str, separator: str) -> list[str]:
+    """`str.split` looks at each character in turn, and `find` at many at once, which wins on long lines."""
+    pieces, start = [], 0
+    while (end := text.find(separator, start)) >= 0:
+        pieces.append(text[start:end])
+        start = end + len(separator)
+    return [*pieces, text[start:]]
+
+
 def split_at(blocks: Iterable[str], separator: str) -> Iterator[str]:
     """Like `str.split` on the whole text. A piece past the size limit comes at once, and its rest is passed over."""
     held: list[str] = []
     size, tail, is_cut, overlap = 0, "", False, len(separator) - 1
     for block in blocks:
-        *whole, rest = (tail + block).split(separator)
+        *whole, rest = _split(tail + block, separator)
         if whole:
             whole[0] = "".join([*held, whole[0]])
             yield from whole[is_cut:]

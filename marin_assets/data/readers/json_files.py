@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
+import msgspec
+
 from marin_assets.data.formats import extension_of
 from marin_assets.data.readers import records
 from marin_assets.data.readers.decoding import filled_lines, peek_text, read_blocks
@@ -32,13 +34,20 @@ def read_json(file: IO[bytes], path: str, reading: Reading) -> Records:
     return _unwrapped(found, reading) if extension_of(path) == ".json" else found
 
 
+def _parse(line: str) -> Any:
+    try:
+        return msgspec.json.decode(line)
+    except (ValueError, RecursionError):  # The slower parser also takes NaN, and says better what is wrong.
+        return _DECODER.decode(line)
+
+
 def _lines(blocks: Iterator[str]) -> Records:
     for number, line in filled_lines(blocks):
         if len(line) > records.MAX_DOCUMENT_CHARACTERS:
             yield number, Unreadable(records.too_long(), line)
             continue
         try:
-            record = _DECODER.decode(line)
+            record = _parse(line)
         except (ValueError, RecursionError) as error:
             cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
             yield number, Unreadable(f"not valid JSON ({cause}). Each line must be one whole JSON object.", line)
