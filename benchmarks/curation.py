@@ -27,11 +27,15 @@ def _ours(step: str, corpus: Path) -> dict[str, Any]:
 
 def _datatrove(corpus: Path) -> dict[str, Any]:
     """Its four stages, with its defaults."""
+    import xxhash
     from datatrove.executor import LocalPipelineExecutor
     from datatrove.pipeline.dedup import minhash
     from datatrove.pipeline.readers import JsonlReader
     from datatrove.pipeline.writers import ParquetWriter
 
+    # It passes strings, which xxhash 4 no longer takes.
+    digest = xxhash.xxh64_intdigest
+    xxhash.xxh64_intdigest = lambda text: digest(text.encode())
     stages = [
         (FILES, [JsonlReader(str(corpus)), minhash.MinhashDedupSignature("signatures")]),
         (minhash.MinhashConfig().num_buckets, [minhash.MinhashDedupBuckets("signatures", "buckets")]),

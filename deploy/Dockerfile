@@ -13,10 +13,12 @@ RUN apt-get update \
     && useradd --create-home --uid 1000 marin
 
 ARG PLATFORM=cpu
+# Add speech, which brings PyTorch, for encode_audio.
+ARG EXTRAS=curation,eval
 COPY pyproject.toml constraints.txt README.md /tmp/source/
 COPY marin_assets /tmp/source/marin_assets
 RUN case "$PLATFORM" in cpu | gpu | tpu) ;; *) echo "PLATFORM must be cpu, gpu or tpu" >&2; exit 1 ;; esac \
-    && pip install --no-cache-dir --constraint /tmp/source/constraints.txt "/tmp/source[${PLATFORM},curation,eval,gcs,s3,kubernetes]" \
+    && pip install --no-cache-dir --constraint /tmp/source/constraints.txt "/tmp/source[${PLATFORM},${EXTRAS},gcs,s3,kubernetes]" \
     && rm -rf /tmp/source
 
 # GKE mounts a node's NVIDIA driver here.

@@ -54,6 +54,9 @@ if TYPE_CHECKING:
     from marin_assets.steps.evaluate import evaluate as evaluate
     from marin_assets.steps.generate import generate as generate
     from marin_assets.steps.perplexity import perplexity as perplexity
+    from marin_assets.steps.pretokenized import pretokenized as pretokenized
+    from marin_assets.steps.speech.encode import encode_audio as encode_audio
+    from marin_assets.steps.speech.transcribe import transcribe as transcribe
     from marin_assets.steps.speedrun import leaderboard as leaderboard
     from marin_assets.steps.speedrun import speedrun as speedrun
     from marin_assets.steps.sweep import sweep as sweep
@@ -105,6 +108,9 @@ _EXPORTS = {
     "steps.evaluate": ["evaluate"],
     "steps.generate": ["generate"],
     "steps.perplexity": ["perplexity"],
+    "steps.pretokenized": ["pretokenized"],
+    "steps.speech.encode": ["encode_audio"],
+    "steps.speech.transcribe": ["transcribe"],
     "steps.speedrun": ["leaderboard", "speedrun"],
     "steps.sweep": ["sweep"],
     "steps.tasks.config": ["EvalConfig"],

@@ -15,3 +15,7 @@ class Unavailable(MarinError):
 
 class Interrupted(BaseException):
     """A worker was asked to stop. Not an `Exception`, so that a step's own handlers let it through."""
+
+
+class OutOfReach(Unavailable):
+    """It may well be there, behind a network that is not."""

@@ -14,7 +14,7 @@ from marin_assets.artifacts.record import Ancestor, Record, UnreadableRecord, si
 from marin_assets.artifacts.secrets import redact
 from marin_assets.artifacts.sources import Source, SourceState, abridge, describe_change
 from marin_assets.artifacts.store import Store
-from marin_assets.errors import MarinError, Unavailable
+from marin_assets.errors import MarinError, OutOfReach, Unavailable
 
 Action = Literal["cached", "build", "resume", "restore", "wait", "refused", "blocked", "skip"]
 """`wait`: rebuilt only if an input comes out different. `blocked`: an input is refused. `skip`: nothing needs it."""
@@ -71,12 +71,15 @@ class Planner:
         known: Mapping[str, Decision] | None = None,
         check: Callable[[ArtifactStep], None] = lambda handle: None,
         follow_branches: bool = False,
+        only_looking: bool = False,
     ) -> None:
         """`check` raises if a build cannot run here.
 
-        With `follow_branches`, a new Hub commit counts as a change for a calendar version too.
+        With `follow_branches`, a new Hub commit counts as a change for a calendar version too. With `only_looking`, a
+        source that is out of reach refuses nothing.
         """
         self._check, self._follow_branches = check, follow_branches
+        self._only_looking, self._out_of_reach = only_looking, set[type]()
         self.store = store
         self.retry_failed = retry_failed
         self.decisions = dict(known or {})
@@ -168,6 +171,8 @@ class Planner:
             self._check(handle)
             sources = {s.label: self._observe(s, known.get(s.label), handle) for s in handle.sources}
         except MarinError as error:
+            if self._only_looking and isinstance(error, OutOfReach):
+                return dataclasses.replace(decision, warnings=("a source is out of reach, and a run would need it",))
             return dataclasses.replace(decision, action="refused", reason=str(error), needs=())
         decision = dataclasses.replace(decision, sources=sources)
         inputs = [self.decisions[name].record for name in needs]
@@ -189,8 +194,11 @@ class Planner:
         key = (source, known.identity if known and pinned else None)
         if key not in self._observed:
             try:
+                if self._only_looking and type(source) in self._out_of_reach and not pinned:
+                    raise OutOfReach  # Each try could take seconds.
                 self._observed[key] = source.observe(known, pinned)
             except Unavailable as error:
+                self._out_of_reach |= {type(source)} if isinstance(error, OutOfReach) else set()
                 self._observed[key] = error
         state = self._observed[key]
         if isinstance(state, Unavailable):

@@ -7,7 +7,7 @@ from gc import freeze
 
 import click
 
-from marin_assets.cli import browse, clusters, gc, history, jobs, launch, report, reproduce, sample, verify
+from marin_assets.cli import browse, clusters, gc, history, jobs, launch, new, report, reproduce, sample, verify
 from marin_assets.cli.options import CLUSTER_OPTIONS
 from marin_assets.errors import MarinError
 from marin_assets.orchestration.display import printable
@@ -23,13 +23,13 @@ def commands() -> None:
 
 
 for _command in (
-    *(launch.plan, launch.run, launch.ui, browse.ls, browse.show, verify.verify, sample.sample),
+    *(new.new, launch.plan, launch.run, launch.ui, browse.ls, browse.show, verify.verify, sample.sample),
     *(history.diff, history.lineage, history.logs, gc.gc, reproduce.reproduce, report.report),
     *(jobs.submit, jobs.job, clusters.cluster),
 ):
     commands.add_command(_command)
     for _leaf in _command.commands.values() if isinstance(_command, click.Group) else [_command]:
-        _leaf.params += [] if _leaf is clusters.list_clusters else CLUSTER_OPTIONS
+        _leaf.params += [] if _leaf in (clusters.list_clusters, new.new) else CLUSTER_OPTIONS
 
 
 def main() -> None:

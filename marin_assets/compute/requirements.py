@@ -31,6 +31,15 @@ def _installed(name: str) -> tuple[str | None, dict[str, Any]]:
     return None if origin else distribution.version.partition("+")[0], origin
 
 
+def origin_of(name: str) -> str | None:
+    """The URL to install a package from again, if it came from no index."""
+    origin = _installed(name)[1]
+    if "vcs_info" not in origin:
+        return origin.get("url")
+    url = f"{origin['vcs_info']['vcs']}+{origin['url']}@{origin['vcs_info']['commit_id']}"
+    return url + (f"#subdirectory={origin['subdirectory']}" if "subdirectory" in origin else "")
+
+
 def _requirements_of(name: str, extras: Sequence[str]) -> Iterator[Requirement]:
     """On Linux."""
     for requirement in map(Requirement, importlib.metadata.requires(name) or ()):
@@ -130,15 +139,12 @@ class Resolver:
         if name == _OWN_NAME or str(requirement) in self._seen:
             return None
         self._seen.add(str(requirement))
-        url = origin.get("url") or requirement.url or ""
+        url = origin_of(requirement.name) or requirement.url or ""
         path = urllib.parse.unquote(urllib.parse.urlsplit(url).path) if url.startswith("file:") else None
         if path and os.path.isdir(path) and (not origin or origin.get("dir_info", {}).get("editable")):
             return self._add_folder(path)
         if path and origin and not os.path.isfile(path):
             return self._add_installed_files(requirement)
-        if "vcs_info" in origin:
-            url = f"{origin['vcs_info']['vcs']}+{url}@{origin['vcs_info']['commit_id']}"
-            url += f"#subdirectory={origin['subdirectory']}" if "subdirectory" in origin else ""
         if url:
             requirement.url, requirement.specifier = url, SpecifierSet()
             self.needs.files += filter(None, [path])

@@ -11,7 +11,13 @@ from marin_assets.data.tokenizer import Tokenizer
 _LONGEST_RUN = 256
 
 
-def train_bpe(texts: Iterable[str], vocab_size: int, eos_token: str, special_tokens: Sequence[str]) -> Tokenizer:
+def train_bpe(
+    texts: Iterable[str],
+    vocab_size: int,
+    eos_token: str,
+    special_tokens: Sequence[str],
+    added_tokens: Sequence[str] = (),
+) -> Tokenizer:
     """A small corpus may run out of pairs to merge before `vocab_size` is reached."""
     byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend = tokenizers.Tokenizer(models.BPE())
@@ -26,4 +32,5 @@ def train_bpe(texts: Iterable[str], vocab_size: int, eos_token: str, special_tok
     backend.train_from_iterator(texts, trainer)
     backend.pre_tokenizer = byte_level
     backend.decoder = decoders.ByteLevel()
+    backend.add_tokens([tokenizers.AddedToken(token, normalized=False) for token in added_tokens])
     return Tokenizer(backend, eos_token)

@@ -11,19 +11,17 @@ from typing import Any
 import numpy as np
 
 from marin_assets import storage
+from marin_assets.data.cache_files import SHARD_TOKENS, Documents, id_type, seal, write_shard
 from marin_assets.data.fast_encoder import Divergence, FastEncoder
 from marin_assets.data.reading import Reading
 from marin_assets.data.skipped import read_texts, skipped_records
 from marin_assets.data.tasks import PROGRESS_FOLDER, Shard, TaskLog, group_files, in_order
-from marin_assets.data.token_cache import FORMAT, INDEX_TYPE, MANIFEST_FILE, shard_sizes
+from marin_assets.data.token_cache import shard_sizes
 from marin_assets.data.tokenizer import BATCH_CHARACTERS, Tokenizer, in_batches
 from marin_assets.errors import MarinError
 
 Splits = Mapping[str, Mapping[str, str]]
 """For each split, its files' paths with their names."""
-
-_Documents = tuple[np.ndarray, np.ndarray, np.ndarray]
-"""Ids end to end, and each document's number of ids and of bytes."""
 
 # Below this, loading the fast encoder takes longer than it saves.
 FAST_FROM_BYTES = 2 << 20
@@ -35,12 +33,12 @@ class CacheWriter:
     tokenizer: Tokenizer
     reading: Reading = field(default_factory=Reading)
     report: Callable[[int, int, int], None] = lambda files_done, files, tokens: None
-    shard_tokens: int = 1 << 24
+    shard_tokens: int = SHARD_TOKENS
     task_bytes: int = 1 << 26
 
     @property
     def dtype(self) -> np.dtype:
-        return np.dtype("<u2" if self.tokenizer.vocab_size <= 1 << 16 else "<u4")
+        return id_type(self.tokenizer)
 
     @cached_property
     def fast_encoder(self) -> FastEncoder | None:
@@ -72,22 +70,7 @@ class CacheWriter:
                 )
                 first = next(iter(files))
                 raise MarinError(f"there is no text in {first}{others}, so the {split} split would be empty{skipped}")
-            listed = {name for shard in shards[split] for name in shard_sizes(shard, self.dtype)}
-            for name in {f"{split}/{name}" for name in storage.list_files(storage.join(self.folder, split))} - listed:
-                storage.remove_file(storage.join(self.folder, name))
-        manifest = {
-            "format": FORMAT,
-            "dtype": self.dtype.str,
-            "vocab_size": self.tokenizer.vocab_size,
-            "bos_id": self.tokenizer.bos_id,
-            "eos_id": self.tokenizer.eos_id,
-            "tokenizer": self.tokenizer.identity,
-            "splits": shards,
-        }
-        self.tokenizer.save(storage.join(self.folder, "tokenizer"))
-        storage.write_json(storage.join(self.folder, MANIFEST_FILE), manifest)
-        storage.remove(storage.join(self.folder, PROGRESS_FOLDER))
-        return manifest
+        return seal(self.folder, self.tokenizer, shards)
 
     def _write_tasks(self, splits: Splits, index: int, count: int, *, may_hurry: bool) -> dict[str, list[Shard]]:
         tasks = [
@@ -127,10 +110,10 @@ class CacheWriter:
         fast: FastEncoder | None,
         advance: Callable[[int], None],
     ) -> None:
-        def encode(texts: list[str]) -> _Documents:
+        def encode(texts: list[str]) -> Documents:
             ids, lengths = self.tokenizer.encode_documents(texts, fast.encode_pieces if fast else None)
             sizes = [len(text) if text.isascii() else len(text.encode()) for text in texts]
-            return ids.astype(self.dtype), lengths, np.array(sizes)
+            return Documents(ids.astype(self.dtype), lengths, np.array(sizes))
 
         # Both libraries use all cores and let go of Python, so the next batch is read meanwhile.
         with (
@@ -140,30 +123,22 @@ class CacheWriter:
             remaining = itertools.islice(texts, sum(shard["documents"] for shard in shards), None)
             batches = in_order(pool, encode, in_batches(remaining, BATCH_CHARACTERS * (4 if fast else 1)), ahead=3)
             for parts in self._fill_shards(batches, advance):
-                shards.append(self._write_shard(f"{task}-{len(shards):05d}", parts))
+                shards.append(write_shard(self.folder, f"{task}-{len(shards):05d}", parts))
                 log.write(shards, finished=False)
         log.write(shards, finished=True)
 
-    def _fill_shards(self, batches: Iterator[_Documents], advance: Callable[[int], None]) -> Iterator[list[_Documents]]:
-        parts, room = list[_Documents](), self.shard_tokens
+    def _fill_shards(self, batches: Iterator[Documents], advance: Callable[[int], None]) -> Iterator[list[Documents]]:
+        parts, room = list[Documents](), self.shard_tokens
         for ids, lengths, sizes in batches:
             advance(len(ids))
             while len(ids) >= room:
                 ends = np.cumsum(lengths)
                 count = int(np.searchsorted(ends, room)) + 1
-                yield [*parts, (ids[: ends[count - 1]], lengths[:count], sizes[:count])]
+                yield [*parts, Documents(ids[: ends[count - 1]], lengths[:count], sizes[:count])]
                 ids, lengths, sizes = ids[ends[count - 1] :], lengths[count:], sizes[count:]
                 parts, room = [], self.shard_tokens
             if len(ids):
-                parts.append((ids, lengths, sizes))
+                parts.append(Documents(ids, lengths, sizes))
                 room -= len(ids)
         if parts:
             yield parts
-
-    def _write_shard(self, name: str, parts: list[_Documents]) -> Shard:
-        tokens, lengths, sizes = map(np.concatenate, zip(*parts, strict=True))
-        index = np.empty(len(lengths), INDEX_TYPE)
-        index["token_end"], index["byte_end"] = np.cumsum(lengths), np.cumsum(sizes)
-        storage.write_bytes(storage.join(self.folder, name + ".tokens"), tokens.tobytes())
-        storage.write_bytes(storage.join(self.folder, name + ".index"), index.tobytes())
-        return {"name": name, "documents": len(lengths), "tokens": len(tokens), "bytes": int(sizes.sum())}

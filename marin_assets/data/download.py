@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from marin_assets import storage
-from marin_assets.data.formats import PROSE_EXTENSIONS, extension_of, format_of, split_compression
+from marin_assets.data.formats import PROSE_EXTENSIONS, extension_of, format_of, is_data_file, split_compression
 from marin_assets.data.hub import HubFile, Repository
 from marin_assets.data.readers.decoding import filled_lines, peek_text, read_blocks
 from marin_assets.data.readers.json_files import has_one_on_each_line
@@ -20,8 +20,8 @@ _SAMPLE_READ_BYTES = 1 << 17
 
 def _is_sampled(file: HubFile, sample_count: int | None) -> bool:
     """Files of other formats come whole."""
-    is_prose = extension_of(file.name) in PROSE_EXTENSIONS
-    return sample_count is not None and format_of(file.name) in ("parquet", "json", "text") and not is_prose
+    is_data = is_data_file(file.name) and extension_of(file.name) not in PROSE_EXTENSIONS
+    return sample_count is not None and is_data and format_of(file.name) in ("parquet", "json", "text")
 
 
 def stored_name(file: HubFile, sample_count: int | None) -> str:

@@ -19,6 +19,8 @@ from marin_assets.data.tokenizer import Encoded, Tokenizer, join_encoded
 _UNSEEN, _TRUSTED, _DOUBTED = range(3)
 _NEIGHBOURS = "aA1! \t\n'"
 _SAMPLE_CHARACTERS = 250
+# Looking for more in each text would take longer than is saved.
+_MOST_ADDED_TOKENS = 1000
 _ASCII = bytes(range(128))
 _AWKWARD = (
     "",
@@ -71,6 +73,8 @@ class FastEncoder:
             description["pre_tokenizer"]
         )
         if not is_byte_level or description["normalizer"] not in (None, {"type": "NFC"}):
+            return None
+        if sum(not token["special"] for token in description["added_tokens"]) > _MOST_ADDED_TOKENS:
             return None
         try:
             encoder = cls(tokenizer, description)

@@ -13,7 +13,7 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, paginate
 
-from marin_assets.errors import MarinError, Unavailable
+from marin_assets.errors import MarinError, OutOfReach, Unavailable
 
 Result = TypeVar("Result")
 
@@ -58,9 +58,9 @@ class Repository:
         if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
             return Unavailable(f"{start}: it does not exist, or it is private and HF_TOKEN does not open it. {local}")
         if isinstance(error, errors.OfflineModeIsEnabled):
-            return Unavailable(f"{start}: HF_HUB_OFFLINE is set. Unset it. {local}")
+            return OutOfReach(f"{start}: HF_HUB_OFFLINE is set. Unset it. {local}")
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        return Unavailable(f"{start}: {cause}. Check the network and HF_ENDPOINT, then run again. {local}")
+        return OutOfReach(f"{start}: {cause}. Check the network and HF_ENDPOINT, then run again. {local}")
 
     def _retry(self, what: str, call: Callable[[], Result], pauses: tuple[float, ...] = _RETRY_PAUSES) -> Result:
         remaining = iter(pauses)

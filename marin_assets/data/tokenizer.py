@@ -126,6 +126,25 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=True)
 
+    @cached_property
+    def _token_bytes(self) -> np.ndarray | None:
+        """In a byte-level vocabulary, each character stands for a byte."""
+        if not isinstance(self._backend.decoder, tokenizers.decoders.ByteLevel):
+            return None
+        sizes = np.zeros(self.vocab_size, np.int32)
+        for token, id_ in self._backend.get_vocab(with_added_tokens=False).items():
+            sizes[id_] = len(token)
+        for id_, token in self._backend.get_added_tokens_decoder().items():
+            sizes[id_] = len(token.content.encode())
+        return sizes
+
+    def count_bytes(self, ids: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        """Of the texts of the documents of plain ids that end at these places."""
+        if self._token_bytes is None:
+            rows = [row.tolist() for row in np.split(ids, ends[:-1])]
+            return np.array([len(text.encode()) for text in self._backend.decode_batch(rows, False)])
+        return np.diff(np.concatenate([[0], np.cumsum(self._token_bytes[ids])])[ends], prepend=0)
+
     def encode(self, text: str) -> list[int]:
         """The plain ids, without BOS or EOS."""
         return self._backend.encode(text, add_special_tokens=False).ids
@@ -161,10 +180,14 @@ class Tokenizer:
         encode = encode_pieces or self.encode_pieces
         ids, lengths = join_encoded([self._without_eos(batch, encode(batch)) for batch in batches])
         ends = np.cumsum(lengths)[np.cumsum([len(pieces) for pieces in split]) - 1]
+        return self.frame(ids, ends)
+
+    def frame(self, ids: np.ndarray, ends: np.ndarray) -> Encoded:
+        """Give the documents of plain ids that end at these places their BOS and EOS."""
         if self.bos_id is None:
             return Encoded(np.insert(ids, ends, self.eos_id), np.diff(ends, prepend=0) + 1)
         places = np.stack([np.concatenate([[0], ends[:-1]]), ends], axis=1).ravel()
-        framed = np.insert(ids, places, np.tile([self.bos_id, self.eos_id], len(texts)))
+        framed = np.insert(ids, places, np.tile([self.bos_id, self.eos_id], len(ends)))
         return Encoded(framed, np.diff(ends, prepend=0) + 2)
 
     def _without_eos(self, texts: Sequence[str], encoded: Encoded) -> Encoded:

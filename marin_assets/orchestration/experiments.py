@@ -20,7 +20,7 @@ LAPTOP_EXPERIMENTS = ("quickstart", "speedrun", "tinystories")
 
 def shipped_experiments() -> list[str]:
     folder = os.path.join(os.path.dirname(os.path.dirname(__file__)), "experiments")
-    return [module.name for module in pkgutil.iter_modules([folder])]
+    return [module.name for module in pkgutil.iter_modules([folder]) if not module.name.startswith("_")]
 
 
 def named_experiments() -> list[str]:

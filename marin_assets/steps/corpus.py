@@ -95,17 +95,18 @@ def split_of(part: Part, split: str) -> Part | None:
     return part / split if has_splits and isinstance(part, ArtifactStep) else None
 
 
-def path_text(path: str | os.PathLike[str]) -> str:
-    """`Path("a/b")` is a folder, although the string `"a/b"` is a Hub id."""
-    text = os.fspath(path)
-    return f"./{text}" if not isinstance(path, str) and means_hub(text) else text
+def path_text(path: Any) -> Any:
+    """`Path("a/b")` is a folder, although the string `"a/b"` is a Hub id. What is no `Path` stays as it is."""
+    if not isinstance(path, os.PathLike):
+        return path
+    return f"./{text}" if means_hub(text := os.fspath(path)) else text
 
 
 def as_parts(value: object, field: str) -> tuple[Part, ...]:
     items: Sequence[Any] = value if isinstance(value, list | tuple) else [value]
     if not items or not all(isinstance(item, str | os.PathLike | Pointer | HubSplit) and item != "" for item in items):
         reject(field, value, "a Hub id, a path, a glob, a URL, a handle, or a list of those")
-    return tuple(path_text(item) if isinstance(item, os.PathLike) else item for item in items)
+    return tuple(map(path_text, items))
 
 
 def with_downloads(

@@ -29,11 +29,13 @@ class _Download(Recipe):
 
     hf_id: str
     revision: str | None = None
+    sample_count: int | None = None
 
     def __post_init__(self) -> None:
         if not is_repository_id(self.hf_id):
             reject("hf_id", self.hf_id, "a Hub dataset id such as 'roneneldan/TinyStories'")
         check_texts(self, "revision", optional=True)
+        check_integers(self, "sample_count", optional=True)
 
     def sources(self) -> list[HubSource]:
         return [HubSource(self.hf_id, "dataset", self.revision)]
@@ -43,13 +45,14 @@ class _Download(Recipe):
 
         return Repository(self.hf_id, "dataset", job.source(self.sources()[0]).identity)
 
-    def _fetch(self, job: Job, files: Sequence["HubFile"], sample_count: int | None = None) -> None:
+    def _fetch(self, job: Job, files: Sequence["HubFile"]) -> None:
         from marin_assets.data.download import download
 
         def report(done: int, total: int) -> None:
             job.report(Progress(done, total, "B"))
 
-        download(self._repository(job), files[job.rank.index :: job.rank.count], job.output, sample_count, report)
+        share = files[job.rank.index :: job.rank.count]
+        download(self._repository(job), share, job.output, self.sample_count, report)
 
     def build(self, job: Job) -> dict[str, Any]:
         self.build_share(job)
@@ -59,10 +62,12 @@ class _Download(Recipe):
 @dataclass(frozen=True, kw_only=True)
 class HubDownload(_Download):
     urls_glob: tuple[str, ...] = ()
+    max_files: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_text_list(self, "urls_glob")
+        check_integers(self, "max_files", optional=True)
 
     def describe(self) -> str:
         return f"Files of the Hub dataset {self.hf_id}."
@@ -79,7 +84,7 @@ class HubDownload(_Download):
                 raise MarinError(
                     f"urls_glob {pattern!r} matches no file of {self.hf_id}, which has {abridge(visible, 8)}"
                 )
-            wanted.update(found)
+            wanted.update(sorted(found)[: self.max_files])
         self._fetch(job, [files[name] for name in sorted(wanted)])
 
 
@@ -90,13 +95,11 @@ class HubSplits(_Download):
     subset: str | None = None
     split: str | None = None
     """The one that stands in for `train`, if not that."""
-    sample_count: int | None = None
     use: str = "train"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_texts(self, "subset", "split", optional=True)
-        check_integers(self, "sample_count", optional=True)
         check_choice(self, "use", ("train", "validation", "evaluation"))
 
     def describe(self) -> str:
@@ -127,7 +130,7 @@ class HubSplits(_Download):
         files = {file.name: file for file in repository.files()}
         splits = self._choose(list(files), card.to_dict() if card else {})
         wanted = sorted({name for names in splits.values() for name in names})
-        self._fetch(job, [files[name] for name in wanted], self.sample_count)
+        self._fetch(job, [files[name] for name in wanted])
         stored = {split: [stored_name(files[name], self.sample_count) for name in splits[split]] for split in splits}
         if job.rank.count == 1:
             storage.write_json(storage.join(job.output, SPLITS_FILE), stored)
@@ -140,12 +143,18 @@ def hf_download(
     *,
     version: str,
     urls_glob: str | Sequence[str] | None = None,
+    max_files: int | None = None,
+    sample_count: int | None = None,
     resources: ResourceConfig | None = None,
 ) -> ArtifactStep[Any]:
     """A Hub dataset's files, as they are at one commit.
 
     `revision` is a commit, tag or branch. A calendar version keeps the commit that it first resolved to.
     `urls_glob` picks files, such as `"data/*.parquet"`; each glob must match at least one.
+    `max_files` keeps the first so many of each glob, and `sample_count` the first so many documents of each file.
     """
     globs: Any = urls_glob
-    return make_handle(name, version, HubDownload(hf_id=hf_id, revision=revision, urls_glob=globs), resources)
+    recipe = HubDownload(
+        hf_id=hf_id, revision=revision, urls_glob=globs, max_files=max_files, sample_count=sample_count
+    )
+    return make_handle(name, version, recipe, resources)

@@ -35,7 +35,7 @@ def check_kind(field: str, value: object, kind: str, expected: str) -> None:
 
 
 def checked_model(field: str, value: Any) -> str | Pointer:
-    value = path_text(value) if isinstance(value, os.PathLike) else value
+    value = path_text(value)
     if not (isinstance(value, str) and value):
         check_kind(field, value, "checkpoint", "a Hub id, a folder or a checkpoint's handle")
     return value

@@ -11,6 +11,9 @@ from marin_assets.steps.download import HubDownload, HubSplits
 from marin_assets.steps.evaluate import Evaluate
 from marin_assets.steps.generate import Generate
 from marin_assets.steps.perplexity import Perplexity
+from marin_assets.steps.pretokenized import Pretokenized
+from marin_assets.steps.speech.encode import EncodeAudio
+from marin_assets.steps.speech.transcribe import Transcribe
 from marin_assets.steps.speedrun import Leaderboard, SpeedrunEntry
 from marin_assets.steps.sweep import Comparison
 from marin_assets.steps.tasks.config import EvalConfig
@@ -20,7 +23,7 @@ from marin_assets.steps.train import Stage, TrainLm
 
 _RECIPES = (
     *(Adopt, Comparison, CustomStep, HubDownload, HubSplits, Tokenize, TrainLm, TrainTokenizer),
-    *(Evaluate, Generate, Leaderboard, Perplexity, SpeedrunEntry),
+    *(Evaluate, Generate, Leaderboard, Perplexity, SpeedrunEntry, Pretokenized, EncodeAudio, Transcribe),
     *(text.ExtractText, text.NormalizeText, text.MaskPii, functions.MapDocuments, functions.FilterDocuments),
     *(filters.FilterLanguage, filters.FilterQuality, overlap.Deduplicate, overlap.Decontaminate),
     *(selection.SplitDocuments, selection.KeepTop, classifier.TrainClassifier, classifier.ScoreDocuments),

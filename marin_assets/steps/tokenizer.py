@@ -7,7 +7,9 @@ from typing import Any, Unpack
 
 from marin_assets.artifacts.handle import ArtifactStep, make_handle
 from marin_assets.artifacts.recipe import Job, Progress
+from marin_assets.artifacts.reference import ArtifactPath
 from marin_assets.artifacts.resources import ResourceConfig
+from marin_assets.data.reading import Reading
 from marin_assets.errors import MarinError
 from marin_assets.fields import check_integers, check_text_list
 from marin_assets.steps import corpus
@@ -22,10 +24,13 @@ class TrainTokenizer(corpus.ReadsCorpus):
 
     vocab_size: int
     special_tokens: tuple[str, ...] = ()
+    added_tokens: tuple[str, ...] | ArtifactPath = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_text_list(self, "special_tokens")
+        if not isinstance(self.added_tokens, ArtifactPath):
+            check_text_list(self, "added_tokens")
         check_integers(self, "vocab_size", minimum=256 + len(self._all_special_tokens()))
 
     def _all_special_tokens(self) -> list[str]:
@@ -50,11 +55,15 @@ class TrainTokenizer(corpus.ReadsCorpus):
                     documents += 1
                     yield text
 
-        tokenizer = train_bpe(texts(), self.vocab_size, EOS_TOKEN, self._all_special_tokens())
+        added = self.added_tokens
+        added = (
+            tuple(read_documents(job.path(added), Reading(format="text"))) if isinstance(added, ArtifactPath) else added
+        )
+        tokenizer = train_bpe(texts(), self.vocab_size, EOS_TOKEN, self._all_special_tokens(), added)
         if not documents:
             raise MarinError(f"there is no text in {corpus.describe_parts(paths)}")
-        if tokenizer.vocab_size < self.vocab_size:
-            print(f"the text has only enough pairs for {tokenizer.vocab_size:,} of {self.vocab_size:,} tokens")
+        if (learned := tokenizer.vocab_size - len(added)) < self.vocab_size:
+            print(f"the text has only enough pairs for {learned:,} of {self.vocab_size:,} tokens")
         tokenizer.save(job.output)
         first = (text[:CHARACTERS] for text in itertools.islice(read_documents(next(iter(paths)), self), 1))
         pieces = ("|".join(tokenizer.decode([id_]) for id_ in tokenizer.encode(text)) for text in first)
@@ -73,14 +82,16 @@ def train_tokenizer(
     version: str,
     *,
     special_tokens: Sequence[str] | None = None,
+    added_tokens: Sequence[str] | ArtifactPath | None = None,
     resources: ResourceConfig | None = None,
     **reading: Unpack[corpus.Options],
 ) -> ArtifactStep[Any]:
     """A byte-level BPE tokenizer that `transformers` loads.
 
     `source` is as for `tokenized`; a Hub id adds the asset `raw/<name>`. Id 0 is the EOS, `<|endoftext|>`, and
-    `special_tokens` follow it. All of them count towards `vocab_size`.
+    `special_tokens` follow it. All of them count towards `vocab_size`. `added_tokens`, a list or an artifact's file
+    with one on each line, come after that. Unlike special tokens, they are recognized in text.
     """
-    tokens: Any = special_tokens
+    tokens: dict[str, Any] = {"special_tokens": special_tokens, "added_tokens": added_tokens}
     fields = corpus.source_fields(source, corpus.raw_name_of(name), version, reading)
-    return make_handle(name, version, TrainTokenizer(**fields, vocab_size=vocab_size, special_tokens=tokens), resources)
+    return make_handle(name, version, TrainTokenizer(**fields, vocab_size=vocab_size, **tokens), resources)

@@ -17,6 +17,7 @@ from marin_assets.artifacts.sources import Source
 from marin_assets.errors import ConfigError
 from marin_assets.fields import (
     as_number,
+    check_choice,
     check_integers,
     check_numbers,
     check_steps_or_share,
@@ -88,6 +89,7 @@ class TrainLm(TrainingSettings, Recipe):
     max_eval_batches: int | None = None
     evals: EvalConfig | None = None
     eval_every: int = 1000
+    wandb: bool = operational(True)
     run_id: str | None = operational()
     tags: tuple[str, ...] = operational(())
 
@@ -117,6 +119,7 @@ class TrainLm(TrainingSettings, Recipe):
         if self.run_id is not None and not is_valid_id:
             reject("run_id", self.run_id, "a W&B run id, without any of / \\ # ? % : ; , '")
         check_text_list(self, "tags")
+        check_choice(self, "wandb", (False, True))
 
     def stage_starts(self, steps: int) -> list[int]:
         starts = [0, *(round(stage.start * (1 if stage.start >= 1 else steps)) for stage in self.stages)]
@@ -212,6 +215,7 @@ def train_lm(
     mesh: MeshConfig | None = None,
     checkpoint_every: int | None = None,
     keep_checkpoint_every: int | None = None,
+    wandb: bool = True,
     run_id: str | None = None,
     tags: Sequence[str] | None = None,
     resources: ResourceConfig | None = None,
@@ -249,6 +253,7 @@ def train_lm(
         mesh=mesh,
         checkpoint_every=checkpoint_every,
         keep_checkpoint_every=keep_checkpoint_every,
+        wandb=wandb,
         run_id=run_id,
     )
     return make_handle(name, version, recipe, resources)

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from marin_assets import MarinError, TokenizedCache, storage
+from marin_assets.data import cache_writer
 from marin_assets.data.cache_writer import CacheWriter
 from marin_assets.data.reading import Reading
 from marin_assets.data.token_cache import TokenStream
@@ -84,15 +85,15 @@ def test_reading_a_document_reads_little_more_than_it(tmp_path, tokenizer, monke
 def test_a_full_disk_keeps_the_finished_shards_and_the_result_is_the_same(tmp_path, tokenizer, monkeypatch):
     files, options = [sentences(40), sentences(40, seed=1)], {"shard_tokens": 300, "task_bytes": 1}
     write_cache(tmp_path / "unbroken", tokenizer, files, **options)
-    written, write_shard = [], CacheWriter._write_shard
+    written, write_shard = [], cache_writer.write_shard
 
-    def fill_up_once(self, name, *arguments):
+    def fill_up_once(folder, name, *arguments):
         written.append(name)
         if written.count(name) == 1 and name == "train/00001-00001":
             raise OSError(errno.ENOSPC, "No space left on device")
-        return write_shard(self, name, *arguments)
+        return write_shard(folder, name, *arguments)
 
-    monkeypatch.setattr(CacheWriter, "_write_shard", fill_up_once)
+    monkeypatch.setattr(cache_writer, "write_shard", fill_up_once)
     with pytest.raises(OSError, match="No space"):
         write_cache(tmp_path / "resumed", tokenizer, files, **options)
     with pytest.raises(MarinError, match="not a finished token cache"):

@@ -19,10 +19,7 @@ pytestmark = pytest.mark.slow
 def test_make_quickstart_from_a_fresh_clone_again_all_cached_and_reproduced(project, monkeypatch):
     monkeypatch.delenv("MARIN_PREFIX")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    for name in project.command("git", "-C", CHECKOUT, "ls-files", "-co", "--exclude-standard").splitlines():
-        if (CHECKOUT / name).exists():
-            os.makedirs(os.path.dirname(name) or ".", exist_ok=True)
-            shutil.copy(CHECKOUT / name, name)
+    project.copy_checkout(project.root)
     make = ("env", "-u", "MAKEFLAGS", "make", "quickstart", f"PYTHON={os.path.realpath(sys.executable)}")
     first, second = project.command(*make), project.command(*make)
     before, after = map(float, re.search(r"([\d.]+) before training, ([\d.]+) after", first).groups())

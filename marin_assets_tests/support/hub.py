@@ -38,17 +38,20 @@ class LoopbackHub(ThreadingHTTPServer):
     def handle_error(self, request, client_address):
         """Clients hang up once they have what they need."""
 
-    def commit(self, repository, files, kind="dataset", card=None):
+    def commit(self, repository, files, kind="dataset", card=None, also_as="main"):
         """Make `files` the head of the main branch, and return the commit."""
         files = {name: content.encode() if isinstance(content, str) else content for name, content in files.items()}
         commit = hashlib.sha1(b"".join(name.encode() + content for name, content in files.items())).hexdigest()
+        commit = also_as if len(also_as) == len(commit) else commit
         revisions = self.repositories.setdefault((kind, repository), {})
-        revisions["main"] = revisions[commit] = commit, files, card
+        revisions["main"] = revisions[also_as] = revisions[commit] = commit, files, card
         return commit
 
-    def commit_folder(self, repository, folder, kind="dataset"):
+    def commit_folder(self, repository, folder, kind="dataset", also_as="main"):
         paths = (path for path in sorted(folder.rglob("*")) if path.is_file())
-        return self.commit(repository, {str(path.relative_to(folder)): path.read_bytes() for path in paths}, kind)
+        return self.commit(
+            repository, {str(path.relative_to(folder)): path.read_bytes() for path in paths}, kind, also_as=also_as
+        )
 
     def strikes(self, fault):
         self.faults[fault] -= 1

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -58,6 +59,14 @@ class Project:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content if isinstance(content, bytes) else textwrap.dedent(content).encode())
         return path
+
+    def copy_checkout(self, target):
+        """As a clone would have it, with the edits that are not committed yet."""
+        for name in self.command("git", "-C", CHECKOUT, "ls-files", "-co", "--exclude-standard").splitlines():
+            if (CHECKOUT / name).exists():
+                (target / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(CHECKOUT / name, target / name)
+        return target
 
     def folder(self, handle):
         return self.store.folder(handle.name, handle.version)

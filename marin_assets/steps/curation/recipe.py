@@ -48,6 +48,9 @@ class Curate(corpus.ReadsCorpus):
     def describe(self) -> str:
         return f"The documents of {corpus.describe_parts(self.source)}, {self.action()}."
 
+    def processes(self, job: Job) -> int:
+        return min(math.ceil(job.resources.cpu or machine_cores()), machine_cores())
+
     def pass_over(self, job: Job, name: str, parts: Sequence[corpus.Part], reading: Reading) -> "Pass":
         from marin_assets.data.curation.passes import Pass
 
@@ -60,7 +63,7 @@ class Curate(corpus.ReadsCorpus):
             files=corpus.resolve_files(parts, job, reading),
             reading=reading,
             markup=self.reads_markup,
-            cores=min(math.ceil(job.resources.cpu or machine_cores()), machine_cores()),
+            cores=self.processes(job),
             report=report,
         )
 

@@ -87,7 +87,7 @@ def run_training(recipe: TrainLm, job: Job, devices: Sequence[Any]) -> dict[str,
         figures = {"loss": f"{row['loss']:.3f}", "tokens/s": f"{row['tokens_per_second']:,.0f}"}
         job.report(Progress(row["step"], data.steps, "steps", figures))
 
-    with track(job, recipe.run_id, recipe.tags, facts) as tracker, _deferred_stop() as should_stop:
+    with track(job, recipe, facts) as tracker, _deferred_stop() as should_stop:
         hooks = Hooks(
             starting_weights=lambda shapes: load_weights(shapes, origin.locate, origin.label) if origin else None,
             more_figures=more_figures,

@@ -13,6 +13,7 @@ from marin_assets import storage
 from marin_assets.artifacts.diff import flatten_values
 from marin_assets.artifacts.recipe import Job
 from marin_assets.artifacts.secrets import redact
+from marin_assets.steps.train import TrainLm
 
 _RUN_FILE = "wandb.json"
 _PATIENCE_SECONDS = 30
@@ -111,11 +112,11 @@ def _run_id(job: Job) -> str:
 
 
 @contextlib.contextmanager
-def track(job: Job, run_id: str | None, tags: Sequence[str], facts: dict[str, Any]) -> Iterator[Tracker]:
-    tracker, mode = Tracker(), _mode() if job.rank.index == 0 else "disabled"
+def track(job: Job, recipe: TrainLm, facts: dict[str, Any]) -> Iterator[Tracker]:
+    tracker, mode = Tracker(), _mode() if recipe.wandb and job.rank.index == 0 else "disabled"
     for attempt in {"disabled": [], "online": ["online", "offline"]}.get(mode, [mode]):
         try:
-            tracker = Tracker(_start(job, attempt, run_id or _run_id(job), tags, facts))
+            tracker = Tracker(_start(job, attempt, recipe.run_id or _run_id(job), recipe.tags, facts))
         except Exception as error:
             cause = str(error).strip().partition("\n")[0][:200]
             print(f"W&B did not start {attempt} ({cause}); {'trying offline' if attempt == 'online' else 'going on'}")

@@ -1,0 +1,55 @@
+"""Writing the files of a token cache. docs/data.md describes the format."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from marin_assets import storage
+from marin_assets.data.tasks import PROGRESS_FOLDER, Shard
+from marin_assets.data.token_cache import FORMAT, INDEX_TYPE, MANIFEST_FILE, shard_sizes
+from marin_assets.data.tokenizer import Tokenizer
+
+SHARD_TOKENS = 1 << 24
+
+
+class Documents(NamedTuple):
+    ids: np.ndarray
+    """End to end."""
+    lengths: np.ndarray
+    sizes: np.ndarray
+    """Each document's bytes of text."""
+
+
+def id_type(tokenizer: Tokenizer) -> np.dtype:
+    return np.dtype("<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4")
+
+
+def write_shard(folder: str, name: str, parts: list[Documents]) -> Shard:
+    tokens, lengths, sizes = map(np.concatenate, zip(*parts, strict=True))
+    index = np.empty(len(lengths), INDEX_TYPE)
+    index["token_end"], index["byte_end"] = np.cumsum(lengths), np.cumsum(sizes)
+    storage.write_bytes(storage.join(folder, name + ".tokens"), tokens.tobytes())
+    storage.write_bytes(storage.join(folder, name + ".index"), index.tobytes())
+    return {"name": name, "documents": len(lengths), "tokens": len(tokens), "bytes": int(sizes.sum())}
+
+
+def seal(folder: str, tokenizer: Tokenizer, splits: Mapping[str, list[Shard]]) -> dict[str, Any]:
+    """Clear away what earlier attempts left, and write and return the manifest."""
+    for split, shards in splits.items():
+        listed = {name for shard in shards for name in shard_sizes(shard, id_type(tokenizer))}
+        for name in {f"{split}/{name}" for name in storage.list_files(storage.join(folder, split))} - listed:
+            storage.remove_file(storage.join(folder, name))
+    manifest = {
+        "format": FORMAT,
+        "dtype": id_type(tokenizer).str,
+        "vocab_size": tokenizer.vocab_size,
+        "bos_id": tokenizer.bos_id,
+        "eos_id": tokenizer.eos_id,
+        "tokenizer": tokenizer.identity,
+        "splits": splits,
+    }
+    tokenizer.save(storage.join(folder, "tokenizer"))
+    storage.write_json(storage.join(folder, MANIFEST_FILE), manifest)
+    storage.remove(storage.join(folder, PROGRESS_FOLDER))
+    return manifest

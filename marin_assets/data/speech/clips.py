@@ -1,0 +1,48 @@
+"""Records with audio in, documents with codes out."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from marin_assets.data.curation.documents import Document, Verdict, removed
+from marin_assets.data.readers.records import Fault, describe_fields, describe_type, find_name
+from marin_assets.data.speech.audio import TooLong, decode_audio
+from marin_assets.data.speech.mimi import Mimi
+from marin_assets.data.speech.transcripts import RESERVED, as_document
+from marin_assets.errors import MarinError
+
+
+@dataclass(frozen=True)
+class ClipEncoder:
+    codec: Mimi
+    read_file: Callable[[str], bytes]
+    codebooks: int
+    audio_key: str
+    max_seconds: float
+    skip_bad_records: bool
+
+    def _content(self, audio: Any) -> bytes:
+        """`datasets` stores audio as a pair of bytes and a path, of which either may be null."""
+        audio = audio.get("bytes") or audio.get("path") if isinstance(audio, dict) else audio
+        if not isinstance(audio, bytes | str):
+            raise Fault(f"the field {self.audio_key!r} is {describe_type(audio)}, not an audio file or its name.")
+        return audio if isinstance(audio, bytes) else self.read_file(audio)
+
+    def judge(self, record: Document) -> Verdict:
+        if (name := find_name(record.fields, self.audio_key)) is None:
+            fields = describe_fields(record.as_dict())
+            raise MarinError(f"{record.id}: no field {self.audio_key!r}. Its fields are {fields}; set audio_key=.")
+        clip = record._replace(fields={k: v for k, v in record.fields.items() if k != name or isinstance(v, str)})
+        try:
+            if found := RESERVED.search(clip.text):
+                raise Fault(f"its text holds {found[0]!r}, which would be taken for a token.")
+            samples = decode_audio(self._content(record.fields[name]), self.codec.rate, self.max_seconds)
+        except TooLong:
+            return removed(clip, "too_long")
+        except Fault as fault:
+            if not self.skip_bad_records:
+                raise MarinError(f"{clip.id}: {fault} To set such clips aside, pass skip_bad_records=True.") from None
+            return removed(clip.with_fields(cause=str(fault)), "bad_clip")
+        transcript, seconds = clip.text.strip(), round(len(samples) / self.codec.rate, 3)
+        text = as_document(self.codec.encode(samples, self.codebooks).tolist(), transcript)
+        return Verdict(clip._replace(text=text).with_fields(transcript=transcript, seconds=seconds))

@@ -1,0 +1,1 @@
+"""Steps for recorded speech. docs/templates.md describes them."""

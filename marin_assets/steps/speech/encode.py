@@ -1,0 +1,115 @@
+"""`encode_audio`: clips with their transcripts in, documents out."""
+
+import contextlib
+import posixpath
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Unpack
+
+from marin_assets import storage
+from marin_assets.artifacts.handle import ArtifactStep
+from marin_assets.artifacts.recipe import Job
+from marin_assets.artifacts.reference import Pointer, as_path
+from marin_assets.artifacts.resources import ResourceConfig
+from marin_assets.artifacts.sources import Source
+from marin_assets.data.speech import transcripts
+from marin_assets.errors import MarinError
+from marin_assets.fields import check_integers, check_numbers, check_texts, normalize
+from marin_assets.steps import corpus
+from marin_assets.steps.curation.recipe import Curate, curation_handle
+from marin_assets.steps.model_source import ModelFiles, ModelName, checked_model, model_sources
+
+if TYPE_CHECKING:
+    from marin_assets.data.curation.documents import Judge
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncodeAudio(Curate):
+    model: str | Pointer = "kyutai/mimi"
+    codebooks: int = 8
+    audio_key: str = "audio"
+    max_seconds: float = 40.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        normalize(self, "model", checked_model("model", self.model))
+        check_integers(self, "codebooks")
+        check_texts(self, "audio_key")
+        check_numbers(self, "max_seconds")
+
+    @property
+    def extras(self) -> tuple[str, ...]:
+        return ("speech",)
+
+    def action(self) -> str:
+        return f"each after the codes that {self.model} gives its audio"
+
+    def sources(self) -> list[Source]:
+        return [*super().sources(), *model_sources(self.model)]
+
+    def processes(self, job: Job) -> int:
+        return 1 if job.resources.platform == "gpu" else super().processes(job)
+
+    def _tokens(self, job: Job) -> list[str]:
+        files = ModelFiles.of(self.model, job)
+        config = storage.read_json(path) if (path := files.locate("config.json")) else {}
+        if config.get("model_type") != "mimi":
+            raise MarinError(f"{files.label} has no config.json of a Mimi model")
+        if self.codebooks > config["num_quantizers"]:
+            raise MarinError(f"codebooks={self.codebooks} is more than the {config['num_quantizers']} of {files.label}")
+        return transcripts.audio_tokens(self.codebooks, config["codebook_size"])
+
+    def _read_file(self, job: Job, name: str) -> bytes:
+        """Only from inside an artifact, so that a change to the file is noticed."""
+        from marin_assets.data.readers.records import Fault
+
+        if len(self.source) > 1 or not isinstance(table := self.source[0], Pointer):
+            raise MarinError(
+                f"the field {self.audio_key!r} names files, such as {name!r}. "
+                'Make their folder an artifact, and pass its table alone: `adopt(...) / "metadata.csv"`.'
+            )
+        root, relative = job.path(as_path(table).artifact), as_path(table).relative
+        folder = relative if storage.is_folder(job.path(table)) else posixpath.dirname(relative)
+        inner = posixpath.normpath(posixpath.join(folder, name.strip().replace("\\", "/")))
+        if inner.startswith(("/", ".")) or not (path := storage.locate(root, inner)) or storage.is_folder(path):
+            raise Fault(f"there is no file {name!r} beside its table.")
+        return storage.read_bytes(path)
+
+    @contextlib.contextmanager
+    def judging(self, job: Job) -> Iterator["Judge"]:
+        self._tokens(job)
+        from marin_assets.data.curation.documents import one_by_one
+        from marin_assets.data.speech.clips import ClipEncoder
+        from marin_assets.data.speech.mimi import Mimi
+
+        files, is_gpu = ModelFiles.of(self.model, job), job.resources.platform == "gpu"
+        with tempfile.TemporaryDirectory() as scratch:
+            codec = Mimi(files.locate, files.label, f"cuda:{job.rank.on_machine}" if is_gpu else "cpu", scratch)
+            options = (self.codebooks, self.audio_key, self.max_seconds, self.skip_bad_records)
+            yield one_by_one(ClipEncoder(codec, lambda name: self._read_file(job, name), *options).judge)
+
+    def build(self, job: Job) -> dict[str, Any]:
+        summary = super().build(job)
+        storage.write_bytes(storage.join(job.output, transcripts.TOKENS_FILE), "\n".join(self._tokens(job)).encode())
+        return summary
+
+
+def encode_audio(
+    name: str,
+    source: corpus.Sources,
+    version: str,
+    *,
+    model: ModelName = "kyutai/mimi",
+    codebooks: int = 8,
+    audio_key: str = "audio",
+    max_seconds: float = 40,
+    resources: ResourceConfig | None = None,
+    **reading: Unpack[corpus.Options],
+) -> ArtifactStep[Any]:
+    """Make each record with audio and a text a document: Mimi's codes frame by frame, `<transcript>`, and that text.
+
+    The text alone stays in the field `transcript`. The file `audio.tokens` is for `train_tokenizer(added_tokens=...)`.
+    """
+    fields = {"model": model, "codebooks": codebooks, "audio_key": audio_key, "max_seconds": max_seconds}
+    return curation_handle(EncodeAudio, name, source, version, resources, reading, **fields)
