@@ -47,8 +47,8 @@ def check_extras(extras: Sequence[str]) -> None:
                 importlib.metadata.distribution(requirement.name)
         except importlib.metadata.PackageNotFoundError as error:
             raise MarinError(
-                f"it needs the `{extra}` extra, and {error.name} is missing. In a checkout, run `make install-{extra}`; "
-                "otherwise add it where you install marin-assets."
+                f"it needs the `{extra}` extra, and {error.name} is missing. "
+                f"In a checkout, run `make install-{extra}`; otherwise add it where you install marin-assets."
             ) from None
 
 

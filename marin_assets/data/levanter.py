@@ -27,7 +27,7 @@ class _Array:
         with self._reading():
             self._fetch({"zarr.json"})
             spec = {"driver": "zarr3", "kvstore": {"driver": "file", "path": self._folder + "/"}}
-            self._array = tensorstore.open(spec, read=True).result()
+            self._array: Any = tensorstore.open(spec, read=True).result()
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:

@@ -26,14 +26,14 @@ def read_rows(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def save_model(folder, tokenizer_folder, seed=0):
+def save_model(folder, tokenizer_folder, seed=0, window=64):
     import jax
 
     from marin_assets.lm.hf.weights import save_hf
     from marin_assets.lm.model import Transformer
 
     tokenizer = Tokenizer.from_folder(str(tokenizer_folder))
-    config = LlamaConfig(64, hidden_dim=32, intermediate_dim=64, num_heads=4, num_kv_heads=2, num_layers=2)
+    config = LlamaConfig(window, hidden_dim=32, intermediate_dim=64, num_heads=4, num_kv_heads=2, num_layers=2)
     save_hf(
         Transformer(config, tokenizer.vocab_size, jax.random.key(seed)),
         str(folder),

@@ -38,7 +38,7 @@ def test_codes_are_mimis_own_each_codebook_has_its_range_and_a_model_learns_to_t
     clips = encode_audio("clips", "clips.parquet", VERSION, model=mimi, codebooks=3)
     bpe = train_tokenizer("bpe", clips, 270, VERSION, text_key="transcript", added_tokens=clips / "audio.tokens")
     tokens = tokenized("tokens", clips, bpe, VERSION)
-    shape, optimizer = GrugConfig(256, 64, 128, 2, 2, 2), AdamConfig(learning_rate=5e-3)
+    shape, optimizer = GrugConfig(128, 64, 128, 2, 2, 2), AdamConfig(learning_rate=5e-3)
     model = train_lm(
         "model", VERSION, model=shape, optimizer=optimizer, datasets={tokens: 1}, batch_size=4, num_train_steps=150
     )

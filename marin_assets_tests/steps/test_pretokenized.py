@@ -1,6 +1,6 @@
 import json
 import os
-import subprocess
+import tempfile
 
 import pytest
 
@@ -98,8 +98,10 @@ def test_a_cache_that_upstream_marin_wrote(project, gpt2):
     if not (peer := CHECKOUT.parent / "shared/peer/marin").exists():
         pytest.skip("needs a script shared/peer/marin beside the checkout, which runs upstream Marin")
     variables = {**os.environ, "PATH": f"{CHECKOUT}/.uv/bin:{os.environ['PATH']}"}
-    for arguments in (["setup"], ["tokenize", project.write("a.jsonl", jsonl(TEXTS[:-2] + TEXTS[-1:])), "theirs"]):
-        subprocess.run([peer, *arguments], check=True, env=variables, capture_output=True)
+    with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as corpus:  # It refuses a path with "test" in it.
+        print(jsonl(filter(None, TEXTS)), end="", file=corpus, flush=True)
+        for arguments in (["setup"], ["tokenize", corpus.name, "theirs"]):
+            project.command(peer, *arguments, env=variables)
     project.build(handle := pretokenized("tokenized/a", f"./theirs/tokenized/corpus/{VERSION}", gpt2, VERSION))
     tokenizer = Tokenizer.from_folder(str(gpt2))
     # Upstream puts a space in front of the EOS.

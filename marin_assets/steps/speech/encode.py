@@ -23,6 +23,8 @@ from marin_assets.steps.model_source import ModelFiles, ModelName, checked_model
 if TYPE_CHECKING:
     from marin_assets.data.curation.documents import Judge
 
+_MIMI_DEFAULTS: dict[str, Any] = {"num_quantizers": 32, "codebook_size": 2048}
+
 
 @dataclass(frozen=True, kw_only=True)
 class EncodeAudio(Curate):
@@ -53,7 +55,7 @@ class EncodeAudio(Curate):
 
     def _tokens(self, job: Job) -> list[str]:
         files = ModelFiles.of(self.model, job)
-        config = storage.read_json(path) if (path := files.locate("config.json")) else {}
+        config = _MIMI_DEFAULTS | (storage.read_json(path) if (path := files.locate("config.json")) else {})
         if config.get("model_type") != "mimi":
             raise MarinError(f"{files.label} has no config.json of a Mimi model")
         if self.codebooks > config["num_quantizers"]:

@@ -101,7 +101,7 @@ def transcribe(
     precision: str = "f32",
     resources: ResourceConfig | None = None,
 ) -> ArtifactStep[Any]:
-    """Decode the first `limit` clips greedily. `results.json` has the word error rate, whatever the case or punctuation.
+    """Decode the first `limit` clips greedily. `results.json` has the word error rate.
 
     Of a step with splits, the validation split is taken.
     """

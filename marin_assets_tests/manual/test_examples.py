@@ -1,0 +1,96 @@
+"""Every Python example of the manual is planned and built, against a loopback Hub with small stand-ins."""
+
+import re
+import shutil
+
+import pytest
+
+from marin_assets import ArtifactStep
+from marin_assets.artifacts.handle import as_handles, lineage
+from marin_assets.artifacts.modules import import_file
+from marin_assets.data.tokenizer import Tokenizer
+from marin_assets.lm.metrics import read_metrics
+from marin_assets_tests.evals.conftest import CHOICES, lines, save_model
+from marin_assets_tests.support.datasets import commit_tiny_stories, parquet
+from marin_assets_tests.support.endpoint import LoopbackEndpoint
+from marin_assets_tests.support.levanter import write_levanter_cache
+from marin_assets_tests.support.project import BIN, CHECKOUT
+from marin_assets_tests.support.text import jsonl, sentences
+
+pytestmark = pytest.mark.slow
+
+PAGES = {path.stem: path.read_text() for path in [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page], re.MULTILINE | re.DOTALL)
+
+
+@pytest.fixture
+def surroundings(project, hub, small_tokenizer, tmp_path, monkeypatch):
+    """The files and repositories that the examples name."""
+    texts, tokenizer = sentences(400), Tokenizer.from_folder(str(small_tokenizer))
+    project.write("notes.txt", "\n".join(texts))
+    for name in ("held-out.jsonl", "inbox/a.jsonl", "pool.jsonl"):
+        project.write(name, jsonl(sentences(300, seed=name)))
+    project.write("mine.jsonl", lines(CHOICES * 2))
+    project.write("prompts.jsonl", jsonl(["The cat"], "prompt"))
+    for number, text in enumerate(texts[:40]):
+        project.write(f"crawl/{number}.html", f"<title>{number}</title><main><p>{text}</p></main>")
+    documents = [[*tokenizer.encode(text), tokenizer.eos_id] for text in texts]
+    write_levanter_cache(project.root / "marin-store/tokenized/corpus/2026.06.28/train", {"": documents}, 1 << 16)
+    commit_tiny_stories(hub, count=300)
+    hub.commit_folder("openai-community/gpt2", small_tokenizer, "model")
+    hub.commit_folder("HuggingFaceTB/SmolLM2-135M", save_model(tmp_path / "smol", small_tokenizer, window=256), "model")
+    items = parquet([{"goal": text[:20], "sol1": "the moon", "sol2": "a boat", "label": 0} for text in texts[:8]])
+    hub.commit("baber/piqa", {"train.parquet": items, "validation.parquet": items})
+    with LoopbackEndpoint(lambda question: f"Score: {question.count('cat')}") as endpoint:
+        monkeypatch.setenv("DATASHOP_ENDPOINT", endpoint.url)
+        yield
+
+
+def add_speech(project, hub, folder):
+    from marin_assets_tests.speech.clips import save_small_mimi, saved, speak
+
+    texts = sentences(10)
+    for number, text in enumerate(texts):
+        project.write(f"clips/{number}.flac", saved(speak(text)))
+    project.write("clips/metadata.csv", "audio,text\n" + "".join(f"{n}.flac,{text}\n" for n, text in enumerate(texts)))
+    hub.commit_folder("kyutai/mimi", save_small_mimi(folder), "model")
+
+
+def is_too_large(handle):
+    return any(
+        each.resources.platform != "cpu" or (getattr(each.recipe, "num_train_steps", 0) or 0) > 200
+        for each in lineage([handle])
+    )
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page != "first-experiment"])
+def test_the_examples_of(project, surroundings, hub, tmp_path, page):
+    if page == "templates":
+        add_speech(project, hub, tmp_path / "mimi")
+    given = blocks("api", "python")[0] + ("" if page == "api" else "_given = [stories, notes, checkpoint]\n")
+    keep_build = "_built += [globals().pop('build')()] if 'build' in globals() else []\n"
+    code = f"_given, _built = [], []\n{given}" + "".join(block + keep_build for block in blocks(page, "python"))
+    path = project.write(f"page_{page.replace('-', '_')}.py", code)
+    if "StepRunner().run([notes" in code:
+        project.command("python", path)
+    names = vars(import_file(str(path)))
+    handles = [value for value in names.values() if isinstance(value, ArtifactStep) and value not in names["_given"]]
+    handles += [handle for built in names["_built"] for handle in as_handles(built, "build()")]
+    plan = project.plan(*handles)
+    assert {decision.action for decision in plan.values()} <= {"build", "cached"}
+    run = project.build(*(handle for handle in lineage(handles) if not is_too_large(handle)))
+    assert run.built or list(project.store.folders())
+
+
+def test_the_first_experiment_as_it_is_written(project):
+    shutil.copytree(CHECKOUT / "docs", "docs")
+    (project.root / ".venv").symlink_to(BIN.parent)
+    project.write("first.py", *blocks("first-experiment", "python"))
+    output = project.command("bash", "-ec", "".join(blocks("first-experiment", "sh")))
+    assert [len(re.findall(f"^{word} ", output, re.MULTILINE)) for word in ("build", "built")] == [5, 5]
+    assert "optimizer.learning_rate: 0.003 -> 0.006" in output
+    rows = read_metrics(project.store.folder("checkpoints/first", "dev").path)
+    assert rows[-1]["validation_loss"] < rows[0]["loss"] - 1
