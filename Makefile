@@ -23,10 +23,10 @@ install: $(VENV)/.installed
 install-%: $(VENV)/.installed-% ;
 
 test: $(VENV)/.installed-test
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 test-slow: $(VENV)/.installed-test
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -n 2 --dist worksteal -m slow
 
 test-cluster: $(VENV)/.installed-test
 	$(BIN)/python -m marin_assets_tests.cluster.rig.programs

@@ -19,3 +19,8 @@ class Interrupted(BaseException):
 
 class OutOfReach(Unavailable):
     """It may well be there, behind a network that is not."""
+
+
+def check_format(path: str, found: int, known: int) -> None:
+    if found > known:
+        raise MarinError(f"{path} has format {found}, from a newer marin-assets. Upgrade to read it.")

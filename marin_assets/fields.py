@@ -7,7 +7,7 @@ import dataclasses
 import inspect
 import math
 import numbers
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NoReturn
 
 from marin_assets.errors import ConfigError
@@ -53,6 +53,12 @@ def check_integers(config: object, *names: str, minimum: int = 1, optional: bool
         if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < minimum:
             reject(name, value, f"an integer of at least {minimum}")
         normalize(config, name, int(value))
+
+
+def check_seed(config: object) -> None:
+    check_integers(config, "seed", minimum=0)
+    if (seed := vars(config)["seed"]) >= 1 << 32:
+        reject("seed", seed, "below 2**32")
 
 
 def check_texts(config: object, *names: str, optional: bool = False) -> None:
@@ -101,3 +107,11 @@ def checked_call(field: str, code: Any, arguments: Any, *, positional: int = 0, 
 def check_call(config: Any, *, positional: int = 0, supplied: str | None = None) -> None:
     arguments = checked_call("build", config.build, config.arguments, positional=positional, supplied=supplied)
     normalize(config, "arguments", arguments)
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    """Every string in a value of JSON."""
+    if isinstance(value, str):
+        yield value
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from texts_in(item)

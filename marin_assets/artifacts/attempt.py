@@ -11,7 +11,6 @@ from typing import Any, Literal
 
 from marin_assets import storage
 from marin_assets.artifacts.secrets import redact
-from marin_assets.artifacts.sources import SourceState
 
 Status = Literal["started", "succeeded", "failed", "interrupted"]
 
@@ -51,8 +50,9 @@ class Attempt:
         """The folder in which each worker leaves its result."""
         return storage.join(self.folder, "results")
 
-    def known_sources(self) -> dict[str, SourceState]:
-        return {label: SourceState(identity) for label, identity in self.sources.items()}
+    @property
+    def shown_status(self) -> str:
+        return "unfinished" if self.status == "started" else self.status
 
     def save(self) -> None:
         content = dataclasses.asdict(self)

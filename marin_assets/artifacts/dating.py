@@ -49,7 +49,7 @@ def dated(targets: Sequence[ArtifactStep], store: Store, day: datetime.date) -> 
         root = storage.join(store.prefix, handle.name)
         built = [v for v in storage.children(root) if is_calendar(v) and storage.locate(root, f"{v}/{RECORD_FILE}")]
         if built:
-            decision = planner.decide(newest := at(max(built, key=version_order)))
+            decision = planner.decide(newest := at(max(built, key=version_order)), raise_outages=True)
             if decision.action == "cached":
                 planner.decisions[handle.name] = decision
                 return newest

@@ -15,7 +15,7 @@ from marin_assets.artifacts.names import DEV, check_name, check_version
 from marin_assets.artifacts.recipe import Recipe
 from marin_assets.artifacts.reference import ArtifactRef
 from marin_assets.artifacts.resources import ResourceConfig
-from marin_assets.artifacts.sources import Source
+from marin_assets.artifacts.sources import FileSource, Source
 from marin_assets.artifacts.user_code import Analyses
 from marin_assets.errors import ConfigError
 from marin_assets.fields import normalize, reject
@@ -61,7 +61,11 @@ class ArtifactStep(ArtifactRef, Generic[Content]):
 
     @cached_property
     def sources(self) -> Sequence[Source]:
-        return self.recipe.sources()
+        sources, patterns = self.recipe.sources(), dict[str, str]()
+        for source in (source for source in sources if isinstance(source, FileSource)):
+            if patterns.setdefault(source.label, source.pattern) != source.pattern:
+                raise ConfigError(f"{self} reads two URLs that differ only in a secret part: {source.label}")
+        return sources
 
     @cached_property
     def analyses(self) -> Analyses:

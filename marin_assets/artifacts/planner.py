@@ -12,7 +12,7 @@ from marin_assets.artifacts.folder import Folder
 from marin_assets.artifacts.handle import ArtifactStep, lineage
 from marin_assets.artifacts.record import Ancestor, Record, UnreadableRecord, size_faults
 from marin_assets.artifacts.secrets import redact
-from marin_assets.artifacts.sources import Source, SourceState, abridge, describe_change
+from marin_assets.artifacts.sources import Source, SourceState, abridge, describe_change, identities, states_of
 from marin_assets.artifacts.store import Store
 from marin_assets.errors import MarinError, OutOfReach, Unavailable
 
@@ -58,8 +58,7 @@ class _Comparison:
 
 def attempt_key(handle: ArtifactStep, inputs: Iterable[Record], sources: Mapping[str, SourceState]) -> str:
     digests = {record.name: [record.digest, None if handle.is_dev else record.fingerprint] for record in inputs}
-    identities = {label: state.identity for label, state in sources.items()}
-    return storage.hash_json([handle.fingerprint, handle.recipe.edition, digests, identities])
+    return storage.hash_json([handle.fingerprint, handle.recipe.edition, digests, identities(sources)])
 
 
 class Planner:
@@ -110,12 +109,14 @@ class Planner:
                 self.decisions.pop(handle.name, None)
         self.decisions[decision.handle.name] = decision
 
-    def decide(self, handle: ArtifactStep) -> Decision:
+    def decide(self, handle: ArtifactStep, *, raise_outages: bool = False) -> Decision:
         """Judge one artifact, whose inputs have been judged already."""
         folder = self.store.folder(handle.name, handle.version)
         try:
             return self._decide(handle, folder)
         except (MarinError, OSError) as error:
+            if raise_outages and isinstance(error, OSError):
+                raise
             return Decision(handle, folder, "refused", str(error), checks=getattr(error, "results", {}))
 
     def _decide(self, handle: ArtifactStep, folder: Folder) -> Decision:
@@ -165,14 +166,14 @@ class Planner:
         if blocked := self._blocked(decision):
             return blocked
         last = folder.last_attempt()
-        known = last.known_sources() if last and last.fingerprint == handle.fingerprint else {}
+        known = states_of(last.sources) if last and last.fingerprint == handle.fingerprint else {}
         known |= previous.sources if previous and previous.fingerprint == handle.fingerprint else {}
         try:
             self._check(handle)
             sources = {s.label: self._observe(s, known.get(s.label), handle) for s in handle.sources}
         except MarinError as error:
             if self._only_looking and isinstance(error, OutOfReach):
-                return dataclasses.replace(decision, warnings=("a source is out of reach, and a run would need it",))
+                return dataclasses.replace(decision, warnings=(str(error),))
             return dataclasses.replace(decision, action="refused", reason=str(error), needs=())
         decision = dataclasses.replace(decision, sources=sources)
         inputs = [self.decisions[name].record for name in needs]
@@ -195,7 +196,7 @@ class Planner:
         if key not in self._observed:
             try:
                 if self._only_looking and type(source) in self._out_of_reach and not pinned:
-                    raise OutOfReach  # Each try could take seconds.
+                    raise OutOfReach(f"{source.label} is out of reach too")  # Each try could take seconds.
                 self._observed[key] = source.observe(known, pinned)
             except Unavailable as error:
                 self._out_of_reach |= {type(source)} if isinstance(error, OutOfReach) else set()
@@ -223,7 +224,11 @@ class Planner:
             before, decision = record.ancestors[parent.name], self.decisions[parent.name]
             if decision.record is not None:
                 comparison.changes += _input_changes(decision.record, before, strict=not handle.is_dev)
-                if handle.is_dev and handle.recipe.reads_logs and decision.record.attempt != before.attempt:
+                if (
+                    handle.is_dev
+                    and handle.recipe.reads_logs_of(parent.recipe)
+                    and decision.record.attempt != before.attempt
+                ):
                     comparison.changes.append(f"input {parent.name} was rebuilt")
                 continue
             changes = self._deleted_input_changes(parent, record.ancestors) if decision.absent else []
@@ -258,9 +263,10 @@ class Planner:
                 comparison.changes += _input_changes(decision.record, before, strict=False)
             elif before is None or before.fingerprint != handle.fingerprint:
                 comparison.changes.append(f"input {handle.name}: its recipe changed")
+            elif handle.is_dev and before.edition < handle.recipe.edition:
+                comparison.changes.append(f"input {handle.name}: a newer release corrected its step")
             else:
-                known = {label: SourceState(identity) for label, identity in before.sources.items()}
-                self._compare_sources(handle, known, comparison)
+                self._compare_sources(handle, states_of(before.sources), comparison)
                 stack += handle.inputs
         return comparison.changes
 

@@ -10,6 +10,8 @@ from marin_assets.artifacts.reference import Pointer, as_path
 from marin_assets.artifacts.resources import ResourceConfig
 from marin_assets.artifacts.sources import Source, SourceState
 
+RESULTS_FILE = "results.json"
+
 
 @dataclass(frozen=True)
 class Progress:
@@ -88,8 +90,6 @@ class Recipe:
     """How often they do. All have finished one round before any starts the next."""
     is_light: ClassVar[bool] = False
     """Whether it is too little work for a cluster, and runs beside the coordinator."""
-    reads_logs: ClassVar[bool] = False
-    """Whether it reads more of its inputs than their digests cover. Then any rebuild of one outdates a dev version."""
     adopts: ClassVar[bool] = False
     """Whether the artifact's files are those of its only source, left where they are."""
 
@@ -102,6 +102,10 @@ class Recipe:
     def extras(self) -> tuple[str, ...]:
         """Those of marin-assets that a worker needs for it."""
         return ()
+
+    def reads_logs_of(self, parent: "Recipe") -> bool:
+        """Whether it may read more of an input than its digest covers. Then any rebuild outdates a dev version."""
+        return False
 
     def sources(self) -> Sequence[Source]:
         """What the step reads from outside the store."""

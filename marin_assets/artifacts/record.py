@@ -9,8 +9,8 @@ from typing import Any
 from marin_assets import storage
 from marin_assets.artifacts.checks import CheckResults
 from marin_assets.artifacts.secrets import redact, redact_url
-from marin_assets.artifacts.sources import SourceState
-from marin_assets.errors import MarinError
+from marin_assets.artifacts.sources import SourceState, identities
+from marin_assets.errors import MarinError, check_format
 
 FORMAT = 1
 RECORD_FILE = "artifact.json"
@@ -33,6 +33,7 @@ class Ancestor:
     sources: dict[str, str]
     inputs: list[str]
     attempt: str
+    edition: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,8 +62,8 @@ class Record:
         return sum(file["size"] for file in self.files.values())
 
     def as_ancestor(self) -> Ancestor:
-        sources = {label: state.identity for label, state in self.sources.items()}
-        return Ancestor(self.version, self.fingerprint, self.digest, sources, self.inputs, self.attempt)
+        sources = identities(self.sources)
+        return Ancestor(self.version, self.fingerprint, self.digest, sources, self.inputs, self.attempt, self.edition)
 
     def to_json(self) -> dict[str, Any]:
         content = {"format": FORMAT, **dataclasses.asdict(self)}
@@ -77,8 +78,7 @@ def read_record(path: str) -> Record | None:
         return None
     try:
         content = json.loads(text)
-        if content["format"] > FORMAT:
-            raise MarinError(f"{path} has format {content['format']}, from a newer marin-assets. Upgrade to read it.")
+        check_format(path, content["format"], FORMAT)
         content["ancestors"] = {name: Ancestor(**entry) for name, entry in content["ancestors"].items()}
         content["sources"] = {label: SourceState(**entry) for label, entry in content["sources"].items()}
         return Record(**{field.name: content[field.name] for field in dataclasses.fields(Record)})

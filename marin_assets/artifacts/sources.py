@@ -4,7 +4,7 @@ import os
 import posixpath
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -31,6 +31,14 @@ class SourceState:
 
     def paths(self) -> list[str]:
         return [storage.join(self.location, name) for name in self.files]
+
+
+def identities(states: Mapping[str, SourceState]) -> dict[str, str]:
+    return {label: state.identity for label, state in states.items()}
+
+
+def states_of(known: Mapping[str, str]) -> dict[str, SourceState]:
+    return {label: SourceState(identity) for label, identity in known.items()}
 
 
 class Source(Protocol):
@@ -92,6 +100,8 @@ class FileSource:
 
     def last_change(self) -> float:
         """When one of its files was last written, added or, on a local disk, removed. This hashes nothing."""
+        if self.pattern.startswith(("http://", "https://")):
+            return 0
         location, names = find_files(self.pattern, self.folder_filter)
         paths = [storage.join(location, name) for name in names]
         if not storage.is_local(location):

@@ -11,6 +11,7 @@ from marin_assets import exhibits
 from marin_assets.artifacts.diff import flatten
 from marin_assets.artifacts.folder import Folder
 from marin_assets.artifacts.record import Record, UnreadableRecord, size_faults
+from marin_assets.artifacts.sources import identities
 from marin_assets.cli.output import format_exhibit, json_option, print_json, short_path
 from marin_assets.globs import matching
 from marin_assets.orchestration.display import format_size, format_table, printable
@@ -27,8 +28,8 @@ def _status(folder: Folder) -> tuple[str, Record | None]:
     if record is not None:
         return "damaged" if not record.location and size_faults(record.files, folder.sizes()) else "built", record
     attempt = folder.last_attempt()
-    status = attempt.status if attempt else "started"
-    return {"started": "unfinished", "succeeded": "withdrawn"}.get(status, status), None
+    status = attempt.shown_status if attempt else "unfinished"
+    return "withdrawn" if status == "succeeded" else status, None
 
 
 @click.command()
@@ -107,7 +108,7 @@ def _sections(record: Record) -> dict[str, Mapping[str, Any]]:
         "Checks": {name: ("" if r["passed"] else "FAILED: ") + r["message"] for name, r in record.checks.items()},
         "Config": {name: text for name, text in flatten(record.config).items() if name},
         "Inputs": {f"{name}@{record.ancestors[name].version}": record.ancestors[name].digest for name in record.inputs},
-        "Sources": {label: state.identity for label, state in record.sources.items()},
+        "Sources": identities(record.sources),
         f"Files ({len(files):,}, {format_size(record.size)})": dict(list(files.items())[:_FILES_SHOWN]),
         "Provenance": {
             "fingerprint": record.fingerprint,

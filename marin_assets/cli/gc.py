@@ -22,7 +22,7 @@ def _reason_to_keep(folder: Folder, leased: Sequence[Folder], wanted: set[str], 
     if str(folder) in wanted:
         return "an experiment uses it"
     if (last := folder.last_attempt()) is None:
-        return "it holds files that are not ours"
+        return "it has no record of an attempt"
     age = datetime.datetime.now(datetime.UTC) - datetime.datetime.fromisoformat(last.finished or last.started)
     if age < datetime.timedelta(days=days):
         return "it is too recent"
@@ -51,6 +51,8 @@ def gc(keep: Sequence[str], older_than: float, delete: bool, as_json: bool) -> N
     for folder in folders:
         size = sum(storage.list_files(folder.path).values())
         reason = _reason_to_keep(folder, leased, wanted, older_than)
+        if delete and reason is None:  # A build may have started while others were being deleted.
+            reason = _reason_to_keep(folder, list(filter(is_leased, folders)), wanted, older_than)
         if delete and reason is None:
             try:
                 with try_lease(folder) as held:

@@ -141,7 +141,7 @@ def logs(artifact: str, number: int | None, as_json: bool) -> None:
     entries = [
         {
             "attempt": index,
-            "status": "unfinished" if attempt.status == "started" else attempt.status,
+            "status": attempt.shown_status,
             "started": attempt.started,
             "error": attempt.error,
             "log": storage.read_bytes(attempt.log).decode(errors="replace") if storage.exists(attempt.log) else "",

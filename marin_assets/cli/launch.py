@@ -16,9 +16,9 @@ from marin_assets.artifacts.recipe import Estimate
 from marin_assets.artifacts.store import Store
 from marin_assets.cli.options import options_for, variables_option
 from marin_assets.cli.output import format_exhibit, json_option, print_json, short_path
-from marin_assets.orchestration.display import estimates, format_plan, format_table, printable
+from marin_assets.orchestration.display import format_table, printable
 from marin_assets.orchestration.experiments import load_experiments, named_experiments
-from marin_assets.orchestration.plans import plan_on
+from marin_assets.orchestration.plans import estimates, format_plan, plan_on
 from marin_assets.orchestration.runner import StepRunner
 from marin_assets.orchestration.settings import dagster_home, open_settings, open_store
 

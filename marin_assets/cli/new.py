@@ -17,6 +17,7 @@ from marin_assets.errors import MarinError
 TEMPLATES = {"tiny-stories": [], "speech-asr": ["speech"]}
 """With the extras that each needs."""
 
+_EXTRAS = ("gpu", "tpu", "kubernetes", "tpu-vm", "gcs", "s3", "curation", "eval")
 _IGNORED = (
     ".venv/",
     ".dagster/",
@@ -49,18 +50,20 @@ py-modules = []
 
 
 def _source_url(given: str | None) -> str:
-    url = given or origin_of("marin-assets")
-    if not url:
-        raise MarinError(
-            "cannot tell where marin-assets was installed from. Name its folder, wheel or URL with --source."
-        )
-    parts = urllib.parse.urlsplit(url := url if "://" in url else Path(url).expanduser().resolve().as_uri())
+    advice = "Name its folder, wheel or URL with --source."
+    if not (url := given or origin_of("marin-assets")):
+        raise MarinError(f"cannot tell where marin-assets was installed from. {advice}")
+    try:
+        parts = urllib.parse.urlsplit(url := url if "://" in url else Path(url).expanduser().resolve().as_uri())
+    except ValueError as error:
+        raise MarinError(f"the source is not a URL ({error}). {advice}") from None
     if parts.scheme == "file" and not os.path.exists(path := urllib.parse.unquote(parts.path)):
-        raise MarinError(
-            f"there is no {path} to install marin-assets from. Name its folder, wheel or URL with --source."
-        )
+        raise MarinError(f"there is no {path} to install marin-assets from. {advice}")
     # The project will be shared, so a password or token stays out of it.
-    return url if "ssh" in parts.scheme else url.replace(parts.netloc, parts.netloc.rpartition("@")[2], 1)
+    user, _, host = parts.netloc.rpartition("@")
+    login = f"{user.partition(':')[0]}@" if user and "ssh" in parts.scheme else ""
+    url = url.replace(parts.netloc, login + host, 1).replace(f"?{parts.query}", "", 1)
+    return f"git+{url}" if "+" not in parts.scheme and re.search(r"\.git(@|$)", parts.path) else url
 
 
 def _pyproject(folder: Path, template: str, url: str) -> str:
@@ -69,7 +72,7 @@ def _pyproject(folder: Path, template: str, url: str) -> str:
         return json.dumps(f"marin-assets{f'[{extras}]' if extras else ''} @ {url}", ensure_ascii=False)
 
     name = re.sub(r"[^a-z0-9]+", "-", folder.resolve().name.lower()).strip("-")
-    extras = "\n".join(f"{extra} = [{requirement(extra)}]" for extra in ("gpu", "tpu", "kubernetes", "tpu-vm"))
+    extras = "\n".join(f"{extra} = [{requirement(extra)}]" for extra in _EXTRAS)
     # A project that had a library's name would be installed in its place.
     return _PYPROJECT.format(name=f"{name or template}-experiment", dependency=requirement(), extras=extras)
 

@@ -95,7 +95,7 @@ def _section(decision: Decision) -> str:
     config = ((name, text) for name, text in flatten(redact(handle.config)).items() if name)
     parts.append(f"<details><summary>Config</summary>{_table(config)}</details>")
     if others := [attempt for attempt in decision.folder.attempts() if attempt.status != "succeeded"]:
-        rows = ((a.started[:19], "unfinished" if a.status == "started" else a.status, a.error) for a in others)
+        rows = ((a.started[:19], a.shown_status, a.error) for a in others)
         parts.append(f"<h3>Attempts that did not succeed</h3>{_table(rows)}")
     return "".join(parts)
 
@@ -116,7 +116,7 @@ def render(title: str, plan: Sequence[Decision]) -> str:
 @click.option("-o", "--output", default="report.html", show_default=True, type=click.Path(dir_okay=False))
 def report(experiment: Sequence[str], output: str) -> None:
     """Write one HTML page with an experiment's lineage, configs, curves, results and failed attempts."""
-    plan = Planner(open_store()).plan(load_experiments(experiment))
+    plan = Planner(open_store(), only_looking=True).plan(load_experiments(experiment))
     page = render(", ".join(name.rpartition("/")[2] for name in experiment), plan)
     storage.write_bytes(storage.absolute(output), page.encode(errors="replace"))
     click.echo(f"Wrote {output}")

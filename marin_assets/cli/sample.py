@@ -8,6 +8,7 @@ import click
 from marin_assets import storage
 from marin_assets.artifacts import codec
 from marin_assets.artifacts.record import RECORD_FILE, size_faults
+from marin_assets.artifacts.reference import Pointer, as_path
 from marin_assets.artifacts.sources import abridge
 from marin_assets.cli.output import built_record, json_option, print_json
 from marin_assets.errors import MarinError
@@ -35,6 +36,12 @@ def _find_model(text: str) -> tuple[ModelFiles, CustomModel | None, int | None]:
     if faults := size_faults(record.files, folder.sizes()):
         raise MarinError(f"{folder} is damaged: {abridge(faults)}. Run `marin-assets verify {folder} --repair`.")
     files, config = ModelFiles.in_folder(folder.path, str(folder)), codec.decode(record.config["model"], STORED_TYPES)
+
+    def path_of(pointer: Pointer) -> str:
+        artifact, inner = built_record(store, str(as_path(pointer).artifact)), as_path(pointer).relative
+        return storage.join(artifact[1].location or artifact[0].path, inner)
+
+    config = codec.snapshot(config, "model", replace=path_of)
     return (files, config, record.config["seq_len"]) if isinstance(config, CustomModel) else (files, None, None)
 
 
@@ -68,7 +75,7 @@ def sample(model: str, prompts: Sequence[str], chat: bool, system: str | None, a
     completions = LanguageModel.load(files, Runtime(), architecture, seq_len).complete(ids, settings)
     rows = [{"prompt": text, "text": each.text} for text, each in zip(texts, completions, strict=True)]
     if as_json:
-        print_json(rows if len(rows) > 1 else rows[0])
+        print_json(rows)
     else:
         click.echo(printable("\n\n".join(row["prompt"] * (not chat) + row["text"] for row in rows)))
 

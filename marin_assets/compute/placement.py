@@ -73,6 +73,14 @@ class Compute:
         (cores, memory), size = machine_means(), self.cluster.coordinator
         return min(cores, size.cpu or cores), min(memory, size_bytes(size.memory) or memory)
 
+    def workers(self, handle: ArtifactStep) -> int:
+        """Shards can be shared among any number, so here only as many start as their stated sizes allow."""
+        count, resources, (cores, memory) = count_workers(handle), handle.resources, self.means()
+        if self.is_remote(handle) or not handle.recipe.is_sharded:
+            return count
+        sizes = ((cores, resources.cpu), (memory, size_bytes(resources.ram)))
+        return max(1, min([count, *(int(whole // each) for whole, each in sizes if each)]))
+
     def check(self, handle: ArtifactStep, prefix: str) -> None:
         """Refuse a step that cannot run, before anything is created."""
         if not self.is_remote(handle):

@@ -1,4 +1,4 @@
-"""The worker's entry point: `python -m marin_assets.compute.worker`, with a request on standard input."""
+"""The worker's entry point: `main` takes a request on standard input."""
 
 import dataclasses
 import json
@@ -106,7 +106,3 @@ def main() -> None:
     sys.stderr.flush()
     # Threads that the step left behind must not keep the worker alive, nor change files that are already hashed.
     os._exit(0 if result.status == "succeeded" else 1)
-
-
-if __name__ == "__main__":
-    main()

@@ -55,6 +55,9 @@ class _Array:
 class Part:
     def __init__(self, path: str, documents: int, scratch: str) -> None:
         self.path = path
+        for name in set(storage.children(path)) - {"input_ids"}:
+            if storage.locate(path, f"{name}/data/zarr.json"):
+                raise MarinError(f"{path} also holds {name}, which would be lost. Only plain text can be read.")
         self._offsets, self._ids = (_Array(f"{path}/input_ids/{n}", f"{scratch}/{n}") for n in ("offsets", "data"))
         if (found := int(self._offsets.read(0, 1)[0])) != documents:
             raise MarinError(f"{path} holds {found:,} documents, and its ledger says {documents:,}")
@@ -78,6 +81,8 @@ def open_part(path: str, documents: int) -> Iterator[Part]:
 
 
 def _read_ledger(folder: str) -> dict[str, Any]:
+    if not storage.locate(folder, LEDGER_FILE):
+        raise MarinError(f"{folder} was never finished, or is not a Levanter cache: it has no {LEDGER_FILE}")
     try:
         ledger = storage.read_json(path := storage.join(folder, LEDGER_FILE))
         is_finished, _ = ledger["is_finished"], int(ledger["total_num_rows"])
@@ -85,10 +90,6 @@ def _read_ledger(folder: str) -> dict[str, Any]:
         raise MarinError(f"{path} is damaged") from None
     if not is_finished:
         raise MarinError(f"{folder} was never finished")
-    if others := sorted(set(ledger.get("field_counts") or ()) - {"input_ids"}):
-        raise MarinError(
-            f"{folder} also holds {others[0]}, which would be lost. Only caches of plain text can be read."
-        )
     return ledger
 
 
@@ -112,13 +113,13 @@ def _parts(folder: str) -> dict[str, int]:
 def find_parts(root: str) -> dict[str, dict[str, int]]:
     """For each split, its parts' paths with their numbers of documents."""
     folders = {split: storage.join(root, split) for split in ("train", "validation")}
-    found = {split: folder for split, folder in folders.items() if storage.locate(folder, LEDGER_FILE)}
-    if not found and not storage.locate(root, LEDGER_FILE):
-        raise MarinError(f"{root} is not a Levanter cache: it has no {LEDGER_FILE}, and neither has train/ inside it")
+    found = {split: folder for split, folder in folders.items() if storage.children(folder)}
     splits = {
         split: parts for split, folder in (found or {"train": root}).items() if any((parts := _parts(folder)).values())
     }
     if not splits:
         raise MarinError(f"{root} holds no document")
+    if "train" not in splits:
+        print("it has only a validation split, which becomes its only split, train")
     # A cache that is only for validation is scored whole, like one of ours without that split.
     return splits if "train" in splits else {"train": splits["validation"]}

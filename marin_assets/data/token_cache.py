@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from marin_assets import storage
-from marin_assets.errors import MarinError
+from marin_assets.errors import MarinError, check_format
 
 FORMAT = 1
 MANIFEST_FILE = "cache.json"
@@ -31,13 +31,11 @@ def shard_sizes(shard: dict[str, Any], dtype: np.dtype) -> dict[str, int]:
 def read_manifest(path: str) -> dict[str, Any]:
     try:
         manifest = storage.read_json(storage.join(path, MANIFEST_FILE))
-        newer = manifest["format"] > FORMAT
+        check_format(path, manifest["format"], FORMAT)
     except (FileNotFoundError, NotADirectoryError):
         raise MarinError(f"{path} is not a finished token cache: it has no {MANIFEST_FILE}") from None
     except (ValueError, LookupError, TypeError):
         raise MarinError(f"{storage.join(path, MANIFEST_FILE)} is damaged") from None
-    if newer:
-        raise MarinError(f"{path} has format {manifest['format']}, from a newer marin-assets. Upgrade to read it.")
     return manifest
 
 

@@ -103,6 +103,8 @@ class Tokenizer:
             **self.settings,
         }
         storage.write_json(storage.join(folder, "tokenizer_config.json"), settings)
+        if len(self.stop_ids) > 1:
+            storage.write_json(storage.join(folder, "generation_config.json"), {"eos_token_id": sorted(self.stop_ids)})
 
     def description(self) -> dict[str, Any]:
         """The content of its tokenizer.json."""

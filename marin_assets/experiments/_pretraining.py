@@ -17,10 +17,12 @@ from marin_assets import (
 )
 
 VERSION = "2026.12.25"
+DCLM = ("mlfoundations/dclm-baseline-1.0", "a3b142c")
 DOLMINO = ("allenai/dolmino-mix-1124", "bb54cab")
 # The repository, its revision, the files and the text's field.
 CORPORA = {
-    "dclm-baseline": ("mlfoundations/dclm-baseline-1.0", "a3b142c", "**/*.jsonl.zst", "text"),
+    "dclm-baseline": (*DCLM, "**/*.jsonl.zst", "text"),
+    "dclm-3-percent": (*DCLM, "global-shard_01_of_10/local-shard_[012]_of_10/*.jsonl.zst", "text"),
     "starcoder": ("bigcode/starcoderdata", "9fc30b5", "*/*.parquet", "content"),
     "proof-pile-2": ("EleutherAI/proof-pile-2", "901a927", "*/train/*.jsonl.zst", "text"),
     "dolmino-dclm": (*DOLMINO, "data/dclm/**/*.json.zst", "text"),
@@ -29,7 +31,6 @@ CORPORA = {
     "dolmino-wiki": (*DOLMINO, "data/wiki/**/*.json.gz", "text"),
     "finemath": ("HuggingFaceTB/finemath", "main", "finemath-3plus/*.parquet", "text"),
 }
-DCLM_MIXTURE = {"dclm-baseline": 3.8, "starcoder": 0.25, "proof-pile-2": 0.055}
 PALOMA = (
     *("c4_en", "wikitext_103", "4chan_meta_sep", "c4_100_domains", "dolma-v1_5", "dolma_100_programing_languages"),
     *("dolma_100_subreddits", "falcon-refinedweb", "gab", "m2d2_s2orc_unsplit", "m2d2_wikipedia_unsplit"),

@@ -17,7 +17,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from marin_assets import storage
-from marin_assets.errors import Interrupted, MarinError
+from marin_assets.errors import Interrupted, MarinError, check_format
 
 FORMAT = 1
 _PREFIX = "step-"
@@ -79,8 +79,7 @@ class BucketStates:
         sizes = storage.list_files(self._path(step))
         names = [name for name in sizes if name.endswith(".json")]
         lists = storage.in_parallel(self._folder, lambda name: storage.read_json(self._path(step, name)), names)
-        if any(each["format"] > FORMAT for each in lists):
-            raise MarinError(f"{self._path(step)} is from a newer marin-assets. Upgrade to resume it.")
+        check_format(self._path(step), max((each["format"] for each in lists), default=0), FORMAT)
         pieces = [piece for each in lists for piece in each["pieces"]]
         is_whole = lists and len(lists) == lists[0]["processes"]
         return pieces if is_whole and all(sizes.get(p["file"], -1) >= p["bytes"][1] for p in pieces) else None

@@ -7,8 +7,7 @@ import jax
 from jaxtyping import Array, PRNGKeyArray
 
 from marin_assets.errors import MarinError
-from marin_assets.lm.config.models import CustomModel, ModelConfig
-from marin_assets.lm.model import Transformer
+from marin_assets.lm.config.models import CustomModel
 from marin_assets.lm.routing import Balance, no_balance
 from marin_assets.lm.sharding import Runtime
 
@@ -67,24 +66,3 @@ class _ByIdentity:
 
 def _name(path: tuple[Any, ...]) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")
-
-
-Model = Transformer | UserModel
-
-
-def create_model(config: ModelConfig, vocab_size: int, key: PRNGKeyArray) -> Model:
-    return (
-        UserModel(config, vocab_size, key) if isinstance(config, CustomModel) else Transformer(config, vocab_size, key)
-    )
-
-
-def model_shapes(config: ModelConfig, vocab_size: int, runtime: Runtime) -> Model:
-    """The model with a shape and a sharding in the place of each array."""
-    shapes = jax.eval_shape(lambda: create_model(config, vocab_size, jax.random.key(0)))
-    return with_shardings(shapes, runtime.weight_shardings(shapes, by_name=isinstance(shapes, Transformer)))
-
-
-def with_shardings(shapes: Any, shardings: Any) -> Any:
-    return jax.tree.map(
-        lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), shapes, shardings
-    )

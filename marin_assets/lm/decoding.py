@@ -11,10 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from marin_assets.lm.custom import Model
+from marin_assets.lm.any_model import Model
 from marin_assets.lm.model import Transformer
-from marin_assets.lm.sharding import Runtime
-from marin_assets.lm.step import full_precision
+from marin_assets.lm.sharding import Runtime, full_precision
 
 Logits = Float[Array, "batch vocab"]
 

@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from marin_assets.errors import MarinError
+from marin_assets.lm.any_model import Model
 from marin_assets.lm.config.sampling import SamplingSettings
-from marin_assets.lm.custom import Model
 from marin_assets.lm.decoding import CachedDecoder, Logits, WindowDecoder, cache_bytes_per_token, cache_slots
 from marin_assets.lm.model import Transformer
 from marin_assets.lm.sharding import Runtime

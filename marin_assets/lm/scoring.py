@@ -11,12 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
+from marin_assets.lm.any_model import Model
 from marin_assets.lm.attention import tree_attention
-from marin_assets.lm.custom import Model
 from marin_assets.lm.model import Transformer
 from marin_assets.lm.packing import Row, Scored, one_in_each_row, pack
-from marin_assets.lm.sharding import Runtime
-from marin_assets.lm.step import full_precision
+from marin_assets.lm.sharding import Runtime, full_precision
 
 # For each device that splits the batch: the tokens of one pass, and the predictions whose logits exist at once.
 _CPU_SIZES, _ACCELERATOR_SIZES = (1024, 128), (8192, 1024)

@@ -72,11 +72,11 @@ def peak_flops(runtime: Runtime) -> float:
     return time_matrix_product(8192, jnp.bfloat16) * runtime.mesh.size
 
 
-def time_matrix_product(size: int, dtype: Any, repeats: int = 6) -> float:
+def time_matrix_product(size: int, dtype: Any) -> float:
     """The best FLOP/s of some square products on one device."""
     matrix = jax.jit(lambda: jnp.sin(jnp.arange(size * size)).reshape(size, size).astype(dtype))()
     seconds = []
-    for _ in range(repeats):
+    for _ in range(6):
         started = time.perf_counter()
         (matrix @ matrix).block_until_ready()
         seconds.append(time.perf_counter() - started)

@@ -1,5 +1,6 @@
 """One mesh and one table for data, fully sharded and tensor parallelism, within and across slices."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -109,3 +110,9 @@ class Runtime:
             return jax.make_array_from_callback(shape, sharding, part)
 
         return jax.tree.map(place, read(rows))
+
+
+def full_precision(runtime: Runtime) -> contextlib.AbstractContextManager[Any]:
+    """Left alone, GPUs and TPUs round the operands of an f32 product."""
+    is_needed = runtime.precision == "f32" and runtime.platform != "cpu"
+    return jax.default_matmul_precision("highest") if is_needed else contextlib.nullcontext()

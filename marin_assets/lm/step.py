@@ -1,6 +1,5 @@
 """The training state, and one step of training."""
 
-import contextlib
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,13 +8,13 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int
 
+from marin_assets.lm.any_model import Model, create_model, model_shapes, weight_name, with_shardings
 from marin_assets.lm.config.optimizers import AdamConfig
 from marin_assets.lm.config.training import TrainerConfig
-from marin_assets.lm.custom import Model, create_model, model_shapes, with_shardings
 from marin_assets.lm.loss import Scalar, cross_entropy, cross_entropy_of_logits
 from marin_assets.lm.optimizer import build_optimizer, learning_rate_schedule
 from marin_assets.lm.routing import Balance
-from marin_assets.lm.sharding import Runtime
+from marin_assets.lm.sharding import Runtime, full_precision
 
 
 class Batch(NamedTuple):
@@ -40,10 +39,6 @@ def _trainable(model: Model) -> dict[str, Array]:
 
 def _with_weights(model: Model, weights: dict[str, Array]) -> Model:
     return jax.tree.map_with_path(lambda path, leaf: weights.get(weight_name(path), leaf), model)
-
-
-def weight_name(path: tuple[Any, ...]) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator=".").removeprefix("arrays.")
 
 
 def _start(config: TrainerConfig, model: Model | None = None) -> TrainState:
@@ -72,12 +67,6 @@ def _shardings(shapes: Any) -> Any:
 def initial_state(config: TrainerConfig, shapes: TrainState, model: Model | None = None) -> TrainState:
     """Each device creates only its own part."""
     return jax.jit(partial(_start, config), out_shardings=_shardings(shapes), donate_argnums=0)(model)
-
-
-def full_precision(runtime: Runtime) -> contextlib.AbstractContextManager[Any]:
-    """Left alone, GPUs and TPUs round the operands of an f32 product."""
-    is_needed = runtime.precision == "f32" and runtime.platform != "cpu"
-    return jax.default_matmul_precision("highest") if is_needed else contextlib.nullcontext()
 
 
 def summed_loss(model: Model, batch: Batch, runtime: Runtime, z_loss_weight: float = 0.0) -> tuple[Scalar, Balance]:

@@ -19,9 +19,9 @@ from jax.experimental import multihost_utils
 
 from marin_assets import storage
 from marin_assets.errors import Interrupted, MarinError
+from marin_assets.lm.any_model import Model
 from marin_assets.lm.checkpoints import Checkpoints, open_checkpoints
 from marin_assets.lm.config.training import TrainerConfig
-from marin_assets.lm.custom import Model
 from marin_assets.lm.metrics import metrics_line, reopen_metrics
 from marin_assets.lm.sharding import Runtime
 from marin_assets.lm.step import Batch, TrainState, initial_state, lower_step, state_shapes

@@ -17,10 +17,10 @@ from marin_assets.artifacts.lease import Lease, hold_lease
 from marin_assets.artifacts.planner import BUILDS, Decision, Planner, attempt_key
 from marin_assets.artifacts.provenance import describe_code
 from marin_assets.artifacts.record import Record, payload_digest, size_faults
-from marin_assets.artifacts.sources import SourceState, abridge
+from marin_assets.artifacts.sources import SourceState, abridge, identities
 from marin_assets.artifacts.store import Store
 from marin_assets.compute.order import Order, StopSignal, WorkerLost
-from marin_assets.compute.placement import Compute, count_workers
+from marin_assets.compute.placement import Compute
 from marin_assets.compute.protocol import Result
 from marin_assets.errors import Interrupted, MarinError
 from marin_assets.orchestration.confirmation import input_changes, may_have_mixed, source_changes
@@ -104,14 +104,14 @@ class Builder:
         for parent in self.inputs:
             if not storage.exists(parent.path):
                 raise MarinError(f"its input {parent.handle} is gone from {parent.path}")
-        if changes := source_changes(decision, self.inputs, gone_counts=True):
+        if changes := input_changes(self.inputs) + source_changes(decision, self.inputs, gone_counts=True):
             raise MarinError(f"what it reads has changed ({abridge(changes)}). Run again.")
         attempt = Attempt(
             folder=folder.new_attempt_folder(),
             key=attempt_key(self.handle, [parent.record for parent in self.inputs if parent.record], decision.sources),
             fingerprint=self.handle.fingerprint,
             config=self.handle.config,
-            sources={label: state.identity for label, state in decision.sources.items()},
+            sources=identities(decision.sources),
             dagster_run=self.dagster_run,
         )
         code = describe_code(self.handle)
@@ -167,7 +167,7 @@ class Builder:
             order = Order(
                 handle=self.handle,
                 request=make_request(decision, self.inputs, attempt, self.store.cache),
-                count=count_workers(self.handle),
+                count=self.compute.workers(self.handle),
                 folder=attempt.results,
                 lease=lease,
                 dagster_run=self.dagster_run,

@@ -14,7 +14,7 @@ from marin_assets.artifacts.planner import BUILDS, Planner
 from marin_assets.artifacts.resources import size_bytes
 from marin_assets.artifacts.store import Store
 from marin_assets.compute.order import STOP_GRACE_SECONDS, StopSignal
-from marin_assets.compute.placement import Compute, count_workers
+from marin_assets.compute.placement import Compute
 from marin_assets.errors import Interrupted
 from marin_assets.orchestration.builder import Builder
 from marin_assets.orchestration.events import Event, Failed, Finished, Idle
@@ -88,7 +88,7 @@ class Coordinator:
         """
         if self._compute.is_remote(handle):
             return [0, 0, 0, 1]
-        resources, copies = handle.resources, count_workers(handle)
+        resources, copies = handle.resources, self._compute.workers(handle)
         wanted = (resources.cpu or handle.recipe.cores, size_bytes(resources.ram), resources.platform != "cpu", 0)
         return [min(copies * amount, limit) for amount, limit in zip(wanted, self._means, strict=True)]
 

@@ -1,11 +1,7 @@
-"""Figures and plans as text for people."""
+"""Figures as text for people."""
 
 import re
-import textwrap
 from collections.abc import Sequence
-
-from marin_assets.artifacts.planner import Decision
-from marin_assets.artifacts.recipe import Estimate
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -36,21 +32,4 @@ def format_table(rows: Sequence[Sequence[str]]) -> str:
     for *cells, last in rows:
         start = "".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True))
         lines.append((start + last.replace("\n", "\n" + " " * len(start))).rstrip())
-    return "\n".join(lines)
-
-
-def estimates(plan: Sequence[Decision]) -> dict[str, Estimate]:
-    """What each build in a plan would take."""
-    built = {decision.handle.name: decision.path for decision in plan if decision.record}
-    pending = (decision.handle for decision in plan if decision.action not in ("cached", "skip"))
-    return {handle.name: handle.recipe.estimate(handle.resources, built) for handle in pending}
-
-
-def format_plan(plan: Sequence[Decision]) -> str:
-    lines, estimated = [], estimates(plan)
-    for decision in plan:
-        estimate = estimated.get(decision.handle.name, Estimate())
-        notes = [*([decision.reason] if decision.action != "cached" else []), *estimate.lines]
-        notes += [f"warning: {warning}" for warning in (*decision.warnings, *estimate.warnings)]
-        lines += [f"{decision.action:<8} {decision.handle}", *(textwrap.indent(note, " " * 11) for note in notes)]
     return "\n".join(lines)

@@ -1,10 +1,12 @@
-"""A plan that takes the chosen cluster into account."""
+"""A plan that takes the chosen cluster into account, and its text."""
 
 import dataclasses
+import textwrap
 from collections.abc import Sequence
 
 from marin_assets.artifacts.handle import ArtifactStep
 from marin_assets.artifacts.planner import BUILDS, Decision, Planner
+from marin_assets.artifacts.recipe import Estimate
 from marin_assets.artifacts.store import Store
 from marin_assets.compute.placement import Compute
 
@@ -24,3 +26,20 @@ def plan_on(
         else decision
         for decision in Planner(store, retry_failed=retry_failed, check=check, only_looking=True).plan(targets)
     ]
+
+
+def estimates(plan: Sequence[Decision]) -> dict[str, Estimate]:
+    """What each build in a plan would take."""
+    built = {decision.handle.name: decision.path for decision in plan if decision.record}
+    pending = (decision.handle for decision in plan if decision.action not in ("cached", "skip"))
+    return {handle.name: handle.recipe.estimate(handle.resources, built) for handle in pending}
+
+
+def format_plan(plan: Sequence[Decision]) -> str:
+    lines, estimated = [], estimates(plan)
+    for decision in plan:
+        estimate = estimated.get(decision.handle.name, Estimate())
+        notes = [*([decision.reason] if decision.action != "cached" else []), *estimate.lines]
+        notes += [f"warning: {warning}" for warning in (*decision.warnings, *estimate.warnings)]
+        lines += [f"{decision.action:<8} {decision.handle}", *(textwrap.indent(note, " " * 11) for note in notes)]
+    return "\n".join(lines)

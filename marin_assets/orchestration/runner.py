@@ -5,8 +5,7 @@ from typing import TypeVar
 
 from marin_assets.artifacts.handle import ArtifactStep, as_handles
 from marin_assets.artifacts.modules import StopImport, is_importing
-from marin_assets.orchestration.display import format_plan
-from marin_assets.orchestration.plans import plan_on
+from marin_assets.orchestration.plans import format_plan, plan_on
 from marin_assets.orchestration.settings import open_settings, uncollected
 
 Handles = TypeVar("Handles")

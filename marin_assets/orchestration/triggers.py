@@ -12,7 +12,7 @@ from marin_assets.artifacts.handle import ArtifactStep, lineage
 from marin_assets.artifacts.names import version_order
 from marin_assets.artifacts.planner import BUILDS, Decision, Planner
 from marin_assets.artifacts.record import Record
-from marin_assets.artifacts.sources import FileSource
+from marin_assets.artifacts.sources import FileSource, identities
 from marin_assets.artifacts.store import Store
 
 
@@ -42,8 +42,8 @@ def judge(automation: Automation, store: Store, now: datetime.datetime) -> Verdi
         return Verdict("everything is up to date")
     if automation.on in ("files", "hub") and not _sources_moved(targets, plan, store, automation):
         return Verdict("no file has changed" if automation.on == "files" else "no Hub repository has a new commit")
-    identities = {d.handle.name: {label: state.identity for label, state in d.sources.items()} for d in plan}
-    state = storage.hash_json([[handle.fingerprint for handle in declared], identities])[:16]
+    recipes = [[handle.fingerprint, handle.recipe.edition] for handle in declared]
+    state = storage.hash_json([recipes, {each.handle.name: identities(each.sources) for each in plan}])[:16]
     versions = {decision.handle.name: decision.handle.version for decision in plan} if automation.new_versions else {}
     return Verdict(f"{builds[0].handle}: {builds[0].reason}", state, versions)
 

@@ -36,6 +36,9 @@ class CustomStep(Recipe):
     def resumable(self) -> bool:
         return self.resume
 
+    def reads_logs_of(self, parent: Recipe) -> bool:
+        return bool(parent.payload)
+
     def describe(self) -> str:
         summary = (inspect.getdoc(self.function) or "").partition("\n\n")[0].replace("\n", " ")
         return summary or f"Written by the function {self.function.__name__}."

@@ -1,6 +1,5 @@
 """`evaluate`: a model's scores on tasks of the lm-evaluation-harness."""
 
-import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -9,13 +8,12 @@ from typing import Any
 
 from marin_assets import exhibits, storage
 from marin_assets.artifacts.handle import ArtifactStep, make_handle
-from marin_assets.artifacts.recipe import Job, Progress
+from marin_assets.artifacts.recipe import RESULTS_FILE, Job, Progress
 from marin_assets.artifacts.reference import Pointer
 from marin_assets.artifacts.resources import ResourceConfig
 from marin_assets.artifacts.sources import Source, abridge
 from marin_assets.steps.inference.recipe import UsesModel, model_fields
 from marin_assets.steps.model_source import ModelName
-from marin_assets.steps.perplexity import RESULTS_FILE
 from marin_assets.steps.tasks.config import EvalConfig, label_of
 
 Task = str | os.PathLike[str] | Pointer
@@ -47,8 +45,7 @@ class Evaluate(UsesModel):
             storage.write_json(storage.join(job.output, RESULTS_FILE), outcome.results)
             for task, items in outcome.items.items():
                 name = re.sub(r"^\.|[^\w.-]", lambda found: f"%{ord(found[0]):02X}", task)
-                lines = "".join(json.dumps(item) + "\n" for item in items)
-                storage.write_bytes(storage.join(job.output, "items", f"{name}.jsonl"), lines.encode())
+                storage.write_json_lines(storage.join(job.output, "items", f"{name}.jsonl"), items)
         rows = result_rows(outcome.results)
         figures = {f"{task}/{metric}": value for task, metric, value, _, _ in rows if value is not None}
         return {"results": exhibits.table(["task", "metric", "value", "stderr", "items"], rows), **figures}

@@ -1,7 +1,6 @@
 """`generate`: a file of prompts in, a dataset of a model's texts out."""
 
 import itertools
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -80,8 +79,7 @@ class Generate(UsesModel, SamplingSettings):
             completions = model.complete([ids for _, ids in shard], self, start, report)
             rows = ({"prompt": prompt, **each._asdict()} for (prompt, _), each in zip(shard, completions, strict=True))
             if job.rank.index == 0:
-                lines = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-                storage.write_bytes(storage.join(job.output, name), lines.encode())
+                storage.write_json_lines(storage.join(job.output, name), rows)
         return {"documents": total, **preview_folder(job.output)}
 
 
@@ -106,7 +104,7 @@ def generate(
     A prompt is a line of a text file, a record's `prompt_key`, or its `messages`. With `chat`, a plain prompt is what a
     user says to a chat model.
     """
-    parts = corpus.with_downloads(corpus.as_parts(prompts, "prompts"), f"{name}-prompts", version)
+    parts = corpus.with_downloads(corpus.as_parts(prompts, "prompts"), f"{corpus.raw_name_of(name)}-prompts", version)
     sampling: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "stop": stop}
     recipe = Generate(
         **model_fields(model),

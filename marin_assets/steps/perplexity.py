@@ -7,7 +7,7 @@ from typing import Any
 
 from marin_assets import exhibits, storage
 from marin_assets.artifacts.handle import ArtifactStep, make_handle
-from marin_assets.artifacts.recipe import Job, Progress
+from marin_assets.artifacts.recipe import RESULTS_FILE, Job, Progress
 from marin_assets.artifacts.reference import Pointer
 from marin_assets.artifacts.resources import ResourceConfig
 from marin_assets.artifacts.sources import abridge
@@ -15,8 +15,6 @@ from marin_assets.errors import MarinError
 from marin_assets.fields import normalize, reject
 from marin_assets.steps.inference.recipe import UsesModel, model_fields, training_of
 from marin_assets.steps.model_source import ModelName, check_kind
-
-RESULTS_FILE = "results.json"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 from marin_assets import exhibits, storage
 from marin_assets.artifacts.handle import ArtifactStep, make_handle
-from marin_assets.artifacts.recipe import Job, Recipe
+from marin_assets.artifacts.recipe import RESULTS_FILE, Job, Recipe
 from marin_assets.artifacts.record import RECORD_FILE
 from marin_assets.artifacts.reference import ArtifactRef, Pointer
 from marin_assets.artifacts.resources import ResourceConfig
@@ -15,7 +15,7 @@ from marin_assets.errors import MarinError
 from marin_assets.fields import reject
 from marin_assets.steps.inference.recipe import training_of
 from marin_assets.steps.model_source import check_kind
-from marin_assets.steps.perplexity import RESULTS_FILE, Perplexity, window_fields
+from marin_assets.steps.perplexity import Perplexity, window_fields
 
 _FROM_TRAINING = ("hardware_flops", "training_seconds", "devices", "optimizer", "parameters", "tokens")
 _COLUMNS = ("bits_per_byte", "hardware_flops", "model_flops", "parameters", "tokens", "optimizer", "devices")
@@ -24,7 +24,9 @@ _COLUMNS = ("bits_per_byte", "hardware_flops", "model_flops", "parameters", "tok
 @dataclass(frozen=True, kw_only=True)
 class SpeedrunEntry(Perplexity):
     kind = "speedrun"
-    reads_logs = True
+
+    def reads_logs_of(self, parent: Recipe) -> bool:
+        return True
 
     def describe(self) -> str:
         return f"The bits per byte of {self.model}, and the FLOPs that training it took."

@@ -13,7 +13,7 @@ from typing import Any
 from marin_assets import exhibits, storage
 from marin_assets.artifacts import codec
 from marin_assets.artifacts.handle import ArtifactStep, make_handle
-from marin_assets.artifacts.recipe import Job, Recipe
+from marin_assets.artifacts.recipe import RESULTS_FILE, Job, Recipe
 from marin_assets.artifacts.record import RECORD_FILE
 from marin_assets.artifacts.reference import ArtifactRef
 from marin_assets.errors import ConfigError
@@ -27,11 +27,13 @@ _FIGURES = ("validation_loss", "bits_per_byte", "final_loss", "parameters", "tok
 @dataclass(frozen=True, kw_only=True)
 class Comparison(Recipe):
     kind = "comparison"
-    reads_logs = True
     is_light = True
 
     runs: dict[ArtifactRef, dict[str, str]]
     """Each checkpoint with its point of the grid."""
+
+    def reads_logs_of(self, parent: Recipe) -> bool:
+        return True
 
     def describe(self) -> str:
         return f"A comparison of {len(self.runs)} runs over {', '.join(next(iter(self.runs.values())))}."
@@ -51,7 +53,7 @@ class Comparison(Recipe):
         text = io.StringIO()
         csv.writer(text).writerows([columns, *([row.get(name) for name in columns] for row in rows)])
         storage.write_bytes(storage.join(job.output, "results.csv"), text.getvalue().encode())
-        storage.write_json(storage.join(job.output, "results.json"), rows)
+        storage.write_json(storage.join(job.output, RESULTS_FILE), rows)
         storage.write_bytes(storage.join(job.output, "loss.svg"), exhibits.chart_svg(plot).encode())
         table = exhibits.table(columns[1:], ([row.get(name) for name in columns[1:]] for row in rows))
         return {
@@ -94,11 +96,16 @@ def _labelled(field: str, values: Any) -> dict[str, Any]:
     return labelled
 
 
+def _check_comparable(recipes: Sequence[TrainLm]) -> None:
+    if len({tuple(map(str, each.caches)) for each in recipes if each.validation is None}) > 1:
+        raise ConfigError("grid: each run would be scored on its own datasets. Give `base` one validation= for all.")
+
+
 def sweep(name: str, base: ArtifactStep[Any], grid: Mapping[str, Any], version: str | None = None) -> ArtifactStep[Any]:
     """Train `base` once for each point of `grid`, such as `{"optimizer.learning_rate": [1e-3, 3e-3]}`, and compare.
 
     The checkpoints are named below `base`, have its version and share its data. `base` itself is not trained. The
-    result is the comparison, and its `inputs` are the checkpoints.
+    result is the comparison. A `head_dim` that equals the width over the heads follows them, unless it is in the grid.
     """
     if not (isinstance(base, ArtifactStep) and isinstance(base.recipe, TrainLm)):
         reject("base", base, "a handle from `train_lm`")
@@ -118,4 +125,5 @@ def sweep(name: str, base: ArtifactStep[Any], grid: Mapping[str, Any], version: 
         runs[
             make_handle(f"{base.name}/{suffix}", base.version, _with_changes(base.recipe, changes), base.resources)
         ] = point
+    _check_comparable([run.recipe for run in runs if isinstance(run, ArtifactStep) and isinstance(run.recipe, TrainLm)])
     return make_handle(name, version or base.version, Comparison(runs=runs), None)

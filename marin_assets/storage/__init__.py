@@ -215,6 +215,12 @@ def write_json(path: str, value: Any) -> None:
     write_bytes(path, json.dumps(value, indent=1, allow_nan=False).encode() + b"\n")
 
 
+def write_json_lines(path: str, rows: Iterable[Any]) -> None:
+    """A lone surrogate comes out as JSON's own escape for it."""
+    text = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+    write_bytes(path, text.encode(errors="backslashreplace"))
+
+
 def copy_file(source: str, target: str) -> None:
     """Within one bucket, the store does the copying."""
     if not is_local(source) and source.split("/")[:3] == target.split("/")[:3]:

@@ -311,3 +311,10 @@ def test_a_commit_that_stops_halfway_resumes_with_all_its_files(project, monkeyp
     assert project.folder(handle).record() is None
     project.build(handle)
     assert (project.path(handle) / "tries.txt").read_text() == "xx"
+
+
+def test_urls_that_differ_only_in_a_secret_are_not_taken_for_one(project):
+    from marin_assets import normalize_text
+
+    urls = [f"http://127.0.0.1:1/a.txt?token={token}" for token in "ab"]
+    assert "differ only in a secret part" in project.error(normalize_text("a", urls, "dev"))

@@ -5,8 +5,10 @@ from unittest import mock
 
 import pytest
 
-from marin_assets import MarinError, ResourceConfig
+from marin_assets import MarinError, ResourceConfig, tokenized
+from marin_assets.artifacts.resources import machine_cores
 from marin_assets.compute.config_file import find_config
+from marin_assets.compute.placement import Compute
 from marin_assets.compute.variables import forwarded_variables, give_variables
 from marin_assets.orchestration.settings import open_settings
 from marin_assets_tests.artifacts.test_handle import checkpoint
@@ -175,3 +177,8 @@ def test_a_device_has_a_name_of_one_word(name, resources):
 def test_a_device_that_does_not_exist_is_refused(name):
     with pytest.raises(MarinError):
         ResourceConfig.with_device(name)
+
+
+def test_only_as_many_shards_start_here_as_fit():
+    resources = ResourceConfig.with_cpu(replicas=10_000, cpu=machine_cores() / 2)
+    assert Compute().workers(tokenized("a", "a.txt", "./tokenizer", "dev", resources=resources)) == 2

@@ -117,4 +117,4 @@ def test_smollm2_writes_what_transformers_writes(project):
 
     options = ("--system", "Be brief 🙂", "--prompt", "The cat", "--temperature", "0", "--max-tokens", "16")
     ((expected, _),) = their_texts(f"{model}-Instruct", [MESSAGES], 16)
-    assert project.cli_json("sample", f"{model}-Instruct", *options)["text"] == expected
+    assert project.cli_json("sample", f"{model}-Instruct", *options)[0]["text"] == expected

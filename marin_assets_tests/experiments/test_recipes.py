@@ -1,6 +1,7 @@
 """The smoke launcher and the large recipes."""
 
 import itertools
+import re
 import socket
 import sys
 
@@ -85,7 +86,7 @@ def test_a_large_recipe_plans_without_a_network(
         pytest.approx(tokens, rel=1e-4),
     )
     assert plan[-1]["name"].endswith(accelerator)
-    assert not [warning for warning in plan[-1]["warnings"] if "out of reach" not in warning]
+    assert not [warning for warning in plan[-1]["warnings"] if not re.search("out of reach|could not fetch", warning)]
 
 
 @pytest.mark.slow

@@ -14,8 +14,8 @@ from marin_assets import (
     Qwen2Config,
     Qwen3Config,
 )
+from marin_assets.lm.any_model import model_shapes
 from marin_assets.lm.config.training import TrainerConfig
-from marin_assets.lm.custom import model_shapes
 from marin_assets.lm.sharding import Runtime
 from marin_assets.lm.step import Batch, initial_state, lower_step, state_shapes
 

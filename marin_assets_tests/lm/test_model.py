@@ -7,8 +7,8 @@ import pytest
 
 import marin_assets
 from marin_assets import AdamConfig, CustomModel, CustomOptimizer, MarinError
+from marin_assets.lm.any_model import model_shapes
 from marin_assets.lm.config.estimates import count_parameters, training_flops_per_token
-from marin_assets.lm.custom import model_shapes
 from marin_assets.lm.sharding import Runtime
 from marin_assets_tests.lm import examples
 from marin_assets_tests.lm.examples import (

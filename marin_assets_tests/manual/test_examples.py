@@ -33,7 +33,7 @@ def surroundings(project, hub, small_tokenizer, tmp_path, monkeypatch):
     project.write("notes.txt", "\n".join(texts))
     for name in ("held-out.jsonl", "inbox/a.jsonl", "pool.jsonl"):
         project.write(name, jsonl(sentences(300, seed=name)))
-    project.write("mine.jsonl", lines(CHOICES * 2))
+    project.write("mine.jsonl", lines({**CHOICES[0], "query": " ".join(texts[100 + n :][:2])[:50]} for n in range(8)))
     project.write("prompts.jsonl", jsonl(["The cat"], "prompt"))
     for number, text in enumerate(texts[:40]):
         project.write(f"crawl/{number}.html", f"<title>{number}</title><main><p>{text}</p></main>")

@@ -34,7 +34,7 @@ def test_codes_are_mimis_own_each_codebook_has_its_range_and_a_model_learns_to_t
     import torch
     from transformers import MimiModel
 
-    project.write("clips.parquet", librispeech(TEXTS))
+    project.write("clips.parquet", librispeech(TEXTS * 5))
     clips = encode_audio("clips", "clips.parquet", VERSION, model=mimi, codebooks=3)
     bpe = train_tokenizer("bpe", clips, 270, VERSION, text_key="transcript", added_tokens=clips / "audio.tokens")
     tokens = tokenized("tokens", clips, bpe, VERSION)
@@ -42,7 +42,7 @@ def test_codes_are_mimis_own_each_codebook_has_its_range_and_a_model_learns_to_t
     model = train_lm(
         "model", VERSION, model=shape, optimizer=optimizer, datasets={tokens: 1}, batch_size=4, num_train_steps=150
     )
-    project.build(heard := transcribe("heard", model, clips, VERSION))
+    project.build(heard := transcribe("heard", model, clips, VERSION, limit=4, max_tokens=30))
 
     samples = torch.from_numpy(decode_audio(saved(speak(TEXTS[0])), 24_000, 40))
     codes = MimiModel.from_pretrained(mimi).encode(samples[None, None], num_quantizers=3).audio_codes[0].T.numpy()
@@ -63,7 +63,7 @@ def test_a_folder_of_files_and_neighbours_that_change_no_clips_codes(project, mi
     project.write("outside.flac", saved(speak(TEXTS[0])))
     names = ["long.wav", "inner/short.flac", "endless.flac", "broken.wav", "../outside.flac"]
     project.write("clips/metadata.csv", "id;Audio;Text\n" + "".join(f"{name};{name};RED BALL\n" for name in names))
-    table = adopt("folder", "clips", VERSION) / "metadata.csv"
+    table = adopt("folder", "clips", VERSION)
     assert re.match(
         r"broken\.wav: its audio cannot be decoded", project.error(encode_audio("a", table, "dev", model=mimi))
     )

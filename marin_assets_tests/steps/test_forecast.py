@@ -1,7 +1,7 @@
 import pytest
 
 from marin_assets import MeshConfig, ResourceConfig, llama_8b, marin_tokenizer, tokenized, train_lm
-from marin_assets.orchestration.display import estimates
+from marin_assets.orchestration.plans import estimates
 from marin_assets_tests.steps.test_train import checkpoint
 from marin_assets_tests.support.project import VERSION
 

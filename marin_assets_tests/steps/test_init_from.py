@@ -67,4 +67,4 @@ def test_a_users_model_and_optimizer_train_in_stages_sample_and_go_on(project, c
     assert losses[switch] > losses[switch - 1] + 2
     assert project.folder(second).record().summary["first_loss"] == pytest.approx(losses[-1], abs=0.1)
     assert Tokenizer.from_folder(str(project.path(first))).vocab_size == 320
-    assert set(project.cli_json("sample", "next", "--prompt", "z", "--temperature", 0)["text"]) <= set("z ")
+    assert set(project.cli_json("sample", "next", "--prompt", "z", "--temperature", 0)[0]["text"]) <= set("z ")

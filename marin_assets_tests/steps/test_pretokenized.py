@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import tempfile
 
 import pytest
@@ -74,7 +75,8 @@ def edit_ledger(folder, **fields):
         (lambda folder: edit_ledger(folder, total_num_rows=70), "do not add up"),
         (lambda folder: edit_ledger(folder, total_num_rows=70, shard_rows={"a": 70}), "ledger says 70"),
         (lambda folder: edit_ledger(folder, total_num_rows=50, shard_rows={"a": 50}), "ledger says"),
-        (lambda folder: edit_ledger(folder, field_counts={"input_ids": 1, "assistant_masks": 1}), "assistant_masks"),
+        (lambda folder: shutil.copytree(folder / "a/input_ids", folder / "a/masks"), "also holds masks"),
+        (lambda folder: shutil.copytree(folder / "a", folder / "validation/a"), "validation was never finished"),
     ],
 )
 def test_a_damaged_cache_is_named_and_never_read_as_zeros(tmp_path, tokenizer, documents, damage, message):

@@ -3,7 +3,7 @@ import xml.etree.ElementTree as xml
 
 import pytest
 
-from marin_assets import AdamConfig, MarinError, MuonConfig, exhibits, sweep
+from marin_assets import AdamConfig, MarinError, MuonConfig, exhibits, llama_nano, sweep, tokenized, train_lm
 from marin_assets.artifacts.handle import lineage
 from marin_assets_tests.steps.test_train import checkpoint
 
@@ -70,3 +70,10 @@ def test_any_curve_makes_a_small_valid_picture_whose_labels_stay_text(points):
     svg = exhibits.chart_svg(exhibits.chart({"<a> & \x01": points, "b": points}, x="step", y="loss"))
     assert "<a> & " in [text.text for text in xml.fromstring(svg).findall("{*}text")]
     assert len(svg) < 10_000
+
+
+def test_runs_on_different_data_need_one_validation_set():
+    first, second = (tokenized(name, "a.txt", "./tokenizer", "dev") for name in "ab")
+    base = train_lm("c", "dev", model=llama_nano, datasets={first: 1}, batch_size=1, num_train_steps=1)
+    with pytest.raises(MarinError, match="one validation= for all"):
+        sweep("d", base, {"datasets": [{first: 1}, {second: 1}]})

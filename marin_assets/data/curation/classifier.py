@@ -11,7 +11,7 @@ from scipy import sparse, stats
 from marin_assets import storage
 from marin_assets.data.curation.ranking import HOLD_OUT, lot
 from marin_assets.data.curation.words import Words
-from marin_assets.errors import MarinError
+from marin_assets.errors import MarinError, check_format
 
 FORMAT = 1
 MODEL_FILE = "classifier.safetensors"
@@ -75,8 +75,7 @@ class Classifier:
         if (path := storage.locate(folder, MODEL_FILE)) is None:
             raise MarinError(f"{folder} is not a classifier: it has no {MODEL_FILE}")
         arrays = safetensors.numpy.load(storage.read_bytes(path))
-        if (version := arrays["format"].item()) > FORMAT:
-            raise MarinError(f"{path} has format {version}, from a newer marin-assets. Upgrade to read it.")
+        check_format(path, arrays["format"].item(), FORMAT)
         rarity, weights = np.zeros((2, 1 << _FEATURE_BITS), np.float32)
         rarity[arrays["features"]], weights[arrays["features"]] = arrays["rarity"], arrays["weights"]
         return cls(rarity, weights, arrays["bias"].item())

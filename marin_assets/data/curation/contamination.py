@@ -1,6 +1,6 @@
 """Finding documents that hold the text of evaluation items."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,17 +10,10 @@ from marin_assets.data.curation.words import Words
 from marin_assets.data.readers import read_records
 from marin_assets.data.readers.records import describe_fields, find_name
 from marin_assets.errors import MarinError
+from marin_assets.fields import texts_in
 
 SHORTEST_WORDS = 8
 """A passage with fewer could stand in any document by chance."""
-
-
-def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _strings(item)
 
 
 def _passages(record: dict[str, Any], keys: Sequence[str], where: str) -> list[str]:
@@ -28,7 +21,7 @@ def _passages(record: dict[str, Any], keys: Sequence[str], where: str) -> list[s
     names = [find_name(record, key) or key for key in keys]
     if missing := [name for name in names if name not in record]:
         raise MarinError(f"{where}: no field {missing[0]!r}. Its fields are {describe_fields(record)}.")
-    passages = list(_strings([record[name] for name in names] if keys else record))
+    passages = list(texts_in([record[name] for name in names] if keys else record))
     match record:
         case {"query": str(query), "choices": list(choices), "gold": int(gold)} if 0 <= gold < len(choices):
             passages.append(f"{query} {choices[gold]}")

@@ -13,7 +13,7 @@ import pyarrow.parquet
 
 from marin_assets.data.readers.decoding import check_expansion, compression_of, decompressed
 from marin_assets.data.readers.records import Fault, Records, find_top_name
-from marin_assets.errors import MarinError
+from marin_assets.errors import MarinError, check_format
 
 CURATED_KEY, CURATED_FORMAT = b"marin_assets.documents", 1
 """In the schema of a curation step's shards, whose `metadata` column holds a document's other fields as JSON."""
@@ -49,8 +49,7 @@ def read_parquet(file: IO[bytes], path: str, only: str | None) -> Records:
     with open_parquet(file, path) as parquet:
         schema, facts = parquet.schema_arrow, parquet.metadata
         version = int((schema.metadata or {}).get(CURATED_KEY, 0))
-        if version > CURATED_FORMAT:
-            raise MarinError(f"{path} has format {version}, from a newer marin-assets. Upgrade to read it.")
+        check_format(path, version, CURATED_FORMAT)
         is_curated = bool(version) and "metadata" in schema.names
         groups = [facts.row_group(number) for number in range(facts.num_row_groups)]
         stored = sum(group.column(n).total_compressed_size for group in groups for n in range(group.num_columns))

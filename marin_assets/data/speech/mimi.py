@@ -24,6 +24,7 @@ class Mimi:
             (os.symlink if storage.is_local(path) else storage.copy_file)(path, os.path.join(scratch, name))
         # The sums must not depend on the machine's cores. Processes use those, and may be forked from this one.
         torch.set_num_threads(1)
+        torch.backends.cudnn.allow_tf32 = False
         transformers.logging.disable_progress_bar()
         model, loading = transformers.MimiModel.from_pretrained(scratch, dtype=torch.float32, output_loading_info=True)
         if missing := sorted(loading["missing_keys"]):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from marin_assets.fields import check_integers, check_numbers, check_text_list, reject
+from marin_assets.fields import check_integers, check_numbers, check_seed, check_text_list, reject
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,8 +20,6 @@ class SamplingSettings:
         check_numbers(self, "temperature", zero=True)
         check_numbers(self, "top_p")
         check_text_list(self, "stop")
-        check_integers(self, "seed", minimum=0)
+        check_seed(self)
         if self.top_p > 1:
             reject("top_p", self.top_p, "above 0 and at most 1")
-        if self.seed >= 1 << 32:
-            reject("seed", self.seed, "below 2**32")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from marin_assets.errors import ConfigError
-from marin_assets.fields import check_choice, check_integers, check_numbers, operational, reject
+from marin_assets.fields import check_choice, check_integers, check_numbers, check_seed, operational, reject
 from marin_assets.lm.config.models import ModelConfig, TransformerConfig
 from marin_assets.lm.config.optimizers import OptimizerConfig
 
@@ -57,13 +57,11 @@ class TrainingSettings:
         if not isinstance(self.mesh, MeshConfig | None):
             reject("mesh", self.mesh, "a MeshConfig")
         check_integers(self, "batch_size", "seq_len")
-        check_integers(self, "seed", minimum=0)
+        check_seed(self)
         check_integers(self, "microbatch_size", "checkpoint_every", "keep_checkpoint_every", optional=True)
         check_numbers(self, "z_loss_weight", zero=True, optional=True)
         check_choice(self, "precision", ("f32", "bf16"))
         check_choice(self, "remat", (None, False, True))
-        if self.seed >= 1 << 32:
-            reject("seed", self.seed, "below 2**32")
         if self.batch_size % (self.microbatch_size or 1):
             reject("microbatch_size", self.microbatch_size, f"a divisor of batch_size={self.batch_size}")
 

@@ -11,12 +11,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from marin_assets import storage
 from marin_assets.errors import MarinError
-from marin_assets.lm.custom import Model, model_shapes
+from marin_assets.lm.any_model import Model, model_shapes, weight_name
 from marin_assets.lm.hf.config import CUSTOM_TYPE, from_hf_config, to_hf_config
 from marin_assets.lm.hf.tensors import Locate, TensorReader, write_tensors
 from marin_assets.lm.model import Transformer
 from marin_assets.lm.sharding import Runtime
-from marin_assets.lm.step import weight_name
 
 SHARD_BYTES = 4 << 30
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 from marin_assets import storage
 from marin_assets.artifacts.checks import Check, CheckResults
 from marin_assets.artifacts.handle import ArtifactStep
-from marin_assets.artifacts.recipe import Job
+from marin_assets.artifacts.recipe import RESULTS_FILE, Job
 from marin_assets.artifacts.reference import Pointer
 from marin_assets.artifacts.resources import ResourceConfig
 from marin_assets.fields import (
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from marin_assets.data.curation.documents import Batch, Judge
 
 LEARNED = Check("beats_a_constant", "On held-out documents it errs less than one score for all would.", blocking=False)
-RESULTS_FILE = "results.json"
 
 
 @dataclass(frozen=True, kw_only=True)

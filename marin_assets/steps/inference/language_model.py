@@ -8,9 +8,9 @@ import numpy as np
 
 from marin_assets.data.tokenizer import Tokenizer
 from marin_assets.errors import MarinError
+from marin_assets.lm.any_model import Model, model_shapes
 from marin_assets.lm.config.models import CustomModel
 from marin_assets.lm.config.sampling import SamplingSettings
-from marin_assets.lm.custom import Model, model_shapes
 from marin_assets.lm.hf.config import from_hf_config
 from marin_assets.lm.hf.weights import load_weights
 from marin_assets.lm.packing import Scored

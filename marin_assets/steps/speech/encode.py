@@ -3,7 +3,7 @@
 import contextlib
 import posixpath
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -16,6 +16,7 @@ from marin_assets.artifacts.sources import Source
 from marin_assets.data.speech import transcripts
 from marin_assets.errors import MarinError
 from marin_assets.fields import check_integers, check_numbers, check_texts, normalize
+from marin_assets.globs import is_hidden
 from marin_assets.steps import corpus
 from marin_assets.steps.curation.recipe import Curate, curation_handle
 from marin_assets.steps.model_source import ModelFiles, ModelName, checked_model, model_sources
@@ -31,7 +32,7 @@ class EncodeAudio(Curate):
     model: str | Pointer = "kyutai/mimi"
     codebooks: int = 8
     audio_key: str = "audio"
-    max_seconds: float = 40.0
+    max_seconds: float = 36.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -62,21 +63,26 @@ class EncodeAudio(Curate):
             raise MarinError(f"codebooks={self.codebooks} is more than the {config['num_quantizers']} of {files.label}")
         return transcripts.audio_tokens(self.codebooks, config["codebook_size"])
 
-    def _read_file(self, job: Job, name: str) -> bytes:
-        """Only from inside an artifact, so that a change to the file is noticed."""
+    def _file_reader(self, job: Job) -> Callable[[str], bytes]:
+        """Files are read only from inside an artifact, so that a change to one is noticed."""
         from marin_assets.data.readers.records import Fault
 
-        if len(self.source) > 1 or not isinstance(table := self.source[0], Pointer):
-            raise MarinError(
-                f"the field {self.audio_key!r} names files, such as {name!r}. "
-                'Make their folder an artifact, and pass its table alone: `adopt(...) / "metadata.csv"`.'
-            )
-        root, relative = job.path(as_path(table).artifact), as_path(table).relative
-        folder = relative if storage.is_folder(job.path(table)) else posixpath.dirname(relative)
-        inner = posixpath.normpath(posixpath.join(folder, name.strip().replace("\\", "/")))
-        if inner.startswith(("/", ".")) or not (path := storage.locate(root, inner)) or storage.is_folder(path):
-            raise Fault(f"there is no file {name!r} beside its table.")
-        return storage.read_bytes(path)
+        tables, part = list(corpus.resolve_files(self.source, job, self)), self.source[0]
+
+        def read(name: str) -> bytes:
+            if len(tables) > 1 or not isinstance(part, Pointer):
+                raise MarinError(
+                    f"the field {self.audio_key!r} names files, such as {name!r}. "
+                    'Make their folder an artifact, and pass one table of it: `adopt(...) / "metadata.csv"`.'
+                )
+            root = job.path(as_path(part).artifact)
+            folder = posixpath.dirname(tables[0].removeprefix(root + "/"))
+            inner = posixpath.normpath(posixpath.join(folder, name.strip().replace("\\", "/")))
+            if inner.startswith("/") or is_hidden(inner) or not (path := storage.locate(root, inner)):
+                raise Fault(f"there is no file {name!r} beside its table.")
+            return b"" if storage.is_folder(path) else storage.read_bytes(path)
+
+        return read
 
     @contextlib.contextmanager
     def judging(self, job: Job) -> Iterator["Judge"]:
@@ -89,7 +95,7 @@ class EncodeAudio(Curate):
         with tempfile.TemporaryDirectory() as scratch:
             codec = Mimi(files.locate, files.label, f"cuda:{job.rank.on_machine}" if is_gpu else "cpu", scratch)
             options = (self.codebooks, self.audio_key, self.max_seconds, self.skip_bad_records)
-            yield one_by_one(ClipEncoder(codec, lambda name: self._read_file(job, name), *options).judge)
+            yield one_by_one(ClipEncoder(codec, self._file_reader(job), *options).judge)
 
     def build(self, job: Job) -> dict[str, Any]:
         summary = super().build(job)
@@ -105,7 +111,7 @@ def encode_audio(
     model: ModelName = "kyutai/mimi",
     codebooks: int = 8,
     audio_key: str = "audio",
-    max_seconds: float = 40,
+    max_seconds: float = 36,
     resources: ResourceConfig | None = None,
     **reading: Unpack[corpus.Options],
 ) -> ArtifactStep[Any]:

@@ -1,14 +1,13 @@
 """`transcribe`: what a model hears in held-out clips, and its word error rate."""
 
 import itertools
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from marin_assets import exhibits, storage
 from marin_assets.artifacts.handle import ArtifactStep, make_handle
-from marin_assets.artifacts.recipe import Job, Progress
+from marin_assets.artifacts.recipe import RESULTS_FILE, Job, Progress
 from marin_assets.artifacts.reference import Pointer
 from marin_assets.artifacts.resources import ResourceConfig
 from marin_assets.data.reading import Reading
@@ -19,7 +18,6 @@ from marin_assets.lm.config.sampling import SamplingSettings
 from marin_assets.steps import corpus
 from marin_assets.steps.inference.recipe import UsesModel, model_fields
 from marin_assets.steps.model_source import ModelName, check_kind
-from marin_assets.steps.perplexity import RESULTS_FILE
 from marin_assets.steps.preview import excerpt
 
 if TYPE_CHECKING:
@@ -55,9 +53,10 @@ class Transcribe(UsesModel):
                 raise MarinError(f"{clip.id} of {self.clips} is no clip from `encode_audio`")
             if len(tokenizer.encode(codes)) != codes.count("<") or len(tokenizer.encode(separator)) != 1:
                 raise MarinError(f"the tokenizer of {self.model} lacks audio tokens. Train it with added_tokens=.")
-            if len(prompt := tokenizer.encode_prompt(codes + separator)) >= window:
+            if len(prompt := tokenizer.encode_prompt(codes + separator)) + self.max_tokens > window:
                 raise MarinError(
-                    f"{clip.id} has {len(prompt):,} tokens, and the model sees {window:,}. Lower max_seconds."
+                    f"{clip.id} has {len(prompt):,} tokens, and the model sees {window:,} with the text. "
+                    "Lower max_tokens, or the max_seconds of `encode_audio`."
                 )
             # In training, a document follows the one before it, and attention starts at that one's EOS.
             yield {"id": clip.id, "said": said}, [tokenizer.eos_id] * (tokenizer.bos_id is None) + prompt
@@ -82,8 +81,7 @@ class Transcribe(UsesModel):
         results = {"word_error_rate": errors / words, "errors": errors, "words": words, "clips": len(rows)}
         if job.rank.index == 0:
             storage.write_json(storage.join(job.output, RESULTS_FILE), results)
-            lines = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-            storage.write_bytes(storage.join(job.output, "transcripts.jsonl"), lines.encode())
+            storage.write_json_lines(storage.join(job.output, "transcripts.jsonl"), rows)
         examples = exhibits.table(
             ["said", "written"], ([excerpt(row["said"]), excerpt(row["written"])] for row in rows[:_EXAMPLES])
         )

@@ -4,7 +4,6 @@ import difflib
 import importlib.util
 import os
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 import yaml
 
 from marin_assets.errors import MarinError, Unavailable
+from marin_assets.fields import texts_in
 
 Config = dict[str, Any]
 
@@ -47,13 +47,6 @@ def harness_folder() -> Path:
 
 def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
-
-
-def texts_in(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from texts_in(item)
 
 
 def _read(path: Path, above: tuple[Path, ...] = ()) -> tuple[Config, set[Path]]:

@@ -13,7 +13,8 @@ from typing import Any
 from marin_assets import storage
 from marin_assets.artifacts.sources import SourceState, observe_files
 from marin_assets.errors import MarinError, Unavailable
-from marin_assets.steps.tasks.definitions import define, harness_folder, texts_in
+from marin_assets.fields import texts_in
+from marin_assets.steps.tasks.definitions import define, harness_folder
 
 _FILE_LOADERS = ("json", "csv", "parquet", "text", "arrow")
 

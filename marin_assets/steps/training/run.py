@@ -18,12 +18,12 @@ from marin_assets.data.batches import TrainingBatches
 from marin_assets.data.token_cache import TokenStream, read_manifest
 from marin_assets.data.tokenizer import Tokenizer
 from marin_assets.errors import MarinError
+from marin_assets.lm.any_model import Model, model_shapes
 from marin_assets.lm.config.estimates import training_flops_per_token
 from marin_assets.lm.config.models import TransformerConfig
 from marin_assets.lm.config.optimizers import CustomOptimizer, MuonConfig
 from marin_assets.lm.config.sampling import SamplingSettings
 from marin_assets.lm.config.training import TrainerConfig, TrainingSettings
-from marin_assets.lm.custom import Model, model_shapes
 from marin_assets.lm.hf.weights import load_weights, save_hf
 from marin_assets.lm.metrics import read_metrics
 from marin_assets.lm.setup import choose_runtime, describe_devices, peak_flops

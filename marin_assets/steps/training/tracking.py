@@ -13,6 +13,7 @@ from marin_assets import storage
 from marin_assets.artifacts.diff import flatten_values
 from marin_assets.artifacts.recipe import Job
 from marin_assets.artifacts.secrets import redact
+from marin_assets.lm.metrics import read_metrics
 from marin_assets.steps.train import TrainLm
 
 _RUN_FILE = "wandb.json"
@@ -59,10 +60,10 @@ class Tracker:
         self._run = run
         self.url: str | None = run.url if run and not run.offline else None
         # A resumed run repeats the steps since its last save, which W&B has already.
-        self._next_step: int = run.step if run else 0
+        self.next_step: int = run.step if run else 0
 
     def log(self, row: dict[str, Any]) -> None:
-        if self._run is not None and row["step"] >= self._next_step:
+        if self._run is not None and row["step"] >= self.next_step:
             self._attempt(
                 lambda: self._run.log({k: v for k, v in row.items() if k != "step"}, row["step"], commit=True)
             )
@@ -121,6 +122,10 @@ def track(job: Job, recipe: TrainLm, facts: dict[str, Any]) -> Iterator[Tracker]
             cause = str(error).strip().partition("\n")[0][:200]
             print(f"W&B did not start {attempt} ({cause}); {'trying offline' if attempt == 'online' else 'going on'}")
             continue
+        if tracker.next_step > 1 and not read_metrics(job.output):
+            print(
+                f"warning: W&B keeps the {tracker.next_step - 1} steps that it has under this run_id. Give a new one."
+            )
         print(f"W&B: {tracker.url or 'offline; `wandb sync` uploads the run later'}")
         break
     exit_code = 1
