@@ -10,7 +10,10 @@ from marin_assets import storage
 from marin_assets_tests.cluster import experiments
 from marin_assets_tests.cluster.experiments import folder, write_step
 from marin_assets_tests.cluster.pods.conftest import WORKERS
+from marin_assets_tests.cluster.rig.kubernetes import GATEWAY
 from marin_assets_tests.curation.corpora import random_texts
+from marin_assets_tests.support.datasets import commit_tiny_stories, commit_tokenizer
+from marin_assets_tests.support.hub import LoopbackHub
 from marin_assets_tests.support.project import wait_until
 from marin_assets_tests.support.text import jsonl
 
@@ -168,3 +171,13 @@ def test_deduplication_over_two_pods_has_the_digest_of_a_local_run(project, clus
     assert all(text in output for text in ("worker 2 of 2 has judged 20 documents", "kept 30 of 40 documents"))
     project.command("marin-assets", "run", "here.py", env={**os.environ, "MARIN_COMPUTE": "local"})
     assert folder(project, "pods").record().digest == folder(project, "here").record().digest
+
+
+def test_a_new_project_runs_on_the_cluster(project, cluster, small_tokenizer):
+    project.cli("new", ".")
+    with LoopbackHub(GATEWAY) as hub:
+        commit_tiny_stories(hub, count=300)
+        commit_tokenizer(hub, small_tokenizer)
+        project.cli("run", "launch.py", "--cluster", "main", "-e", "HF_ENDPOINT", hub.url)
+    record = project.store.folder("checkpoints/tiny-stories-cpu-1-steps", "dev").record()
+    assert record.provenance["hardware"]["host"].startswith("marin-checkpoints-")
