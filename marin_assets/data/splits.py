@@ -1,11 +1,20 @@
 """Which files of a Hub dataset belong to which split: by its card if that says, else by their names."""
 
+import posixpath
 import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from marin_assets.data.formats import FORMATS, PROSE_EXTENSIONS, SUPPORTED, extension_of, format_of, is_data_file
+from marin_assets.data.formats import (
+    FORMATS,
+    PROSE_EXTENSIONS,
+    SUPPORTED,
+    extension_of,
+    format_of,
+    is_data_file,
+    split_compression,
+)
 from marin_assets.errors import MarinError
 from marin_assets.globs import is_hidden, matching
 
@@ -88,12 +97,23 @@ def _splits_by_name(names: list[str], skip: int = 0) -> dict[str, list[str]]:
         splits.setdefault(usual_name(shard[1]) if shard else split, []).append(name)
     unnamed = splits.pop("", [])
     if unnamed and "train" not in splits:
-        splits["train"] = unnamed
-    return {split: _commonest_format(found) for split, found in splits.items()}
+        # A repository may also hold notes, statistics or a web page.
+        splits["train"] = _commonest_format(unnamed)
+    return {split: _without_other_forms(found) for split, found in splits.items()}
 
 
 def _commonest_format(names: list[str]) -> list[str]:
-    """As in `datasets`. A repository may also hold notes, statistics or a web page."""
     counts = Counter(format_of(name) for name in names if extension_of(name) not in PROSE_EXTENSIONS)
     chosen = max(FORMATS, key=lambda kind: counts[kind])
     return [n for n in names if format_of(n) == chosen and extension_of(n) not in PROSE_EXTENSIONS] or names
+
+
+def _without_other_forms(names: list[str]) -> list[str]:
+    """`train.csv` beside `train.parquet` is the same data again, and `train.md` describes it."""
+
+    def stem(name: str) -> str:
+        return posixpath.splitext(posixpath.basename(split_compression(name)[0]))[0]
+
+    main = set(_commonest_format(names))
+    stems = set(map(stem, main))
+    return [n for n in names if n in main or (stem(n) not in stems and extension_of(n) not in PROSE_EXTENSIONS)]

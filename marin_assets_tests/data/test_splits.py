@@ -25,6 +25,7 @@ CONFIGS = [
         (TINY_STORIES, [], None, {"train": TINY_STORIES[2:3], "validation": TINY_STORIES[3:]}),
         (TINY_STORIES, [{"config_name": "default", "data_files": "*.txt"}], None, {"train": TINY_STORIES[1:2]}),
         (["a.jsonl", "latest.jsonl", "dataset_infos.json"], [], None, {"train": ["a.jsonl", "latest.jsonl"]}),
+        (["train.csv", "train.parquet", "train-2.txt"], [], None, {"train": ["train.parquet", "train-2.txt"]}),
         (["corpus.txt", "test.txt"], [], None, {"train": ["corpus.txt"], "test": ["test.txt"]}),
         (LANGUAGES, [], "en", {"train": LANGUAGES[1:2], "validation": LANGUAGES[2:]}),
         (LANGUAGES, CONFIGS, "english", {"train": LANGUAGES[1:2]}),

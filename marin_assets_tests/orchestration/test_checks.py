@@ -42,7 +42,7 @@ def test_an_id_out_of_range_blocks_the_commit(project, leaky, monkeypatch, tmp_p
     fault = """
         from marin_assets.data.tokenizer import Tokenizer
         encode = Tokenizer.encode_documents
-        Tokenizer.encode_documents = lambda self, texts: [ids + 1000 for ids in encode(self, texts)]
+        Tokenizer.encode_documents = lambda *given: (found := encode(*given))._replace(ids=found.ids + 1000)
     """
     monkeypatch.setenv("PYTHONPATH", str(project.write("faults/sitecustomize.py", fault).parent))
     with pytest.raises(MarinError, match="check ids_in_range: ids run from 1,000"):
@@ -57,7 +57,7 @@ def test_an_id_out_of_range_blocks_the_commit(project, leaky, monkeypatch, tmp_p
 def test_the_loss_checks(project, leaky, losses, passed):
     project.write("metrics.jsonl", "".join(f'{{"loss": {loss}}}\n' for loss in losses.split()))
     recipe = checkpoint({leaky: 1}).recipe
-    results = recipe.run_checks(Job("a", VERSION, str(project.root), *[None] * 6))
+    results = recipe.run_checks(Job("a", VERSION, str(project.root), *[None] * 7))
     assert [(check.blocking, results[check.name]["passed"]) for check in recipe.checks()] == list(
         zip([True, False], passed, strict=True)
     )
