@@ -55,8 +55,7 @@ def test_languages():
 
 
 def test_languages_by_a_fasttext_model(tmp_path):
-    import fasttext
-
+    fasttext = pytest.importorskip("fasttext", reason="it has no wheels for Python 3.13")
     (lines := tmp_path / "lines").write_text(f"__label__en {ENGLISH}\n__label__de {GERMAN}\n" * 200)
     options = {"dim": 100, "lr": 1, "thread": 10, "verbose": 0}
     fasttext.train_supervised(str(lines), **options).save_model(model := str(tmp_path / "model.bin"))

@@ -20,7 +20,10 @@ def _built_in() -> tuple[Identify, Sequence[str]]:
 
 
 def _fast_text(path: str) -> tuple[Identify, Sequence[str]]:
-    from fasttext.FastText import _FastText
+    try:
+        from fasttext.FastText import _FastText
+    except ImportError:
+        raise MarinError("a fastText model needs the package fasttext, which the extra has up to Python 3.12") from None
 
     with tempfile.TemporaryDirectory() as folder:
         if not storage.is_local(copy := path):
