@@ -180,4 +180,4 @@ def test_a_new_project_runs_on_the_cluster(project, cluster, small_tokenizer):
         commit_tokenizer(hub, small_tokenizer)
         project.cli("run", "launch.py", "--cluster", "main", "-e", "HF_ENDPOINT", hub.url)
     record = project.store.folder("checkpoints/tiny-stories-cpu-1-steps", "dev").record()
-    assert record.provenance["hardware"]["host"].startswith("marin-checkpoints-")
+    assert "tiny-stories-cpu-1-steps" in record.provenance["hardware"]["host"]
