@@ -99,12 +99,10 @@ def _parts(folder: str) -> dict[str, int]:
         return {folder: ledger["total_num_rows"]}
     # Older ledgers name their parts by the paths at which they were written.
     rows = ledger.get("shard_rows", {})
-    parts = {
-        storage.join(folder, name.rpartition("/")[2] if ":" in name or name.startswith("/") else name): rows.get(
-            name, 0
-        )
-        for name in ledger.get("finished_shards", ())
-    }
+    parts = {}
+    for name in ledger.get("finished_shards", ()):
+        is_absolute = ":" in name or name.startswith("/")
+        parts[storage.join(folder, name.rpartition("/")[2] if is_absolute else name)] = rows.get(name, 0)
     if sum(parts.values()) != ledger["total_num_rows"] or any(".." in name.split("/") for name in rows):
         raise MarinError(f"{storage.join(folder, LEDGER_FILE)} is damaged: its parts do not add up")
     return parts
@@ -119,7 +117,8 @@ def find_parts(root: str) -> dict[str, dict[str, int]]:
     }
     if not splits:
         raise MarinError(f"{root} holds no document")
-    if "train" not in splits:
-        print("it has only a validation split, which becomes its only split, train")
+    if "train" in splits:
+        return splits
     # A cache that is only for validation is scored whole, like one of ours without that split.
-    return splits if "train" in splits else {"train": splits["validation"]}
+    print("it has only a validation split, which becomes its only split, train")
+    return {"train": splits["validation"]}

@@ -111,12 +111,8 @@ class HubSplits(_Download):
             return {"evaluation": held_out_files(self.hf_id, names, card)}
         found, split = find_splits(self.hf_id, names, card, self.subset), self.split or "train"
         if self.use == "validation":
-            return {
-                "validation": found.get("validation")
-                or found.get("test")
-                or found.get("train")
-                or next(iter(found.values()))
-            }
+            preferred = (name for name in ("validation", "test", "train", *found) if name in found)
+            return {"validation": found[next(preferred)]}
         if (chosen := split if split in found else usual_name(split)) not in found:
             raise MarinError(f"{self.hf_id} has no {split} split, only {' and '.join(found)}. Pick one with split=.")
         brings_along = "validation" in found and usual_name(chosen) not in ("validation", "test")

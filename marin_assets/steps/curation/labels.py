@@ -76,10 +76,10 @@ class _Label(corpus.ReadsCorpus):
         if 2 * len(scores) < len(sample):
             first = excerpt(next(label["answer"] for label in labels if "score" not in label))
             raise MarinError(f"only {len(scores):,} of {len(sample):,} answers hold a score. One without: {first!r}")
-        verdicts = []
+        verdicts, fields = [], {"score": self.key, "answer": "label_answer"}
         for document, label in zip(sample, labels, strict=True):
-            names, reason = {"score": self.key, "answer": "label_answer"}, label.pop("reason", None)
-            labelled = document.with_fields(**{names[name]: label[name] for name in label}, labelled_by=labeller)
+            reason = label.pop("reason", None)
+            labelled = document.with_fields(**{fields[name]: label[name] for name in label}, labelled_by=labeller)
             verdicts.append(removed(labelled, reason) if reason else Verdict(labelled))
         tables, counts = judged(Batch(0, 0, sample, []), verdicts)
         counts.update(records=len(sample), documents=len(sample))
