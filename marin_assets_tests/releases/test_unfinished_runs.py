@@ -1,0 +1,40 @@
+"""Runs that release 0.1 stopped partway go on from their saved states, to the weights that it reached itself."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from marin_assets.artifacts.handle import lineage
+from marin_assets.lm.metrics import read_metrics
+from marin_assets.orchestration.experiments import load_experiments
+
+
+@pytest.fixture
+def handles(project):
+    shutil.copytree(Path(__file__).parent / "0.1-unfinished", project.root, dirs_exist_ok=True)
+    return {handle.name: handle for handle in lineage(load_experiments(["experiment.py"]))}
+
+
+def test_what_was_finished_is_cached(project, handles):
+    finished = [handle for name, handle in handles.items() if not name.startswith("stopped/")]
+    assert [(each.action, each.warnings) for each in project.plan(*finished).values()] == [("cached", ())] * 7
+
+
+@pytest.mark.parametrize(
+    ("name", "saved_step"), [("llama", 24), pytest.param("sparse", 20, marks=pytest.mark.slow), ("custom", 29)]
+)
+def test_a_stopped_run_resumes_to_the_same_weights(project, handles, name, saved_step):
+    stopped, whole = (project.path(handles[f"{kind}/{name}"]) for kind in ("stopped", "whole"))
+    (work,) = stopped.glob(".marin/attempts/*/work")
+    before = read_metrics(str(work))
+    project.build(handles[f"stopped/{name}"])
+    rows = read_metrics(str(stopped))
+    # The lines hold timings, so they are equal only if those steps did not run again.
+    assert (len(rows), rows[:saved_step]) == (120, before)
+    actual, expected = (load_file(folder / "hf/model.safetensors") for folder in (stopped, whole))
+    assert actual.keys() == expected.keys()
+    for tensor in expected:  # Bits are equal only on the kind of CPU that wrote the store.
+        np.testing.assert_allclose(actual[tensor], expected[tensor], atol=2e-4, err_msg=tensor)
