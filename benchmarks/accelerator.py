@@ -8,12 +8,12 @@ import jax
 import numpy as np
 
 import marin_assets
-from marin_assets.lm.config.estimates import training_flops_per_token
-from marin_assets.lm.config.training import TrainerConfig
-from marin_assets.lm.metrics import read_metrics
-from marin_assets.lm.setup import choose_runtime, describe_devices, peak_flops
-from marin_assets.lm.step import Batch
-from marin_assets.lm.trainer import train
+from marin_assets.lm.estimates import training_flops_per_token
+from marin_assets.training.config import TrainerConfig
+from marin_assets.training.loop import train
+from marin_assets.training.metrics import read_metrics
+from marin_assets.training.runtime import choose_runtime, describe_devices, peak_flops
+from marin_assets.training.step import Batch
 
 VOCAB_SIZE = 128_256
 DOCUMENT_TOKENS = 600

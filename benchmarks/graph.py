@@ -13,8 +13,8 @@ from pathlib import Path
 from measure import QUIET_ENVIRONMENT
 
 from marin_assets import storage
-from marin_assets.artifacts.handle import lineage
-from marin_assets.artifacts.planner import Planner
+from marin_assets.artifacts.graph.handle import lineage
+from marin_assets.artifacts.planning.planner import Planner
 from marin_assets.artifacts.store import Store
 from marin_assets.orchestration.coordinator import Coordinator
 from marin_assets.orchestration.experiments import load_experiments

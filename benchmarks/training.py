@@ -17,7 +17,7 @@ from measure import Measurement, measure
 
 from marin_assets import llama_30m
 from marin_assets.data.readers import read_documents
-from marin_assets.lm.config.estimates import training_flops_per_token
+from marin_assets.lm.estimates import training_flops_per_token
 
 HERE = Path(__file__).parent.resolve()
 CACHED_REPEATS = 3

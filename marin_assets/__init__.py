@@ -7,9 +7,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from marin_assets.artifacts.automation import automate as automate
-    from marin_assets.artifacts.handle import ArtifactStep as ArtifactStep
-    from marin_assets.artifacts.resources import ResourceConfig as ResourceConfig
+    from marin_assets.artifacts.graph.automation import automate as automate
+    from marin_assets.artifacts.graph.handle import ArtifactStep as ArtifactStep
+    from marin_assets.artifacts.graph.resources import ResourceConfig as ResourceConfig
     from marin_assets.data.token_cache import TokenizedCache as TokenizedCache
     from marin_assets.errors import MarinError as MarinError
     from marin_assets.lm.config.models import CustomModel as CustomModel
@@ -27,14 +27,9 @@ if TYPE_CHECKING:
     from marin_assets.lm.config.models import llama_150m as llama_150m
     from marin_assets.lm.config.models import llama_300m as llama_300m
     from marin_assets.lm.config.models import llama_nano as llama_nano
-    from marin_assets.lm.config.optimizers import AdamConfig as AdamConfig
-    from marin_assets.lm.config.optimizers import CustomOptimizer as CustomOptimizer
-    from marin_assets.lm.config.optimizers import MuonConfig as MuonConfig
-    from marin_assets.lm.config.training import MeshConfig as MeshConfig
     from marin_assets.orchestration.launcher import TpuVmRunLauncher as TpuVmRunLauncher
     from marin_assets.orchestration.runner import StepRunner as StepRunner
     from marin_assets.orchestration.runner import lower as lower
-    from marin_assets.steps.adopt import adopt as adopt
     from marin_assets.steps.curation.classifier import score_documents as score_documents
     from marin_assets.steps.curation.classifier import train_classifier as train_classifier
     from marin_assets.steps.curation.filters import filter_language as filter_language
@@ -50,28 +45,33 @@ if TYPE_CHECKING:
     from marin_assets.steps.curation.text import mask_pii as mask_pii
     from marin_assets.steps.curation.text import normalize_text as normalize_text
     from marin_assets.steps.custom import step as step
-    from marin_assets.steps.download import hf_download as hf_download
-    from marin_assets.steps.evaluate import evaluate as evaluate
-    from marin_assets.steps.generate import generate as generate
-    from marin_assets.steps.perplexity import perplexity as perplexity
-    from marin_assets.steps.pretokenized import pretokenized as pretokenized
+    from marin_assets.steps.evaluation.evaluate import evaluate as evaluate
+    from marin_assets.steps.evaluation.generate import generate as generate
+    from marin_assets.steps.evaluation.perplexity import perplexity as perplexity
+    from marin_assets.steps.evaluation.speedrun import leaderboard as leaderboard
+    from marin_assets.steps.evaluation.speedrun import speedrun as speedrun
+    from marin_assets.steps.sources.adopt import adopt as adopt
+    from marin_assets.steps.sources.download import hf_download as hf_download
+    from marin_assets.steps.sources.eval_config import EvalConfig as EvalConfig
     from marin_assets.steps.speech.encode import encode_audio as encode_audio
     from marin_assets.steps.speech.transcribe import transcribe as transcribe
-    from marin_assets.steps.speedrun import leaderboard as leaderboard
-    from marin_assets.steps.speedrun import speedrun as speedrun
-    from marin_assets.steps.sweep import sweep as sweep
-    from marin_assets.steps.tasks.config import EvalConfig as EvalConfig
-    from marin_assets.steps.tokenized import marin_tokenizer as marin_tokenizer
-    from marin_assets.steps.tokenized import tokenized as tokenized
-    from marin_assets.steps.tokenizer import train_tokenizer as train_tokenizer
-    from marin_assets.steps.train import Checkpoint as Checkpoint
-    from marin_assets.steps.train import LevanterCheckpoint as LevanterCheckpoint
-    from marin_assets.steps.train import train_lm as train_lm
+    from marin_assets.steps.tokens.pretokenized import pretokenized as pretokenized
+    from marin_assets.steps.tokens.tokenized import marin_tokenizer as marin_tokenizer
+    from marin_assets.steps.tokens.tokenized import tokenized as tokenized
+    from marin_assets.steps.tokens.train_tokenizer import train_tokenizer as train_tokenizer
+    from marin_assets.steps.training.sweep import sweep as sweep
+    from marin_assets.steps.training.train_lm import Checkpoint as Checkpoint
+    from marin_assets.steps.training.train_lm import LevanterCheckpoint as LevanterCheckpoint
+    from marin_assets.steps.training.train_lm import train_lm as train_lm
+    from marin_assets.training.config import MeshConfig as MeshConfig
+    from marin_assets.training.optimizer_config import AdamConfig as AdamConfig
+    from marin_assets.training.optimizer_config import CustomOptimizer as CustomOptimizer
+    from marin_assets.training.optimizer_config import MuonConfig as MuonConfig
 
 _EXPORTS = {
-    "artifacts.automation": ["automate"],
-    "artifacts.handle": ["ArtifactStep"],
-    "artifacts.resources": ["ResourceConfig"],
+    "artifacts.graph.automation": ["automate"],
+    "artifacts.graph.handle": ["ArtifactStep"],
+    "artifacts.graph.resources": ["ResourceConfig"],
     "data.token_cache": ["TokenizedCache"],
     "errors": ["MarinError"],
     "lm.config.models": [
@@ -91,11 +91,11 @@ _EXPORTS = {
         "llama_300m",
         "llama_nano",
     ],
-    "lm.config.optimizers": ["AdamConfig", "CustomOptimizer", "MuonConfig"],
-    "lm.config.training": ["MeshConfig"],
+    "training.optimizer_config": ["AdamConfig", "CustomOptimizer", "MuonConfig"],
+    "training.config": ["MeshConfig"],
     "orchestration.launcher": ["TpuVmRunLauncher"],
     "orchestration.runner": ["StepRunner", "lower"],
-    "steps.adopt": ["adopt"],
+    "steps.sources.adopt": ["adopt"],
     "steps.curation.classifier": ["score_documents", "train_classifier"],
     "steps.curation.filters": ["filter_language", "filter_quality"],
     "steps.curation.functions": ["filter_documents", "map_documents"],
@@ -104,19 +104,19 @@ _EXPORTS = {
     "steps.curation.selection": ["keep_top", "split_documents"],
     "steps.curation.text": ["extract_text", "mask_pii", "normalize_text"],
     "steps.custom": ["step"],
-    "steps.download": ["hf_download"],
-    "steps.evaluate": ["evaluate"],
-    "steps.generate": ["generate"],
-    "steps.perplexity": ["perplexity"],
-    "steps.pretokenized": ["pretokenized"],
+    "steps.sources.download": ["hf_download"],
+    "steps.evaluation.evaluate": ["evaluate"],
+    "steps.evaluation.generate": ["generate"],
+    "steps.evaluation.perplexity": ["perplexity"],
+    "steps.tokens.pretokenized": ["pretokenized"],
     "steps.speech.encode": ["encode_audio"],
     "steps.speech.transcribe": ["transcribe"],
-    "steps.speedrun": ["leaderboard", "speedrun"],
-    "steps.sweep": ["sweep"],
-    "steps.tasks.config": ["EvalConfig"],
-    "steps.tokenized": ["marin_tokenizer", "tokenized"],
-    "steps.tokenizer": ["train_tokenizer"],
-    "steps.train": ["Checkpoint", "LevanterCheckpoint", "train_lm"],
+    "steps.evaluation.speedrun": ["leaderboard", "speedrun"],
+    "steps.training.sweep": ["sweep"],
+    "steps.sources.eval_config": ["EvalConfig"],
+    "steps.tokens.tokenized": ["marin_tokenizer", "tokenized"],
+    "steps.tokens.train_tokenizer": ["train_tokenizer"],
+    "steps.training.train_lm": ["Checkpoint", "LevanterCheckpoint", "train_lm"],
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
 

@@ -8,10 +8,10 @@ from typing import Any
 import click
 
 from marin_assets import storage
-from marin_assets.artifacts.folder import Folder
-from marin_assets.artifacts.handle import lineage
-from marin_assets.artifacts.lease import Busy, is_leased, try_lease
-from marin_assets.artifacts.names import DEV
+from marin_assets.artifacts.graph.handle import lineage
+from marin_assets.artifacts.graph.names import DEV
+from marin_assets.artifacts.store.folder import Folder
+from marin_assets.artifacts.store.lease import Busy, is_leased, try_lease
 from marin_assets.cli.output import json_option, print_json
 from marin_assets.orchestration.display import format_size, format_table
 from marin_assets.orchestration.experiments import load_experiments

@@ -8,10 +8,10 @@ from typing import Any
 
 import click
 
-from marin_assets import exhibits, storage
-from marin_assets.artifacts.diff import flatten
-from marin_assets.artifacts.record import Record
+from marin_assets import storage, visuals
+from marin_assets.artifacts.graph.diff import flatten
 from marin_assets.artifacts.store import Store
+from marin_assets.artifacts.store.record import Record
 from marin_assets.cli.output import built_record, json_option, print_json
 from marin_assets.errors import MarinError
 from marin_assets.orchestration.display import format_table, printable
@@ -23,7 +23,7 @@ def _facts(record: Record) -> dict[str, dict[str, Any]]:
     for artifact in [*record.ancestors.values(), record.as_ancestor()]:
         data |= {f"source {label}": identity[:12] for label, identity in artifact.sources.items()}
     git = record.provenance["git"]
-    results = {name: value for name, value in record.summary.items() if not exhibits.kind_of(value)}
+    results = {name: value for name, value in record.summary.items() if not visuals.kind_of(value)}
     return {
         "config": {name or "kind": text for name, text in flatten(record.config).items()},
         "data": data,
@@ -75,7 +75,7 @@ def diff(a: str, b: str, as_json: bool) -> None:
 
 
 def _brief(value: Any) -> str:
-    return "(none)" if value is None else textwrap.shorten(exhibits.format_value(value), 70, placeholder=" ...")
+    return "(none)" if value is None else textwrap.shorten(visuals.format_value(value), 70, placeholder=" ...")
 
 
 def _ancestry(record: Record, store: Store) -> dict[str, dict[str, Any]]:

@@ -11,11 +11,11 @@ from collections.abc import Sequence
 
 import click
 
-from marin_assets.artifacts.handle import ArtifactStep, lineage
-from marin_assets.artifacts.recipe import Estimate
+from marin_assets.artifacts.graph.handle import ArtifactStep, lineage
+from marin_assets.artifacts.graph.recipe import Estimate
 from marin_assets.artifacts.store import Store
 from marin_assets.cli.options import options_for, variables_option
-from marin_assets.cli.output import format_exhibit, json_option, print_json, short_path
+from marin_assets.cli.output import format_visual, json_option, print_json, short_path
 from marin_assets.orchestration.display import format_table, printable
 from marin_assets.orchestration.experiments import load_experiments, named_experiments
 from marin_assets.orchestration.plans import estimates, format_plan, plan_on
@@ -45,7 +45,7 @@ def plan(experiment: Sequence[str], as_json: bool) -> None:
                     "action": decision.action,
                     "reason": decision.reason,
                     "warnings": [*decision.warnings, *estimated[decision.handle.name].warnings],
-                    "estimate": estimated[decision.handle.name].figures,
+                    "estimate": estimated[decision.handle.name].values,
                     "path": decision.path,
                     "fingerprint": decision.handle.fingerprint,
                 }
@@ -95,7 +95,7 @@ def _describe(handle: ArtifactStep, store: Store) -> str:
         return f"\n{handle} was deleted"
     figures = record.summary
     if record.kind != "checkpoint":
-        return f"\n{handle}\n{format_exhibit(figures['funnel' if record.kind == 'documents' else 'results'])}"
+        return f"\n{handle}\n{format_visual(figures['funnel' if record.kind == 'documents' else 'results'])}"
     rows = [["loss", f"{figures['first_loss']:.2f} before training, {figures['final_loss']:.2f} after"]]
     if "validation_loss" in figures:
         rows.append(

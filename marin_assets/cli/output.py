@@ -7,12 +7,12 @@ from typing import Any
 
 import click
 
-from marin_assets.artifacts.folder import Folder
-from marin_assets.artifacts.record import Record
 from marin_assets.artifacts.store import Store
+from marin_assets.artifacts.store.folder import Folder
+from marin_assets.artifacts.store.record import Record
 from marin_assets.errors import MarinError
-from marin_assets.exhibits import Exhibit, format_value
 from marin_assets.orchestration.display import format_table, printable
+from marin_assets.visuals import Visual, format_value
 
 _CELL_CHARACTERS = 80
 
@@ -23,7 +23,7 @@ def print_json(value: Any) -> None:
     click.echo(json.dumps(value, indent=2))
 
 
-def format_exhibit(table: Exhibit) -> str:
+def format_visual(table: Visual) -> str:
     def cell(value: Any) -> str:
         text = " ".join(printable(format_value(value)).split())
         return text[:_CELL_CHARACTERS] + "..." * (len(text) > _CELL_CHARACTERS)

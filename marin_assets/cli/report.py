@@ -6,12 +6,12 @@ from typing import Any
 
 import click
 
-from marin_assets import exhibits, storage
-from marin_assets.artifacts.attempt import now
-from marin_assets.artifacts.diff import flatten
-from marin_assets.artifacts.planner import Decision, Planner
-from marin_assets.artifacts.record import Record
-from marin_assets.artifacts.secrets import redact
+from marin_assets import storage, visuals
+from marin_assets.artifacts.graph.diff import flatten
+from marin_assets.artifacts.planning.planner import Decision, Planner
+from marin_assets.artifacts.redaction import redact
+from marin_assets.artifacts.store.attempt import now
+from marin_assets.artifacts.store.record import Record
 from marin_assets.orchestration.display import format_size
 from marin_assets.orchestration.experiments import load_experiments
 from marin_assets.orchestration.settings import open_store
@@ -30,7 +30,7 @@ _ROW, _GAP, _CHARACTER = 40, 44, 7.2
 
 def _table(rows: Iterable[Sequence[Any]], columns: Sequence[str] = ()) -> str:
     def line(cells: Sequence[Any], tag: str) -> str:
-        return "<tr>" + "".join(f"<{tag}>{escape(exhibits.format_value(cell))}</{tag}>" for cell in cells) + "</tr>"
+        return "<tr>" + "".join(f"<{tag}>{escape(visuals.format_value(cell))}</{tag}>" for cell in cells) + "</tr>"
 
     return f"<table>{line(columns, 'th') if columns else ''}{''.join(line(row, 'td') for row in rows)}</table>"
 
@@ -63,10 +63,10 @@ def _lineage_svg(plan: Sequence[Decision]) -> str:
 
 
 def _results(record: Record) -> str:
-    parts = [_table((name, value) for name, value in record.summary.items() if not exhibits.kind_of(value))]
+    parts = [_table((name, value) for name, value in record.summary.items() if not visuals.kind_of(value))]
     for name, value in record.summary.items():
-        if kind := exhibits.kind_of(value):
-            drawn = exhibits.chart_svg(value) if kind == "chart" else _table(value["rows"], value["columns"])
+        if kind := visuals.kind_of(value):
+            drawn = visuals.chart_svg(value) if kind == "chart" else _table(value["rows"], value["columns"])
             parts.append(f"<h3>{escape(name.replace('_', ' ').capitalize())}</h3>{drawn}")
     checks = ((name, "passed" if r["passed"] else "FAILED", r["message"]) for name, r in record.checks.items())
     provenance, git = record.provenance, record.provenance["git"]

@@ -8,10 +8,10 @@ import tempfile
 import click
 
 from marin_assets import storage
-from marin_assets.artifacts.record import Record
-from marin_assets.artifacts.replay import records_behind, replay
-from marin_assets.artifacts.sources import abridge
+from marin_assets.artifacts.graph.sources import abridge
+from marin_assets.artifacts.planning.replay import records_behind, replay
 from marin_assets.artifacts.store import Store
+from marin_assets.artifacts.store.record import Record
 from marin_assets.cli.output import built_record, json_option, print_json
 from marin_assets.compute.placement import Compute
 from marin_assets.errors import MarinError

@@ -6,18 +6,18 @@ from typing import Any
 import click
 
 from marin_assets import storage
-from marin_assets.artifacts import codec
-from marin_assets.artifacts.record import RECORD_FILE, size_faults
-from marin_assets.artifacts.reference import Pointer, as_path
-from marin_assets.artifacts.sources import abridge
+from marin_assets.artifacts.graph import codec
+from marin_assets.artifacts.graph.pointers import Pointer, as_path
+from marin_assets.artifacts.graph.sources import abridge
+from marin_assets.artifacts.store.record import RECORD_FILE, size_faults
 from marin_assets.cli.output import built_record, json_option, print_json
 from marin_assets.errors import MarinError
+from marin_assets.inference.config import SamplingSettings
 from marin_assets.lm.config.models import CustomModel
-from marin_assets.lm.config.sampling import SamplingSettings
 from marin_assets.orchestration.display import printable
 from marin_assets.orchestration.settings import open_store
-from marin_assets.steps.hub_source import HubSource, means_hub
-from marin_assets.steps.model_source import HF_FOLDER, ModelFiles
+from marin_assets.steps.sources.hub import HubSource, means_hub
+from marin_assets.steps.sources.model import HF_FOLDER, ModelFiles
 from marin_assets.steps.stored_types import STORED_TYPES
 
 
@@ -64,8 +64,8 @@ def sample(model: str, prompts: Sequence[str], chat: bool, system: str | None, a
     settings = SamplingSettings(**options)
     files, architecture, seq_len = _find_model(model)
     from marin_assets.data.chat import encode_prompt
+    from marin_assets.inference.language_model import LanguageModel
     from marin_assets.lm.sharding import Runtime
-    from marin_assets.steps.inference.language_model import LanguageModel
 
     texts, chat = [_valid(prompt) for prompt in prompts or [""]], chat or system is not None
     opening = [] if system is None else [{"role": "system", "content": _valid(system)}]

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import click
 
 from marin_assets import storage
-from marin_assets.artifacts.folder import Folder
-from marin_assets.artifacts.lease import try_lease
-from marin_assets.artifacts.record import RECORD_FILE, UnreadableRecord, content_faults
+from marin_assets.artifacts.store.folder import Folder
+from marin_assets.artifacts.store.lease import try_lease
+from marin_assets.artifacts.store.record import RECORD_FILE, UnreadableRecord, content_faults
 from marin_assets.cli.output import json_option, print_json
 from marin_assets.orchestration.display import printable
 from marin_assets.orchestration.settings import open_store

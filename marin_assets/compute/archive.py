@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from marin_assets import storage
-from marin_assets.artifacts.modules import MIRROR
-from marin_assets.artifacts.sources import abridge
+from marin_assets.artifacts.graph.sources import abridge
+from marin_assets.artifacts.user_code.modules import MIRROR
 from marin_assets.compute.project import MAX_FILE_BYTES, project_files
 from marin_assets.errors import MarinError
 

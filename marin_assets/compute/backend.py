@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from marin_assets.artifacts.resources import ResourceConfig
+from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.compute.order import Order
 from marin_assets.errors import MarinError
 

@@ -13,10 +13,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from marin_assets import storage
-from marin_assets.artifacts import codec, user_code
-from marin_assets.artifacts.modules import is_project_file
-from marin_assets.artifacts.secrets import FORWARDED, redact, redactor, secret_values
-from marin_assets.artifacts.sources import find_files
+from marin_assets.artifacts import user_code
+from marin_assets.artifacts.graph import codec
+from marin_assets.artifacts.graph.sources import find_files
+from marin_assets.artifacts.redaction import FORWARDED, redact, redactor, secret_values
+from marin_assets.artifacts.user_code.modules import is_project_file
 from marin_assets.compute.archive import Archive, mirror, mirror_root
 from marin_assets.compute.mailbox import Mailbox
 from marin_assets.compute.order import Order

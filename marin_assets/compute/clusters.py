@@ -8,7 +8,7 @@ from typing import Any
 
 from marin_assets import storage
 from marin_assets.accelerators import GPUS, TPUS, parse_tpu
-from marin_assets.artifacts.resources import REGION, ResourceConfig, check_size
+from marin_assets.artifacts.graph.resources import REGION, ResourceConfig, check_size
 from marin_assets.errors import ConfigError, MarinError
 from marin_assets.fields import (
     check_choice,

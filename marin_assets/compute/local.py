@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-from marin_assets.artifacts.resources import ResourceConfig, count_processes, machine_cores
+from marin_assets.artifacts.graph.resources import ResourceConfig, count_processes, machine_cores
 from marin_assets.compute.order import Order, result_path
 from marin_assets.compute.process import free_address, run_worker
 from marin_assets.errors import MarinError

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from marin_assets import storage
-from marin_assets.artifacts.handle import ArtifactStep
-from marin_assets.artifacts.lease import Lease
+from marin_assets.artifacts.graph.handle import ArtifactStep
+from marin_assets.artifacts.store.lease import Lease
 from marin_assets.compute.process import Flag
 from marin_assets.compute.protocol import Request
 from marin_assets.errors import MarinError

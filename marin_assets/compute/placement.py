@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from marin_assets import storage
-from marin_assets.artifacts.handle import ArtifactStep
-from marin_assets.artifacts.resources import count_processes, size_bytes
+from marin_assets.artifacts.graph.handle import ArtifactStep
+from marin_assets.artifacts.graph.resources import count_processes, size_bytes
 from marin_assets.compute.clusters import BACKENDS, Cluster
 from marin_assets.compute.config_file import FILE_NAME, ConfigFile
 from marin_assets.compute.local import check_accelerators, check_extras, machine_means, run_here

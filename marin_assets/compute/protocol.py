@@ -9,9 +9,9 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from marin_assets.artifacts.checks import CheckResults
-from marin_assets.artifacts.recipe import Progress
-from marin_assets.artifacts.record import Files
+from marin_assets.artifacts.graph.checks import CheckResults
+from marin_assets.artifacts.graph.recipe import Progress
+from marin_assets.artifacts.store.record import Files
 
 _PROGRESS_MARK = "\x01marin-progress "
 

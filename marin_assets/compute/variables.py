@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 
-from marin_assets.artifacts.secrets import FORWARDED
+from marin_assets.artifacts.redaction import FORWARDED
 from marin_assets.compute.config_file import VARIABLE
 from marin_assets.errors import ConfigError
 

@@ -12,14 +12,14 @@ from collections.abc import Callable
 from typing import BinaryIO
 
 from marin_assets import storage
-from marin_assets.artifacts import codec
-from marin_assets.artifacts.failures import explain
-from marin_assets.artifacts.modules import import_projects_from_source
-from marin_assets.artifacts.outputs import close_files_under, hash_files
-from marin_assets.artifacts.provenance import describe_machine
-from marin_assets.artifacts.recipe import Job, Progress, Rank
-from marin_assets.artifacts.secrets import redact
-from marin_assets.artifacts.sources import SourceState
+from marin_assets.artifacts.graph import codec
+from marin_assets.artifacts.graph.recipe import Job, Progress, Rank
+from marin_assets.artifacts.graph.sources import SourceState
+from marin_assets.artifacts.redaction import redact
+from marin_assets.artifacts.store.output_files import close_files_under, hash_files
+from marin_assets.artifacts.store.provenance import describe_machine
+from marin_assets.artifacts.user_code.modules import import_projects_from_source
+from marin_assets.artifacts.user_code.tracebacks import explain
 from marin_assets.compute.protocol import Request, Result, progress_line
 from marin_assets.errors import Interrupted
 from marin_assets.steps.stored_types import STORED_TYPES

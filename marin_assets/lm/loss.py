@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from marin_assets.lm.config.estimates import loss_chunk_tokens
+from marin_assets.lm.estimates import loss_chunk_tokens
 from marin_assets.lm.sharding import SHARDING, Runtime
 
 Scalar = Float[Array, ""]

@@ -17,12 +17,12 @@ from typing import Any
 import dagster as dg
 
 from marin_assets import storage
-from marin_assets.artifacts.checks import FILES_INTACT
-from marin_assets.artifacts.dating import with_versions
-from marin_assets.artifacts.handle import ArtifactStep, lineage
-from marin_assets.artifacts.record import content_faults
-from marin_assets.artifacts.sources import abridge
+from marin_assets.artifacts.graph.checks import FILES_INTACT
+from marin_assets.artifacts.graph.handle import ArtifactStep, lineage
+from marin_assets.artifacts.graph.sources import abridge
+from marin_assets.artifacts.planning.new_versions import with_versions
 from marin_assets.artifacts.store import Store
+from marin_assets.artifacts.store.record import content_faults
 from marin_assets.compute.placement import Compute
 from marin_assets.errors import Interrupted
 from marin_assets.orchestration.console import Console

@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 import dagster as dg
 
 from marin_assets import storage
-from marin_assets.artifacts.automation import Automation
-from marin_assets.artifacts.handle import ArtifactStep, lineage
-from marin_assets.artifacts.planner import Planner
+from marin_assets.artifacts.graph.automation import Automation
+from marin_assets.artifacts.graph.handle import ArtifactStep, lineage
+from marin_assets.artifacts.planning.planner import Planner
 from marin_assets.artifacts.store import Store
 from marin_assets.errors import ConfigError, MarinError
 from marin_assets.orchestration.assets import VERSIONS_TAG, code_versions

@@ -7,18 +7,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from marin_assets import storage
-from marin_assets.artifacts import codec
-from marin_assets.artifacts.attempt import Attempt, Status, now
-from marin_assets.artifacts.checks import FILES_INTACT, CheckFailure, failures
-from marin_assets.artifacts.failures import explain
-from marin_assets.artifacts.folder import Folder
-from marin_assets.artifacts.handle import ArtifactStep
-from marin_assets.artifacts.lease import Lease, hold_lease
-from marin_assets.artifacts.planner import BUILDS, Decision, Planner, attempt_key
-from marin_assets.artifacts.provenance import describe_code
-from marin_assets.artifacts.record import Record, payload_digest, size_faults
-from marin_assets.artifacts.sources import SourceState, abridge, identities
+from marin_assets.artifacts.graph import codec
+from marin_assets.artifacts.graph.checks import FILES_INTACT, CheckFailure, failures
+from marin_assets.artifacts.graph.handle import ArtifactStep
+from marin_assets.artifacts.graph.sources import SourceState, abridge, identities
+from marin_assets.artifacts.planning.planner import BUILDS, Decision, Planner, attempt_key
 from marin_assets.artifacts.store import Store
+from marin_assets.artifacts.store.attempt import Attempt, Status, now
+from marin_assets.artifacts.store.folder import Folder
+from marin_assets.artifacts.store.lease import Lease, hold_lease
+from marin_assets.artifacts.store.provenance import describe_code
+from marin_assets.artifacts.store.record import Record, payload_digest, size_faults
+from marin_assets.artifacts.user_code.tracebacks import explain
 from marin_assets.compute.order import Order, StopSignal, WorkerLost
 from marin_assets.compute.placement import Compute
 from marin_assets.compute.protocol import Result

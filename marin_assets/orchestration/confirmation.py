@@ -3,10 +3,10 @@
 import datetime
 from collections.abc import Sequence
 
-from marin_assets.artifacts.attempt import Attempt
-from marin_assets.artifacts.planner import Decision
-from marin_assets.artifacts.record import size_faults
-from marin_assets.artifacts.sources import FileSource, Source, SourceState, changed_since, describe_change
+from marin_assets.artifacts.graph.sources import FileSource, Source, SourceState, changed_since, describe_change
+from marin_assets.artifacts.planning.planner import Decision
+from marin_assets.artifacts.store.attempt import Attempt
+from marin_assets.artifacts.store.record import size_faults
 from marin_assets.errors import MarinError, Unavailable
 
 

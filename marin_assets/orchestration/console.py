@@ -7,7 +7,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from marin_assets.artifacts.recipe import Progress
+from marin_assets.artifacts.graph.recipe import Progress
 from marin_assets.orchestration.display import format_duration, format_size, printable
 from marin_assets.orchestration.events import Advanced, Event, Failed, Finished, Notice, Output
 
@@ -28,7 +28,7 @@ class ProgressLog:
         parts = [
             f"{format_size(done)}/{format_size(total)}" if progress.unit == "B" else f"{done}/{total} {progress.unit}"
         ]
-        parts += [f"{name} {value}" for name, value in progress.figures.items()]
+        parts += [f"{name} {value}" for name, value in progress.metrics.items()]
         if done_then < done < total:
             parts.append(format_duration((total - done) * (now - began) / (done - done_then)) + " left")
         return ", ".join(parts)

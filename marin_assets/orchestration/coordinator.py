@@ -8,11 +8,11 @@ import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 
-from marin_assets.artifacts.failures import explain
-from marin_assets.artifacts.handle import ArtifactStep, lineage
-from marin_assets.artifacts.planner import BUILDS, Planner
-from marin_assets.artifacts.resources import size_bytes
+from marin_assets.artifacts.graph.handle import ArtifactStep, lineage
+from marin_assets.artifacts.graph.resources import size_bytes
+from marin_assets.artifacts.planning.planner import BUILDS, Planner
 from marin_assets.artifacts.store import Store
+from marin_assets.artifacts.user_code.tracebacks import explain
 from marin_assets.compute.order import STOP_GRACE_SECONDS, StopSignal
 from marin_assets.compute.placement import Compute
 from marin_assets.errors import Interrupted

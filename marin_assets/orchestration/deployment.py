@@ -7,7 +7,7 @@ from typing import Any
 
 import httpx2
 
-from marin_assets.artifacts.secrets import redact_url
+from marin_assets.artifacts.redaction import redact_url
 from marin_assets.errors import MarinError, Unavailable
 
 SUBMITTED_JOB = "submitted"

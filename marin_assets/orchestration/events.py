@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from marin_assets.artifacts.checks import CheckResults
-from marin_assets.artifacts.handle import ArtifactStep
-from marin_assets.artifacts.planner import Decision
-from marin_assets.artifacts.recipe import Progress
+from marin_assets.artifacts.graph.checks import CheckResults
+from marin_assets.artifacts.graph.handle import ArtifactStep
+from marin_assets.artifacts.graph.recipe import Progress
+from marin_assets.artifacts.planning.planner import Decision
 
 
 @dataclass(frozen=True)

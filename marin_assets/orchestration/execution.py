@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import dagster as dg
 
-from marin_assets.artifacts.handle import ArtifactStep
+from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.artifacts.store import Store
 from marin_assets.compute.placement import Compute
 from marin_assets.errors import MarinError

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
-from marin_assets.artifacts.automation import Automation
-from marin_assets.artifacts.failures import explain
-from marin_assets.artifacts.handle import ArtifactStep, as_handles
-from marin_assets.artifacts.modules import find_file, import_file, import_projects_from_source
+from marin_assets.artifacts.graph.automation import Automation
+from marin_assets.artifacts.graph.handle import ArtifactStep, as_handles
+from marin_assets.artifacts.user_code.modules import find_file, import_file, import_projects_from_source
+from marin_assets.artifacts.user_code.tracebacks import explain
 from marin_assets.errors import MarinError
 
 # What the UI shows when nothing is named. Nothing that costs money belongs here.

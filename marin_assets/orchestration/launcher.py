@@ -19,7 +19,7 @@ from dagster._core.launcher.base import CheckRunHealthResult, LaunchRunContext, 
 from dagster._grpc.types import ExecuteRunArgs
 from dagster._serdes import ConfigurableClass, ConfigurableClassData
 
-from marin_assets.artifacts.bucket_lease import lease_seconds
+from marin_assets.artifacts.store.bucket_lease import lease_seconds
 from marin_assets.compute.config_file import find_config
 from marin_assets.compute.order import STOP_GRACE_SECONDS
 from marin_assets.compute.placement import Compute

@@ -7,9 +7,9 @@ from typing import Any
 
 import dagster as dg
 
-from marin_assets import exhibits
-from marin_assets.artifacts.planner import Decision
-from marin_assets.artifacts.secrets import redact
+from marin_assets import visuals
+from marin_assets.artifacts.planning.planner import Decision
+from marin_assets.artifacts.redaction import redact
 from marin_assets.orchestration.display import format_size
 
 _FILES_SHOWN = 20
@@ -24,19 +24,19 @@ def as_markdown_text(text: str) -> str:
     )
 
 
-def _markdown_table(table: exhibits.Exhibit) -> dg.MetadataValue:
+def _markdown_table(table: visuals.Visual) -> dg.MetadataValue:
     rows = [
-        [as_markdown_text(exhibits.format_value(cell)) for cell in row] for row in [table["columns"], *table["rows"]]
+        [as_markdown_text(visuals.format_value(cell)) for cell in row] for row in [table["columns"], *table["rows"]]
     ]
     rows.insert(1, ["---"] * len(table["columns"]))
     return dg.MetadataValue.md("\n".join(f"| {' | '.join(row)} |" for row in rows))
 
 
 def _typed(name: str, value: Any) -> Any:
-    if exhibits.kind_of(value) == "chart":
-        picture = base64.b64encode(exhibits.chart_svg(value).encode()).decode()
+    if visuals.kind_of(value) == "chart":
+        picture = base64.b64encode(visuals.chart_svg(value).encode()).decode()
         return dg.MetadataValue.md(f"![{name.replace('_', ' ')}](data:image/svg+xml;base64,{picture})")
-    if exhibits.kind_of(value) == "table":
+    if visuals.kind_of(value) == "table":
         return _markdown_table(value)
     if isinstance(value, float):
         return float(f"{value:.5g}")
@@ -60,6 +60,6 @@ def materialization_metadata(decision: Decision, seconds: float | None) -> dict[
         "built_by": record.provenance["user"],
         "bytes": record.size,
         "file_count": len(record.files),
-        "files": _markdown_table(exhibits.table(["file", "size"], files)),
+        "files": _markdown_table(visuals.table(["file", "size"], files)),
         "config": dg.MetadataValue.json(redact(record.config)),
     }

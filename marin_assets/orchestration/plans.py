@@ -4,9 +4,9 @@ import dataclasses
 import textwrap
 from collections.abc import Sequence
 
-from marin_assets.artifacts.handle import ArtifactStep
-from marin_assets.artifacts.planner import BUILDS, Decision, Planner
-from marin_assets.artifacts.recipe import Estimate
+from marin_assets.artifacts.graph.handle import ArtifactStep
+from marin_assets.artifacts.graph.recipe import Estimate
+from marin_assets.artifacts.planning.planner import BUILDS, Decision, Planner
 from marin_assets.artifacts.store import Store
 from marin_assets.compute.placement import Compute
 

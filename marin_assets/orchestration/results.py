@@ -6,10 +6,10 @@ from typing import Any
 import dagster as dg
 
 from marin_assets import storage
-from marin_assets.artifacts.checks import FILES_INTACT, Check, CheckResults
-from marin_assets.artifacts.handle import ArtifactStep
-from marin_assets.artifacts.planner import Decision
-from marin_assets.artifacts.secrets import redact
+from marin_assets.artifacts.graph.checks import FILES_INTACT, Check, CheckResults
+from marin_assets.artifacts.graph.handle import ArtifactStep
+from marin_assets.artifacts.planning.planner import Decision
+from marin_assets.artifacts.redaction import redact
 from marin_assets.orchestration.metadata import materialization_metadata
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import TypeVar
 
-from marin_assets.artifacts.handle import ArtifactStep, as_handles
-from marin_assets.artifacts.modules import StopImport, is_importing
+from marin_assets.artifacts.graph.handle import ArtifactStep, as_handles
+from marin_assets.artifacts.user_code.modules import StopImport, is_importing
 from marin_assets.orchestration.plans import format_plan, plan_on
 from marin_assets.orchestration.settings import open_settings, uncollected
 

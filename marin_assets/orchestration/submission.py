@@ -9,13 +9,13 @@ import uuid
 from collections.abc import Callable, Sequence
 
 from marin_assets import storage
-from marin_assets.artifacts import codec
-from marin_assets.artifacts.handle import ArtifactStep, lineage
-from marin_assets.artifacts.modules import is_project_file, project_modules
-from marin_assets.artifacts.resources import size_bytes
-from marin_assets.artifacts.secrets import FORWARDED, secret_values
-from marin_assets.artifacts.sources import FileSource, find_files
+from marin_assets.artifacts.graph import codec
+from marin_assets.artifacts.graph.handle import ArtifactStep, lineage
+from marin_assets.artifacts.graph.resources import size_bytes
+from marin_assets.artifacts.graph.sources import FileSource, find_files
+from marin_assets.artifacts.redaction import FORWARDED, secret_values
 from marin_assets.artifacts.store import Store
+from marin_assets.artifacts.user_code.modules import is_project_file, project_modules
 from marin_assets.compute.archive import Archive
 from marin_assets.compute.backend import unique_name
 from marin_assets.compute.bundle import WITHHELD, add_needs, find_needs, withhold

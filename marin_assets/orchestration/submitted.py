@@ -12,11 +12,11 @@ from typing import Any
 import dagster as dg
 
 from marin_assets import storage
-from marin_assets.artifacts.handle import lineage
-from marin_assets.artifacts.modules import project_modules
-from marin_assets.artifacts.secrets import FORWARDED, redact
-from marin_assets.artifacts.sources import abridge
+from marin_assets.artifacts.graph.handle import lineage
+from marin_assets.artifacts.graph.sources import abridge
+from marin_assets.artifacts.redaction import FORWARDED, redact
 from marin_assets.artifacts.store import Store
+from marin_assets.artifacts.user_code.modules import project_modules
 from marin_assets.compute.archive import mirror, mirror_root
 from marin_assets.compute.bootstrap import unpack
 from marin_assets.compute.bundle import WITHHELD, restore, submitted_needs

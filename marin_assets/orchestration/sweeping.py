@@ -4,8 +4,8 @@ import json
 
 import dagster as dg
 
-from marin_assets.artifacts.bucket_lease import lease_seconds
 from marin_assets.artifacts.store import Store
+from marin_assets.artifacts.store.bucket_lease import lease_seconds
 from marin_assets.compute.placement import Compute
 from marin_assets.compute.sweeper import prefixes_of, sweep
 

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from marin_assets import storage
-from marin_assets.artifacts.automation import Automation
-from marin_assets.artifacts.dating import dated
-from marin_assets.artifacts.handle import ArtifactStep, lineage
-from marin_assets.artifacts.names import version_order
-from marin_assets.artifacts.planner import BUILDS, Decision, Planner
-from marin_assets.artifacts.record import Record
-from marin_assets.artifacts.sources import FileSource, identities
+from marin_assets.artifacts.graph.automation import Automation
+from marin_assets.artifacts.graph.handle import ArtifactStep, lineage
+from marin_assets.artifacts.graph.names import version_order
+from marin_assets.artifacts.graph.sources import FileSource, identities
+from marin_assets.artifacts.planning.new_versions import dated
+from marin_assets.artifacts.planning.planner import BUILDS, Decision, Planner
 from marin_assets.artifacts.store import Store
+from marin_assets.artifacts.store.record import Record
 
 
 @dataclass(frozen=True)

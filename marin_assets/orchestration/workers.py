@@ -7,9 +7,9 @@ import sys
 from collections.abc import Sequence
 
 from marin_assets import storage
-from marin_assets.artifacts import codec
-from marin_assets.artifacts.attempt import Attempt
-from marin_assets.artifacts.planner import Decision
+from marin_assets.artifacts.graph import codec
+from marin_assets.artifacts.planning.planner import Decision
+from marin_assets.artifacts.store.attempt import Attempt
 from marin_assets.compute.order import Order, result_path
 from marin_assets.compute.placement import Compute
 from marin_assets.compute.protocol import Request, Result

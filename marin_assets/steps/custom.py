@@ -8,14 +8,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, overload
 
-from marin_assets.artifacts import codec, user_code
-from marin_assets.artifacts.handle import ArtifactStep, make_handle
-from marin_assets.artifacts.recipe import Job, Recipe
-from marin_assets.artifacts.resources import ResourceConfig
+from marin_assets.artifacts import user_code
+from marin_assets.artifacts.graph import codec
+from marin_assets.artifacts.graph.handle import ArtifactStep, make_handle
+from marin_assets.artifacts.graph.recipe import Job, Recipe
+from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.errors import ConfigError
 from marin_assets.fields import operational
+from marin_assets.steps.local_copies import local_inputs, local_output
 from marin_assets.steps.preview import preview_folder
-from marin_assets.steps.scratch import local_inputs, local_output
 
 _RESERVED = ("name", "version", "resources")
 

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
-from marin_assets import exhibits, storage
+from marin_assets import storage, visuals
 from marin_assets.data.formats import is_data_file
 from marin_assets.errors import MarinError
 
@@ -14,7 +14,7 @@ DOCUMENTS, CHARACTERS = 3, 400
 
 def preview(texts: Iterable[str]) -> dict[str, Any]:
     rows = [[excerpt(text)] for text in itertools.islice(texts, DOCUMENTS)]
-    return {"preview": exhibits.table(["first documents"], rows)} if rows else {}
+    return {"preview": visuals.table(["first documents"], rows)} if rows else {}
 
 
 def excerpt(text: str) -> str:
@@ -28,7 +28,7 @@ def preview_skipped(folder: str) -> dict[str, Any]:
     rows = [[f"{bad['file']}, {bad['place']}", bad["cause"]] for bad in itertools.islice(records, DOCUMENTS)]
     if count := len(rows) + sum(1 for _ in records):
         print(f"set {count:,} bad records aside, in skipped/. The first is {': '.join(rows[0])}")
-    return {"skipped_records": count, "skipped": exhibits.table(["place", "cause"], rows)} if count else {}
+    return {"skipped_records": count, "skipped": visuals.table(["place", "cause"], rows)} if count else {}
 
 
 def preview_files(paths: Iterable[str]) -> dict[str, Any]:

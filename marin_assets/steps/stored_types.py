@@ -1,25 +1,26 @@
 """The built-in classes that a stored config may name. Their names are part of the format."""
 
-from marin_assets.artifacts.resources import ResourceConfig
-from marin_assets.lm.config import models, optimizers
-from marin_assets.lm.config.training import MeshConfig
-from marin_assets.steps.adopt import Adopt
-from marin_assets.steps.corpus import HubSplit
+from marin_assets.artifacts.graph.resources import ResourceConfig
+from marin_assets.lm.config import models
 from marin_assets.steps.curation import classifier, filters, functions, labels, overlap, selection, text
 from marin_assets.steps.custom import CustomStep
-from marin_assets.steps.download import HubDownload, HubSplits
-from marin_assets.steps.evaluate import Evaluate
-from marin_assets.steps.generate import Generate
-from marin_assets.steps.perplexity import Perplexity
-from marin_assets.steps.pretokenized import Pretokenized
+from marin_assets.steps.evaluation.evaluate import Evaluate
+from marin_assets.steps.evaluation.generate import Generate
+from marin_assets.steps.evaluation.perplexity import Perplexity
+from marin_assets.steps.evaluation.speedrun import Leaderboard, SpeedrunEntry
+from marin_assets.steps.sources.adopt import Adopt
+from marin_assets.steps.sources.corpus import HubSplit
+from marin_assets.steps.sources.download import HubDownload, HubSplits
+from marin_assets.steps.sources.eval_config import EvalConfig
 from marin_assets.steps.speech.encode import EncodeAudio
 from marin_assets.steps.speech.transcribe import Transcribe
-from marin_assets.steps.speedrun import Leaderboard, SpeedrunEntry
-from marin_assets.steps.sweep import Comparison
-from marin_assets.steps.tasks.config import EvalConfig
-from marin_assets.steps.tokenized import Tokenize
-from marin_assets.steps.tokenizer import TrainTokenizer
-from marin_assets.steps.train import Stage, TrainLm
+from marin_assets.steps.tokens.pretokenized import Pretokenized
+from marin_assets.steps.tokens.tokenized import Tokenize
+from marin_assets.steps.tokens.train_tokenizer import TrainTokenizer
+from marin_assets.steps.training.sweep import Comparison
+from marin_assets.steps.training.train_lm import Stage, TrainLm
+from marin_assets.training import optimizer_config
+from marin_assets.training.config import MeshConfig
 
 _RECIPES = (
     *(Adopt, Comparison, CustomStep, HubDownload, HubSplits, Tokenize, TrainLm, TrainTokenizer),
@@ -33,7 +34,7 @@ _CONFIGS = (
     *(EvalConfig, HubSplit, MeshConfig, ResourceConfig, Stage),
     *(models.LlamaConfig, models.Qwen2Config, models.Qwen3Config, models.GrugConfig, models.DeepSeekConfig),
     *(models.Llama3RopeScaling, models.CustomModel),
-    *(optimizers.AdamConfig, optimizers.MuonConfig, optimizers.CustomOptimizer),
+    *(optimizer_config.AdamConfig, optimizer_config.MuonConfig, optimizer_config.CustomOptimizer),
 )
 
 STORED_TYPES: dict[str, type] = {type_.__name__: type_ for type_ in (*_RECIPES, *_CONFIGS)}

@@ -19,8 +19,8 @@ from marin_assets import (
     tokenized,
     train_lm,
 )
-from marin_assets.artifacts import codec
-from marin_assets.artifacts.handle import lineage
+from marin_assets.artifacts.graph import codec
+from marin_assets.artifacts.graph.handle import lineage
 from marin_assets.steps.stored_types import STORED_TYPES
 from marin_assets_tests.support.project import VERSION
 from marin_assets_tests.support.steps import shout, write

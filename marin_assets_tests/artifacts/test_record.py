@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from marin_assets import adopt, storage
-from marin_assets.artifacts.planner import Planner
+from marin_assets.artifacts.planning.planner import Planner
 from marin_assets.artifacts.store import Store
 from marin_assets_tests.support.project import VERSION
 from marin_assets_tests.support.steps import execute, shout, write

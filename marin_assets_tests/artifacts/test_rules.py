@@ -74,7 +74,7 @@ def test_a_calendar_input_that_was_deleted_and_redefined_is_refused(project):
 
 @both_versions
 def test_an_edited_source_is_noticed_even_with_its_size_and_time_kept(project, version, monkeypatch):
-    monkeypatch.setattr("marin_assets.artifacts.sources._SETTLE_SECONDS", 0)
+    monkeypatch.setattr("marin_assets.artifacts.graph.sources._SETTLE_SECONDS", 0)
     source = project.write("in.txt", "aaa")
     _, last = sourced_chain(version)
     project.build(last)
@@ -306,7 +306,7 @@ def test_a_commit_that_stops_halfway_resumes_with_all_its_files(project, monkeyp
 
     handle = count_tries(name="a", version=VERSION, flag="none")
     with monkeypatch.context() as patch:
-        patch.setattr("marin_assets.artifacts.record.Record.to_json", no_space)
+        patch.setattr("marin_assets.artifacts.store.record.Record.to_json", no_space)
         assert "disk is full" in project.error(handle)
     assert project.folder(handle).record() is None
     project.build(handle)

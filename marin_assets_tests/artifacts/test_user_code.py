@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from marin_assets import storage
-from marin_assets.artifacts import syntax
+from marin_assets.artifacts.user_code import syntax
 
 FILES = {
     "exp.py": '''

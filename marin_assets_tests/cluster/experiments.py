@@ -5,7 +5,7 @@ import tarfile
 import zipfile
 
 from marin_assets import storage
-from marin_assets.lm.metrics import read_metrics
+from marin_assets.training.metrics import read_metrics
 from marin_assets_tests.support.project import VERSION
 from marin_assets_tests.support.text import jsonl, sentences
 

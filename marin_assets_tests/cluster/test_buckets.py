@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from marin_assets import ResourceConfig, TokenizedCache, storage, tokenized
-from marin_assets.artifacts.record import content_faults
-from marin_assets.lm.metrics import read_metrics
+from marin_assets.artifacts.store.record import content_faults
+from marin_assets.training.metrics import read_metrics
 from marin_assets_tests.cluster.rig import servers
 from marin_assets_tests.steps.test_distributed import stop_early
 from marin_assets_tests.steps.test_train import checkpoint
@@ -101,7 +101,7 @@ def test_a_paused_builder_that_lost_its_lease_cannot_commit(project, any_bucket,
 @pytest.mark.parametrize("writes_before_pause", range(4))
 def test_a_builder_that_is_paused_within_its_commit_changes_nothing(project, bucket, monkeypatch, writes_before_pause):
     """The worst moment: the lease has just been checked, and the write goes out after a successor has committed."""
-    from marin_assets.artifacts.bucket_lease import BucketLease
+    from marin_assets.artifacts.store.bucket_lease import BucketLease
     from marin_assets_tests.support.steps import execute
 
     monkeypatch.setenv("MARIN_LEASE_SECONDS", "3")

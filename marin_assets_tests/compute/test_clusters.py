@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from marin_assets import MarinError, ResourceConfig, tokenized
-from marin_assets.artifacts.resources import machine_cores
+from marin_assets.artifacts.graph.resources import machine_cores
 from marin_assets.compute.config_file import find_config
 from marin_assets.compute.placement import Compute
 from marin_assets.compute.variables import forwarded_variables, give_variables

@@ -3,9 +3,9 @@ import json
 import pytest
 
 from marin_assets import MarinError, leaderboard, llama_30m, llama_75m, speedrun
-from marin_assets.lm.config.estimates import training_flops_per_token
-from marin_assets.lm.metrics import read_metrics
-from marin_assets.steps.speedrun import with_pareto_front
+from marin_assets.lm.estimates import training_flops_per_token
+from marin_assets.steps.evaluation.speedrun import with_pareto_front
+from marin_assets.training.metrics import read_metrics
 from marin_assets_tests.steps.test_train import checkpoint
 from marin_assets_tests.support.project import VERSION
 

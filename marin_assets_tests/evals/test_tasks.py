@@ -8,7 +8,7 @@ import pytest
 
 from marin_assets import MarinError, evaluate
 from marin_assets.data.items import read_items
-from marin_assets.steps.tasks.definitions import define
+from marin_assets.inference.harness.definitions import define
 from marin_assets_tests.evals.conftest import CHOICES, CLOZE, lines, read_rows, results, save_model
 from marin_assets_tests.support.project import VERSION
 from marin_assets_tests.support.text import jsonl, sentences

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from marin_assets import CustomModel, EvalConfig, ResourceConfig, evaluate, generate, perplexity
-from marin_assets.lm.metrics import read_metrics
+from marin_assets.training.metrics import read_metrics
 from marin_assets_tests.evals.conftest import CHOICES, lines, read_rows, results
 from marin_assets_tests.lm.examples import Bigram
 from marin_assets_tests.steps.test_distributed import stop_early

@@ -10,7 +10,7 @@ import pytest
 from marin_assets import llama_150m
 from marin_assets.data.tokenizer import Tokenizer
 from marin_assets.experiments import train_tiny_model
-from marin_assets.lm.metrics import read_metrics
+from marin_assets.training.metrics import read_metrics
 from marin_assets_tests.support.datasets import commit_corpus, commit_tiny_stories, commit_tokenizer, parquet
 from marin_assets_tests.support.levanter import write_levanter_cache
 from marin_assets_tests.support.text import sentences

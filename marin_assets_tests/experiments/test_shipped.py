@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from marin_assets import TokenizedCache
-from marin_assets.lm.metrics import read_metrics
+from marin_assets.training.metrics import read_metrics
 from marin_assets_tests.support.endpoint import LoopbackEndpoint
 from marin_assets_tests.support.project import CHECKOUT
 

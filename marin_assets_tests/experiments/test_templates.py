@@ -35,7 +35,7 @@ def test_a_new_project_names_our_source_without_its_secret_and_overwrites_nothin
 
 @pytest.mark.parametrize("template", ["tiny_stories", "speech_asr"])
 def test_a_smoke_run_shares_no_name_with_a_real_one(template, monkeypatch):
-    from marin_assets.artifacts.handle import lineage
+    from marin_assets.artifacts.graph.handle import lineage
 
     graphs = {}
     for accelerator in ("cpu", "gpu", "tpu"):

@@ -15,9 +15,9 @@ from marin_assets import (
     Qwen3Config,
 )
 from marin_assets.lm.any_model import model_shapes
-from marin_assets.lm.config.training import TrainerConfig
 from marin_assets.lm.sharding import Runtime
-from marin_assets.lm.step import Batch, initial_state, lower_step, state_shapes
+from marin_assets.training.config import TrainerConfig
+from marin_assets.training.step import Batch, initial_state, lower_step, state_shapes
 
 VOCAB = 97
 SHAPE = {

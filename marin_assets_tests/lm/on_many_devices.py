@@ -7,9 +7,9 @@ import sys
 import jax
 
 from marin_assets import CustomModel, MeshConfig, MuonConfig, llama_8b
-from marin_assets.lm.config.estimates import estimate_memory
-from marin_assets.lm.setup import choose_runtime
-from marin_assets.lm.step import lower_step, state_shapes
+from marin_assets.lm.estimates import estimate_memory
+from marin_assets.training.runtime import choose_runtime
+from marin_assets.training.step import lower_step, state_shapes
 from marin_assets_tests.lm import examples
 from marin_assets_tests.lm.examples import FAMILIES, run_steps, trainer_config
 

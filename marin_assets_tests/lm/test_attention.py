@@ -10,7 +10,7 @@ import pytest
 from marin_assets import llama_150m
 from marin_assets.lm.attention import choose_attention, compile_kernel, cudnn_attention, splash_attention, xla_attention
 from marin_assets.lm.sharding import Runtime
-from marin_assets.lm.step import lower_step, state_shapes
+from marin_assets.training.step import lower_step, state_shapes
 from marin_assets_tests.lm.examples import assert_trees_close, trainer_config
 
 on_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU and TEST_JAX_PLATFORMS=cuda,cpu")

@@ -7,11 +7,11 @@ import jax
 import numpy as np
 import pytest
 
-from marin_assets.lm import decoding, scoring
-from marin_assets.lm.config.sampling import SamplingSettings
-from marin_assets.lm.packing import Scored, pack
-from marin_assets.lm.sampling import generate
-from marin_assets.lm.scoring import score
+from marin_assets.inference import decoding, scoring
+from marin_assets.inference.config import SamplingSettings
+from marin_assets.inference.packing import Scored, pack
+from marin_assets.inference.sampling import generate
+from marin_assets.inference.scoring import score
 from marin_assets.lm.sharding import Runtime
 from marin_assets_tests.lm.examples import FAMILIES, SPARSE, TINY, VOCAB, random_model
 from marin_assets_tests.lm.test_hf import exported

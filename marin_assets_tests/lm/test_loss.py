@@ -5,7 +5,7 @@ import pytest
 
 from marin_assets.lm import loss
 from marin_assets.lm.sharding import Runtime
-from marin_assets.lm.step import loss_and_gradient
+from marin_assets.training.step import loss_and_gradient
 from marin_assets_tests.lm.examples import SPARSE, TINY, assert_trees_close, random_batch, random_model, trainer_config
 
 

@@ -8,7 +8,7 @@ import pytest
 import marin_assets
 from marin_assets import AdamConfig, CustomModel, CustomOptimizer, MarinError
 from marin_assets.lm.any_model import model_shapes
-from marin_assets.lm.config.estimates import count_parameters, training_flops_per_token
+from marin_assets.lm.estimates import count_parameters, training_flops_per_token
 from marin_assets.lm.sharding import Runtime
 from marin_assets_tests.lm import examples
 from marin_assets_tests.lm.examples import (
@@ -110,7 +110,8 @@ def test_a_users_model_of_the_wrong_shape_is_explained():
 def test_training_needs_only_jax_and_its_libraries(project):
     code = """
         import sys
-        import marin_assets.lm.setup, marin_assets.lm.trainer, marin_assets.lm.sampling, marin_assets.lm.scoring
+        import marin_assets.training.runtime, marin_assets.training.loop
+        import marin_assets.inference.sampling, marin_assets.inference.scoring
         print({"dagster", "tokenizers", "pyarrow", "huggingface_hub", "safetensors", "wandb"} & set(sys.modules))
     """
     assert project.command(sys.executable, project.write("load.py", code)) == "set()\n"

@@ -5,7 +5,7 @@ import pytest
 
 from marin_assets import AdamConfig, MuonConfig
 from marin_assets.lm.any_model import weight_name
-from marin_assets.lm.optimizer import build_optimizer, learning_rate_schedule
+from marin_assets.training.optimizer import build_optimizer, learning_rate_schedule
 from marin_assets_tests.lm.examples import FAMILIES, random_model
 
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from marin_assets.errors import Interrupted, MarinError
-from marin_assets.lm.metrics import read_metrics
 from marin_assets.lm.sharding import Runtime
-from marin_assets.lm.trainer import Hooks, train
+from marin_assets.training.loop import Hooks, train
+from marin_assets.training.metrics import read_metrics
 from marin_assets_tests.lm.examples import assert_trees_close, random_batch, trainer_config
 
 CONFIG = trainer_config()

@@ -6,10 +6,10 @@ import shutil
 import pytest
 
 from marin_assets import ArtifactStep
-from marin_assets.artifacts.handle import as_handles, lineage
-from marin_assets.artifacts.modules import import_file
+from marin_assets.artifacts.graph.handle import as_handles, lineage
+from marin_assets.artifacts.user_code.modules import import_file
 from marin_assets.data.tokenizer import Tokenizer
-from marin_assets.lm.metrics import read_metrics
+from marin_assets.training.metrics import read_metrics
 from marin_assets_tests.evals.conftest import CHOICES, lines, save_model
 from marin_assets_tests.support.datasets import commit_tiny_stories, parquet
 from marin_assets_tests.support.endpoint import LoopbackEndpoint

@@ -6,7 +6,7 @@ import dagster as dg
 import pytest
 
 from marin_assets import MarinError, adopt, automate, hf_download
-from marin_assets.artifacts.dating import with_versions
+from marin_assets.artifacts.planning.new_versions import with_versions
 from marin_assets.orchestration.assets import build_assets
 from marin_assets.orchestration.automation import schedules_and_sensors, store_sensor
 from marin_assets.orchestration.triggers import judge

@@ -2,7 +2,7 @@ import dagster as dg
 import pytest
 
 from marin_assets import MarinError, StepRunner, tokenized
-from marin_assets.artifacts.recipe import Job
+from marin_assets.artifacts.graph.recipe import Job
 from marin_assets.orchestration.assets import build_assets
 from marin_assets.orchestration.metadata import as_markdown_text
 from marin_assets_tests.orchestration.test_dagster import latest

@@ -3,7 +3,7 @@ import shutil
 import psutil
 import pytest
 
-from marin_assets.lm.metrics import read_metrics
+from marin_assets.training.metrics import read_metrics
 from marin_assets_tests.orchestration.test_dagster import EXPERIMENT
 from marin_assets_tests.support.project import BIN, CHECKOUT, wait_until
 from marin_assets_tests.support.text import sentences

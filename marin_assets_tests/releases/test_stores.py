@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from marin_assets import TokenizedCache, perplexity, score_documents
-from marin_assets.artifacts.handle import lineage
+from marin_assets.artifacts.graph.handle import lineage
 from marin_assets.data.tokenizer import Tokenizer
 from marin_assets.orchestration.experiments import load_experiments
 from marin_assets_tests.curation.corpora import kept, removed

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from marin_assets.artifacts.handle import lineage
-from marin_assets.lm.metrics import read_metrics
+from marin_assets.artifacts.graph.handle import lineage
 from marin_assets.orchestration.experiments import load_experiments
+from marin_assets.training.metrics import read_metrics
 
 
 @pytest.fixture

@@ -12,11 +12,11 @@ def estimate(project, handle):
 
 def test_size_epochs_and_repeats(project, cache):
     handle = checkpoint({cache: 1}, num_train_steps=1000)
-    assert estimate(project, handle).figures["parameters"] == 39_072
+    assert estimate(project, handle).values["parameters"] == 39_072
     project.build(cache)
     known = estimate(project, handle)
     epochs = 1000 * 4 * 128 / project.folder(cache).record().summary["train_tokens"]
-    assert known.figures["epochs"] == {str(cache): pytest.approx(epochs, rel=0.02)}
+    assert known.values["epochs"] == {str(cache): pytest.approx(epochs, rel=0.02)}
     assert "is repeated" in known.warnings[0]
     assert estimate(project, checkpoint({cache: 1}, num_train_steps=None, num_train_epochs=3)).warnings == ()
 

@@ -6,7 +6,7 @@ import pytest
 from marin_assets import AdamConfig, CustomModel, CustomOptimizer, tokenized
 from marin_assets.data.tokenizer import Tokenizer
 from marin_assets.lm.hf.weights import load_hf
-from marin_assets.lm.metrics import read_metrics
+from marin_assets.training.metrics import read_metrics
 from marin_assets_tests.lm import examples
 from marin_assets_tests.steps.test_train import MODEL, checkpoint
 from marin_assets_tests.support.project import VERSION

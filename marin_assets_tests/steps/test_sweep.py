@@ -3,8 +3,8 @@ import xml.etree.ElementTree as xml
 
 import pytest
 
-from marin_assets import AdamConfig, MarinError, MuonConfig, exhibits, llama_nano, sweep, tokenized, train_lm
-from marin_assets.artifacts.handle import lineage
+from marin_assets import AdamConfig, MarinError, MuonConfig, llama_nano, sweep, tokenized, train_lm, visuals
+from marin_assets.artifacts.graph.handle import lineage
 from marin_assets_tests.steps.test_train import checkpoint
 
 
@@ -67,7 +67,7 @@ def test_the_comparison_ranks_the_runs_and_a_report_shows_it(project, cache, sma
     "points", [[(1, 2.0)], [(1, 2.0), (2, 2.0)], [(step, 1 / step) for step in range(1, 100_000)]], ids=len
 )
 def test_any_curve_makes_a_small_valid_picture_whose_labels_stay_text(points):
-    svg = exhibits.chart_svg(exhibits.chart({"<a> & \x01": points, "b": points}, x="step", y="loss"))
+    svg = visuals.chart_svg(visuals.chart({"<a> & \x01": points, "b": points}, x="step", y="loss"))
     assert "<a> & " in [text.text for text in xml.fromstring(svg).findall("{*}text")]
     assert len(svg) < 10_000
 

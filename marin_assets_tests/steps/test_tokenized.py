@@ -8,7 +8,7 @@ import pytest
 from marin_assets import TokenizedCache, adopt, tokenized, train_tokenizer
 from marin_assets.data.skipped import skipped_records
 from marin_assets.data.tokenizer import Tokenizer
-from marin_assets.steps.hub_source import means_hub
+from marin_assets.steps.sources.hub import means_hub
 from marin_assets_tests.support.project import BIN, VERSION
 from marin_assets_tests.support.steps import write
 from marin_assets_tests.support.text import jsonl, sentences

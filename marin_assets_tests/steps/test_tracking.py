@@ -4,7 +4,7 @@ import dagster as dg
 import pytest
 
 from marin_assets import StepRunner
-from marin_assets.lm.metrics import read_metrics
+from marin_assets.training.metrics import read_metrics
 from marin_assets_tests.orchestration.test_dagster import latest
 from marin_assets_tests.steps.test_distributed import LONGER, SETTINGS, stop_early
 from marin_assets_tests.steps.test_train import checkpoint

@@ -8,7 +8,7 @@ import pytest
 
 from marin_assets import AdamConfig, LlamaConfig, TokenizedCache, tokenized, train_lm
 from marin_assets.lm.hf.weights import load_hf
-from marin_assets.lm.metrics import read_metrics
+from marin_assets.training.metrics import read_metrics
 from marin_assets_tests.support.project import VERSION, wait_until
 from marin_assets_tests.support.steps import shout
 from marin_assets_tests.support.text import jsonl, sentences

@@ -13,7 +13,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from marin_assets.artifacts.planner import Planner
+from marin_assets.artifacts.planning.planner import Planner
 from marin_assets.artifacts.store import Store
 from marin_assets.orchestration.coordinator import Coordinator
 from marin_assets.orchestration.events import Failed, Finished

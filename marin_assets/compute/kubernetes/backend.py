@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from marin_assets.accelerators import GPUS
-from marin_assets.artifacts.resources import ResourceConfig
+from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.compute.backend import EVICTED_STATUS, ORPHANED_STATUS, Launch, Owned, Probe
 from marin_assets.compute.clusters import Cluster
 from marin_assets.compute.kubernetes import manifests

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from marin_assets.accelerators import parse_tpu
-from marin_assets.artifacts.resources import ResourceConfig, size_bytes
+from marin_assets.artifacts.graph.resources import ResourceConfig, size_bytes
 from marin_assets.compute.backend import OWNER, OWNER_LABEL, Launch
 from marin_assets.compute.clusters import Cluster
 from marin_assets.compute.order import STOP_GRACE_SECONDS

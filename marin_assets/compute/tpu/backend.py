@@ -5,7 +5,7 @@ import datetime
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 
-from marin_assets.artifacts.resources import ResourceConfig, size_bytes
+from marin_assets.artifacts.graph.resources import ResourceConfig, size_bytes
 from marin_assets.compute.backend import OWNER, OWNER_LABEL, Launch, Owned, Probe
 from marin_assets.compute.clusters import Cluster
 from marin_assets.compute.tpu import request

@@ -4,19 +4,19 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Unpack
 
 from marin_assets import storage
-from marin_assets.artifacts.checks import Check, CheckResults
-from marin_assets.artifacts.handle import ArtifactStep
-from marin_assets.artifacts.recipe import RESULTS_FILE, Job
-from marin_assets.artifacts.reference import Pointer
-from marin_assets.artifacts.resources import ResourceConfig
+from marin_assets.artifacts.graph.checks import Check, CheckResults
+from marin_assets.artifacts.graph.handle import ArtifactStep
+from marin_assets.artifacts.graph.pointers import Pointer
+from marin_assets.artifacts.graph.recipe import RESULTS_FILE, Job
+from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.fields import (
     check_numbers,
     check_texts,
 )
-from marin_assets.steps import corpus
 from marin_assets.steps.curation.recipe import Curate, check_own_field, curation_handle
-from marin_assets.steps.model_source import check_kind
 from marin_assets.steps.preview import preview_skipped
+from marin_assets.steps.sources import corpus
+from marin_assets.steps.sources.model import check_kind
 
 if TYPE_CHECKING:
     from marin_assets.data.curation.documents import Batch, Judge

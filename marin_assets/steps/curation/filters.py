@@ -5,20 +5,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Unpack
 
-from marin_assets.artifacts import codec
-from marin_assets.artifacts.handle import ArtifactStep
-from marin_assets.artifacts.recipe import Job
-from marin_assets.artifacts.reference import Pointer
-from marin_assets.artifacts.resources import ResourceConfig
-from marin_assets.artifacts.sources import FileSource, Source
+from marin_assets.artifacts.graph import codec
+from marin_assets.artifacts.graph.handle import ArtifactStep
+from marin_assets.artifacts.graph.pointers import Pointer
+from marin_assets.artifacts.graph.recipe import Job
+from marin_assets.artifacts.graph.resources import ResourceConfig
+from marin_assets.artifacts.graph.sources import FileSource, Source
 from marin_assets.fields import (
     check_numbers,
     check_text_list,
     check_texts,
     reject,
 )
-from marin_assets.steps import corpus
 from marin_assets.steps.curation.recipe import Curate, curation_handle
+from marin_assets.steps.sources import corpus
 
 if TYPE_CHECKING:
     from marin_assets.data.curation.documents import Judge

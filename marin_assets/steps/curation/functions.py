@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Unpack
 
-from marin_assets.artifacts import codec
-from marin_assets.artifacts.failures import explain
-from marin_assets.artifacts.handle import ArtifactStep
-from marin_assets.artifacts.recipe import Job
-from marin_assets.artifacts.resources import ResourceConfig
+from marin_assets.artifacts.graph import codec
+from marin_assets.artifacts.graph.handle import ArtifactStep
+from marin_assets.artifacts.graph.recipe import Job
+from marin_assets.artifacts.graph.resources import ResourceConfig
+from marin_assets.artifacts.user_code.tracebacks import explain
 from marin_assets.errors import MarinError
 from marin_assets.fields import checked_call, normalize
-from marin_assets.steps import corpus
 from marin_assets.steps.curation.recipe import Curate, curation_handle
-from marin_assets.steps.scratch import local_inputs
+from marin_assets.steps.local_copies import local_inputs
+from marin_assets.steps.sources import corpus
 
 if TYPE_CHECKING:
     from marin_assets.data.curation.documents import Document, Judge, Verdict

@@ -5,18 +5,18 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from marin_assets import exhibits, storage
-from marin_assets.artifacts.recipe import Job
-from marin_assets.artifacts.record import RECORD_FILE
-from marin_assets.artifacts.reference import Pointer, as_path
+from marin_assets import storage, visuals
+from marin_assets.artifacts.graph.pointers import Pointer, as_path
+from marin_assets.artifacts.graph.recipe import Job
+from marin_assets.artifacts.store.record import RECORD_FILE
 from marin_assets.data.curation.documents import BAD_RECORD, REMOVED, as_table
 from marin_assets.data.curation.passes import write_table
 from marin_assets.data.readers.columnar import open_parquet
 from marin_assets.data.tasks import Shard
 from marin_assets.errors import MarinError
-from marin_assets.steps.corpus import Part
 from marin_assets.steps.curation.recipe import COUNTS_FILE
 from marin_assets.steps.preview import excerpt, preview_folder
+from marin_assets.steps.sources.corpus import Part
 
 _REASONS_SHOWN, _EXAMPLES_EACH = 12, 2
 _COLUMNS = ("step", "read", "kept", "share kept", "changed", "characters kept")
@@ -44,10 +44,10 @@ def finish(job: Job, shards: Sequence[Shard], source: Iterable[Part], folders: S
     )
     row = [job.name, read, kept, f"{kept / max(read, 1):.1%}", counts["changed"], counts["kept_characters"]]
     summary = {"documents": kept, "removed": read - kept, **splits}
-    shown = {"funnel": exhibits.table(_COLUMNS, [*_earlier_rows(job, source), row])}
+    shown = {"funnel": visuals.table(_COLUMNS, [*_earlier_rows(job, source), row])}
     if reasons:
-        shown["reasons"] = exhibits.table(["reason", "documents"], reasons.most_common(50))
-        shown["removed_examples"] = exhibits.table(["reason", "id", "match or cause", "text"], examples)
+        shown["reasons"] = visuals.table(["reason", "documents"], reasons.most_common(50))
+        shown["removed_examples"] = visuals.table(["reason", "id", "match or cause", "text"], examples)
     return {**summary, **shown, **preview_folder(storage.join(job.output, folders[0]))}
 
 

@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Unpack
 
-from marin_assets import exhibits, storage
-from marin_assets.artifacts import codec
-from marin_assets.artifacts.handle import ArtifactStep
-from marin_assets.artifacts.recipe import Job, Progress
-from marin_assets.artifacts.resources import ResourceConfig
-from marin_assets.artifacts.secrets import redact, redact_url
-from marin_assets.artifacts.sources import Source
+from marin_assets import storage, visuals
+from marin_assets.artifacts.graph import codec
+from marin_assets.artifacts.graph.handle import ArtifactStep
+from marin_assets.artifacts.graph.recipe import Job, Progress
+from marin_assets.artifacts.graph.resources import ResourceConfig
+from marin_assets.artifacts.graph.sources import Source
+from marin_assets.artifacts.redaction import redact, redact_url
 from marin_assets.errors import ConfigError, MarinError
 from marin_assets.fields import (
     check_integers,
@@ -20,11 +20,11 @@ from marin_assets.fields import (
     operational,
     reject,
 )
-from marin_assets.steps import corpus
 from marin_assets.steps.curation.recipe import check_own_field, curation_handle
-from marin_assets.steps.inference.recipe import UsesModel, model_fields
-from marin_assets.steps.model_source import ModelName, identity_of
+from marin_assets.steps.evaluation.recipe import UsesModel, model_fields
 from marin_assets.steps.preview import excerpt, preview_skipped
+from marin_assets.steps.sources import corpus
+from marin_assets.steps.sources.model import ModelName, identity_of
 
 if TYPE_CHECKING:
     from marin_assets.data.curation.labels import AnswerCache
@@ -85,7 +85,7 @@ class _Label(corpus.ReadsCorpus):
         counts.update(records=len(sample), documents=len(sample))
         names = {f"{folder}/00000-00000.parquet": table for folder, table in tables.items()}
         shard = {"files": {n: write_table(storage.join(job.output, n), t) for n, t in names.items()}, "counts": counts}
-        spread = exhibits.table(["score", "documents"], sorted(Counter(map(round, scores)).items()))
+        spread = visuals.table(["score", "documents"], sorted(Counter(map(round, scores)).items()))
         summary = finish(job, [shard], self.source, ["data"])
         return {"model_labelled_by": labeller, "scores": spread, **preview_skipped(job.output), **summary}
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Unpack
 
-from marin_assets.artifacts.handle import ArtifactStep
-from marin_assets.artifacts.recipe import Job
-from marin_assets.artifacts.resources import ResourceConfig
-from marin_assets.artifacts.sources import Source
+from marin_assets.artifacts.graph.handle import ArtifactStep
+from marin_assets.artifacts.graph.recipe import Job
+from marin_assets.artifacts.graph.resources import ResourceConfig
+from marin_assets.artifacts.graph.sources import Source
 from marin_assets.errors import ConfigError, MarinError
 from marin_assets.fields import (
     check_choice,
@@ -19,8 +19,8 @@ from marin_assets.fields import (
     normalize,
     reject,
 )
-from marin_assets.steps import corpus
 from marin_assets.steps.curation.recipe import Compare, Curate, curation_handle
+from marin_assets.steps.sources import corpus
 
 if TYPE_CHECKING:
     from marin_assets.data.curation.documents import Judge

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from marin_assets import storage
-from marin_assets.artifacts.checks import Check, CheckResults
-from marin_assets.artifacts.handle import ArtifactStep, make_handle
-from marin_assets.artifacts.recipe import Job, Progress
-from marin_assets.artifacts.resources import ResourceConfig, machine_cores
+from marin_assets.artifacts.graph.checks import Check, CheckResults
+from marin_assets.artifacts.graph.handle import ArtifactStep, make_handle
+from marin_assets.artifacts.graph.recipe import Job, Progress
+from marin_assets.artifacts.graph.resources import ResourceConfig, machine_cores
 from marin_assets.data.reading import Reading
 from marin_assets.data.tasks import PROGRESS_FOLDER
 from marin_assets.errors import ConfigError
 from marin_assets.fields import check_texts, reject
-from marin_assets.steps import corpus
+from marin_assets.steps.sources import corpus
 
 if TYPE_CHECKING:
     from marin_assets.data.curation.documents import Judge

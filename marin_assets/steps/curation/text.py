@@ -4,15 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Unpack
 
-from marin_assets.artifacts.handle import ArtifactStep
-from marin_assets.artifacts.recipe import Job
-from marin_assets.artifacts.resources import ResourceConfig
+from marin_assets.artifacts.graph.handle import ArtifactStep
+from marin_assets.artifacts.graph.recipe import Job
+from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.data.curation import cleaning
 from marin_assets.fields import (
     check_choice,
 )
-from marin_assets.steps import corpus
 from marin_assets.steps.curation.recipe import Curate, curation_handle
+from marin_assets.steps.sources import corpus
 
 if TYPE_CHECKING:
     from marin_assets.data.curation.documents import Document, Judge

@@ -8,18 +8,18 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Unpack
 
 from marin_assets import storage
-from marin_assets.artifacts.handle import ArtifactStep
-from marin_assets.artifacts.recipe import Job
-from marin_assets.artifacts.reference import Pointer, as_path
-from marin_assets.artifacts.resources import ResourceConfig
-from marin_assets.artifacts.sources import Source
+from marin_assets.artifacts.graph.handle import ArtifactStep
+from marin_assets.artifacts.graph.pointers import Pointer, as_path
+from marin_assets.artifacts.graph.recipe import Job
+from marin_assets.artifacts.graph.resources import ResourceConfig
+from marin_assets.artifacts.graph.sources import Source
 from marin_assets.data.speech import transcripts
 from marin_assets.errors import MarinError
 from marin_assets.fields import check_integers, check_numbers, check_texts, normalize
 from marin_assets.globs import is_hidden
-from marin_assets.steps import corpus
 from marin_assets.steps.curation.recipe import Curate, curation_handle
-from marin_assets.steps.model_source import ModelFiles, ModelName, checked_model, model_sources
+from marin_assets.steps.sources import corpus
+from marin_assets.steps.sources.model import ModelFiles, ModelName, checked_model, model_sources
 
 if TYPE_CHECKING:
     from marin_assets.data.curation.documents import Judge

@@ -5,20 +5,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from marin_assets import exhibits, storage
-from marin_assets.artifacts.handle import ArtifactStep, make_handle
-from marin_assets.artifacts.recipe import RESULTS_FILE, Job, Progress
-from marin_assets.artifacts.reference import Pointer
-from marin_assets.artifacts.resources import ResourceConfig
+from marin_assets import storage, visuals
+from marin_assets.artifacts.graph.handle import ArtifactStep, make_handle
+from marin_assets.artifacts.graph.pointers import Pointer
+from marin_assets.artifacts.graph.recipe import RESULTS_FILE, Job, Progress
+from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.data.reading import Reading
 from marin_assets.data.speech.transcripts import SEPARATOR, word_errors, words_of
 from marin_assets.errors import MarinError
 from marin_assets.fields import check_integers
-from marin_assets.lm.config.sampling import SamplingSettings
-from marin_assets.steps import corpus
-from marin_assets.steps.inference.recipe import UsesModel, model_fields
-from marin_assets.steps.model_source import ModelName, check_kind
+from marin_assets.inference.config import SamplingSettings
+from marin_assets.steps.evaluation.recipe import UsesModel, model_fields
 from marin_assets.steps.preview import excerpt
+from marin_assets.steps.sources import corpus
+from marin_assets.steps.sources.model import ModelName, check_kind
 
 if TYPE_CHECKING:
     from marin_assets.data.tokenizer import Tokenizer
@@ -82,10 +82,10 @@ class Transcribe(UsesModel):
         if job.rank.index == 0:
             storage.write_json(storage.join(job.output, RESULTS_FILE), results)
             storage.write_json_lines(storage.join(job.output, "transcripts.jsonl"), rows)
-        examples = exhibits.table(
+        examples = visuals.table(
             ["said", "written"], ([excerpt(row["said"]), excerpt(row["written"])] for row in rows[:_EXAMPLES])
         )
-        return {**results, "results": exhibits.table(list(results), [list(results.values())]), "examples": examples}
+        return {**results, "results": visuals.table(list(results), [list(results.values())]), "examples": examples}
 
 
 def transcribe(

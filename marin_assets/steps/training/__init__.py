@@ -1,1 +1,1 @@
-"""Carrying out `train_lm`: this is where the store, the data and the model meet."""
+"""Steps that make checkpoints. `marin_assets.training` does the work."""

@@ -3,9 +3,9 @@
 import statistics
 from typing import Any
 
-from marin_assets import exhibits
-from marin_assets.lm.trainer import Row
-from marin_assets.steps.training.validation import TASK_PREFIX
+from marin_assets import visuals
+from marin_assets.training.loop import Row
+from marin_assets.training.validation import TASK_PREFIX
 
 _MOST_TASK_CURVES = 12
 
@@ -16,7 +16,7 @@ def summarize(rows: list[Row], tokens: int, flops: float) -> dict[str, Any]:
 
     last = rows[-1]
     summary = {
-        "loss_curve": exhibits.chart(curves(["loss"]), x="step", y="training loss"),
+        "loss_curve": visuals.chart(curves(["loss"]), x="step", y="training loss"),
         "first_loss": rows[0]["loss"],
         "final_loss": last["loss"],
         **{name: last[name] for name in last if name.startswith(("validation_loss", "bits_per_byte", TASK_PREFIX))},
@@ -33,5 +33,5 @@ def summarize(rows: list[Row], tokens: int, flops: float) -> dict[str, Any]:
     for key, title, names in (("validation_curve", "validation loss", losses), ("task_curves", "score", scores)):
         series = curves(names[:_MOST_TASK_CURVES])
         if any(len(points) > 1 for points in series.values()):
-            summary[key] = exhibits.chart(series, x="step", y=title)
+            summary[key] = visuals.chart(series, x="step", y=title)
     return summary

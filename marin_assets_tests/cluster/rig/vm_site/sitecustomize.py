@@ -8,7 +8,7 @@ import sys
 class _Finder:
     @staticmethod
     def find_spec(name, path, target=None):
-        if name != "marin_assets.steps.training.devices":
+        if name != "marin_assets.steps.devices":
             return None
         spec = importlib.machinery.PathFinder.find_spec(name, path, target)
         execute = spec.loader.exec_module

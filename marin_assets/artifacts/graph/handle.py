@@ -1,0 +1,131 @@
+"""Lazy handles, and the graph that they form."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from types import FrameType
+from typing import Any, Generic, TypeVar
+
+from marin_assets import storage
+from marin_assets.artifacts.graph import codec
+from marin_assets.artifacts.graph.diff import field_changes
+from marin_assets.artifacts.graph.names import DEV, check_name, check_version
+from marin_assets.artifacts.graph.pointers import ArtifactRef
+from marin_assets.artifacts.graph.recipe import Recipe
+from marin_assets.artifacts.graph.resources import ResourceConfig
+from marin_assets.artifacts.graph.sources import FileSource, Source
+from marin_assets.artifacts.user_code import Analyses
+from marin_assets.artifacts.user_code.modules import is_library_module
+from marin_assets.errors import ConfigError
+from marin_assets.fields import normalize, reject
+
+Content = TypeVar("Content", covariant=True)
+
+
+def _caller() -> tuple[str, int]:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and is_library_module(frame.f_globals.get("__name__", "")):
+        frame = frame.f_back
+    return (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ArtifactStep(ArtifactRef, Generic[Content]):
+    """An artifact that may or may not be built yet. Step functions such as `tokenized` make these."""
+
+    recipe: Recipe
+    resources: ResourceConfig
+    defined_at: tuple[str, int] = field(init=False, default_factory=_caller)
+    inputs: tuple["ArtifactStep", ...] = field(init=False)
+
+    def __post_init__(self) -> None:
+        check_name(self.name)
+        check_version(self.version)
+        if not isinstance(self.resources, ResourceConfig):
+            reject("resources", self.resources, "a ResourceConfig")
+        if self.is_dev and DEV in self.name.split("/")[1:]:
+            reject("name", self.name, "free of a part 'dev' while its version is dev, or it would lie inside another")
+        inputs = {id(ref): ref for ref in codec.references(self.recipe) if isinstance(ref, ArtifactStep)}
+        normalize(self, "inputs", tuple(inputs.values()))
+        for parent in self.inputs:
+            if parent.is_dev and not self.is_dev:
+                raise ConfigError(
+                    f"{self} cannot depend on {parent}: a dev version may change at any time. "
+                    f"Give {parent.name} a calendar version, or make {self.name} dev too."
+                )
+
+    @property
+    def is_dev(self) -> bool:
+        return self.version == DEV
+
+    @cached_property
+    def sources(self) -> Sequence[Source]:
+        sources, patterns = self.recipe.sources(), dict[str, str]()
+        for source in (source for source in sources if isinstance(source, FileSource)):
+            if patterns.setdefault(source.label, source.pattern) != source.pattern:
+                raise ConfigError(f"{self} reads two URLs that differ only in a secret part: {source.label}")
+        return sources
+
+    @cached_property
+    def analyses(self) -> Analyses:
+        """The user's code, read once: the fingerprint, the worker's check and the record must all see one text."""
+        return Analyses()
+
+    @cached_property
+    def canonical(self) -> dict[str, Any]:
+        """The recipe without operational fields and defaults."""
+        return codec.encode(self.recipe, canonical=True, analyses=self.analyses)
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """The whole recipe, from which a worker can rebuild it."""
+        return codec.encode(self.recipe, canonical=False, analyses=self.analyses)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return storage.hash_json(self.canonical)
+
+    def __repr__(self) -> str:
+        return f"<{self.recipe.kind} {self}>"
+
+
+def make_handle(name: str, version: str, recipe: Recipe, resources: ResourceConfig | None) -> ArtifactStep[Any]:
+    return ArtifactStep(name, version, recipe, ResourceConfig() if resources is None else resources)
+
+
+def as_handles(value: object, what: str) -> list[ArtifactStep]:
+    def members(group: Any) -> list[Any]:
+        return list(group) if isinstance(group, Iterable) and not isinstance(group, str | dict) else [group]
+
+    items = [item for group in members(value) for item in members(group)]
+    if not items or not all(isinstance(item, ArtifactStep) for item in items):
+        reject(what, value, "a handle or a non-empty list of handles")
+    return items
+
+
+def lineage(targets: Iterable[ArtifactStep]) -> list[ArtifactStep]:
+    """The targets and all their ancestors, one handle for each name, inputs first."""
+    ordered: dict[str, ArtifactStep] = {}
+    visited: set[int] = set()
+    stack = [(handle, False) for handle in reversed(list(targets))]
+    while stack:
+        handle, inputs_done = stack.pop()
+        if inputs_done:
+            _check_same(ordered.setdefault(handle.name, handle), handle)
+        elif id(handle) not in visited:
+            visited.add(id(handle))
+            stack.append((handle, True))
+            stack.extend((parent, False) for parent in reversed(handle.inputs))
+    return list(ordered.values())
+
+
+def _check_same(first: ArtifactStep, second: ArtifactStep) -> None:
+    if first.version != second.version:
+        raise ConfigError(
+            f"{first.name} appears with two versions, {first.version} and {second.version}. "
+            "A name is one asset: use one version, or rename one of them."
+        )
+    if first is not second and first.fingerprint != second.fingerprint:
+        changes = field_changes(first.canonical, second.canonical, first.config, second.config)
+        raise ConfigError(f"{first} appears with two recipes ({'; '.join(changes)}). Rename one of them.")

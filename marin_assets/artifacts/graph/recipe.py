@@ -1,0 +1,135 @@
+"""What each kind of step provides to the store, and what the store gives it in return."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from marin_assets import storage
+from marin_assets.artifacts.graph.checks import Check, CheckResults
+from marin_assets.artifacts.graph.pointers import Pointer, as_path
+from marin_assets.artifacts.graph.resources import ResourceConfig
+from marin_assets.artifacts.graph.sources import Source, SourceState
+
+RESULTS_FILE = "results.json"
+
+
+@dataclass(frozen=True)
+class Progress:
+    done: int
+    total: int
+    unit: str
+    metrics: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What a build would take, for `plan`."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    lines: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Rank:
+    """A worker's place among those that build one artifact together."""
+
+    index: int = 0
+    count: int = 1
+    address: str = ""
+    """Where the first one listens for the others."""
+    on_machine: int = 0
+    """Its place among those that share its machine."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """One attempt at an artifact, as its worker sees it."""
+
+    name: str
+    version: str
+    output: str
+    """The folder to write to. It holds an earlier attempt's files only if that had the same recipe and inputs."""
+    inputs: Mapping[str, str]
+    sources: Mapping[str, SourceState]
+    resources: ResourceConfig
+    report: Callable[[Progress], None]
+    rank: Rank
+    config: dict[str, Any]
+    """The recipe as JSON."""
+    cache: str
+    """A folder of the store for what is costly to get again, and is named by a hash of all that it depends on."""
+    round: int = 0
+
+    def path(self, pointer: Pointer) -> str:
+        path = as_path(pointer)
+        return storage.join(self.inputs[path.artifact.name], path.relative)
+
+    def source(self, source: Source) -> SourceState:
+        return self.sources[source.label]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """The config of one kind of step. Its class name and field names are part of the stored format."""
+
+    kind: ClassVar[str]
+    edition: ClassVar[int] = 1
+    """Raised by a release that corrects what the step writes."""
+    payload: ClassVar[str] = ""
+    """The digest covers the files whose names start with this."""
+    live_files: ClassVar[tuple[str, ...]] = ()
+    """Line-by-line logs that show in the artifact's folder while it is being built."""
+    cores: ClassVar[float] = 1
+    """The cores to set aside when the resources name no number."""
+    is_distributed: ClassVar[bool] = False
+    """Whether `build` runs in all the processes of its resources at once."""
+    is_sharded: ClassVar[bool] = False
+    """Whether those processes each run `build_share`, before one runs `build`."""
+    rounds: ClassVar[int] = 1
+    """How often they do. All have finished one round before any starts the next."""
+    is_light: ClassVar[bool] = False
+    """Whether it is too little work for a cluster, and runs beside the coordinator."""
+    adopts: ClassVar[bool] = False
+    """Whether the artifact's files are those of its only source, left where they are."""
+
+    @property
+    def resumable(self) -> bool:
+        """Whether `build` can carry on from the files of an interrupted attempt."""
+        return True
+
+    @property
+    def extras(self) -> tuple[str, ...]:
+        """Those of marin-assets that a worker needs for it."""
+        return ()
+
+    def reads_logs_of(self, parent: "Recipe") -> bool:
+        """Whether it may read more of an input than its digest covers. Then any rebuild outdates a dev version."""
+        return False
+
+    def sources(self) -> Sequence[Source]:
+        """What the step reads from outside the store."""
+        return ()
+
+    def build(self, job: Job) -> dict[str, Any]:
+        """Write the artifact under `job.output`, in a worker. Returns a JSON summary for the record."""
+        raise NotImplementedError
+
+    def build_share(self, job: Job) -> None:
+        """Do the part of `build` that falls to `job.rank`, and leave it where `build` finds it as finished work."""
+        raise NotImplementedError
+
+    def checks(self) -> tuple[Check, ...]:
+        return ()
+
+    def run_checks(self, job: Job) -> CheckResults:
+        """Read back what `build` wrote, in the same worker, and give a result for each of `checks`."""
+        return {}
+
+    def estimate(self, resources: ResourceConfig, inputs: Mapping[str, str]) -> Estimate:
+        """`inputs` has the paths of the inputs that are built already."""
+        return Estimate()
+
+    def describe(self) -> str:
+        """One sentence for the UI."""
+        raise NotImplementedError

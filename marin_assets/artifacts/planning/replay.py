@@ -1,0 +1,101 @@
+"""Handles made from records alone, for building an artifact again without its experiment."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from marin_assets import storage
+from marin_assets.artifacts.graph import codec
+from marin_assets.artifacts.graph.handle import ArtifactStep
+from marin_assets.artifacts.graph.sources import FileSource, Source, SourceState, describe_change, observe_files
+from marin_assets.artifacts.redaction import HIDDEN
+from marin_assets.artifacts.store import Store
+from marin_assets.artifacts.store.record import Record
+from marin_assets.errors import MarinError, Unavailable
+
+
+@dataclass(frozen=True, eq=False)
+class _Original:
+    """A source as a record has it: the same commit, or the same files, whatever has been added beside them."""
+
+    source: Source
+    state: SourceState
+
+    @property
+    def label(self) -> str:
+        return self.source.label
+
+    def observe(self, known: SourceState | None, pinned: bool) -> SourceState:
+        if not isinstance(self.source, FileSource):
+            return self.state
+        location = self.state.location
+        if not storage.exists(location):
+            location = self.source.observe(None, pinned).location  # The project may have moved.
+        if missing := [name for name in self.state.files if not storage.exists(storage.join(location, name))]:
+            raise Unavailable(f"its original source {storage.join(location, missing[0])} is gone")
+        now = observe_files(location, list(self.state.files), self.state)
+        if now.identity != self.state.identity:
+            raise MarinError(f"it was built from other data ({describe_change(self.label, self.state, now)})")
+        return now
+
+
+def records_behind(record: Record, store: Store) -> dict[str, Record]:
+    """A record and those of all its ancestors, inputs first, each as it was when its dependents were built."""
+    records: dict[str, Record] = {}
+    stack = [record]
+    while stack:
+        current = stack[-1]
+        waiting = [name for name in current.inputs if name not in records]
+        for name in waiting:
+            expected = current.ancestors[name]
+            found = store.folder(name, expected.version).record()
+            if found is None or found.digest != expected.digest:
+                fate = "deleted" if found is None else "rebuilt"
+                raise MarinError(f"{name}@{expected.version} was {fate} after {current.name} was built from it")
+            stack.append(found)
+        if not waiting:
+            records[current.name] = stack.pop()
+    return records
+
+
+def replay(records: Mapping[str, Record], code_folder: str, types: Mapping[str, type]) -> list[ArtifactStep]:
+    """A handle for each record. Its code is written out from the record, and only its worker imports that."""
+    handles: dict[str, ArtifactStep] = {}
+    for number, record in enumerate(records.values()):
+        if HIDDEN in json.dumps(record.recipe):
+            raise MarinError(f"the recipe of {record.name} held a secret, which its record does not keep")
+        folder = os.path.join(code_folder, str(number))
+        for path, text in record.provenance["code"].items():
+            storage.write_bytes(_moved(path, folder), text.encode())
+        recipe = codec.decode(record.config, types, with_code=False)
+        handle: ArtifactStep = ArtifactStep(
+            record.name, record.version, recipe, codec.decode(record.provenance["resources"], types)
+        )
+        vars(handle).update(
+            inputs=tuple(handles[name] for name in record.inputs),
+            canonical=record.recipe,
+            config=_relocate(record.config, folder),
+            sources=[_Original(source, record.sources[source.label]) for source in recipe.sources()],
+        )
+        handles[record.name] = handle
+    return list(handles.values())
+
+
+def _moved(path: str, folder: str) -> str:
+    """Below `folder`, whatever the path, and no longer taken for an installed library."""
+    return folder + os.path.normpath("/" + path).replace("//", "/").replace("/site-packages/", "/packages/")
+
+
+def _relocate(config: Any, folder: str) -> Any:
+    if isinstance(config, list):
+        return [_relocate(item, folder) for item in config]
+    if not isinstance(config, dict):
+        return config
+    if "$code" in config and "file" in config:
+        return config | {
+            "file": _moved(config["file"], folder),
+            "roots": [_moved(root, folder) for root in config["roots"]],
+        }
+    return {key: _relocate(item, folder) for key, item in config.items()}

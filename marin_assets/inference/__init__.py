@@ -1,0 +1,1 @@
+"""Loading a model, scoring and generating. It works on paths and arrays, without a store."""

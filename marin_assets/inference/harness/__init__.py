@@ -1,0 +1,1 @@
+"""Tasks of EleutherAI's lm-evaluation-harness, run on our models."""

@@ -1,0 +1,219 @@
+"""Loading tasks into the harness, and turning what it returns into plain results."""
+
+import contextlib
+import io
+import json
+import logging
+import os
+import random
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from unittest import mock
+
+import numpy as np
+
+from marin_assets import storage
+from marin_assets.artifacts.graph.pointers import Pointer
+from marin_assets.artifacts.graph.recipe import Job
+from marin_assets.data.items import read_items
+from marin_assets.errors import MarinError
+from marin_assets.inference.harness.definitions import define, harness_folder
+from marin_assets.inference.harness.generation_kwargs import sampling_settings
+from marin_assets.steps.sources import corpus
+from marin_assets.steps.sources.eval_config import EvalConfig, is_items, label_of, source_of
+from marin_assets.steps.sources.harness_task import commits_of, definition_hash, is_task_file
+
+if TYPE_CHECKING:
+    from marin_assets.inference.language_model import LanguageModel, OnProgress
+
+_SEED = 1234
+"""The harness's own default, so that it picks the same examples."""
+_BOOTSTRAP_DRAWS = 1000
+
+
+@dataclass(frozen=True)
+class Outcome:
+    results: dict[str, dict[str, Any]]
+    """For each task and group: its metrics, each with a `_stderr` where there is one, and its number of `items`."""
+    items: dict[str, list[dict[str, Any]]]
+
+
+@contextlib.contextmanager
+def _harness(action: str) -> Iterator[None]:
+    """Without its progress bars and advice, and with its errors in one line."""
+    logging.getLogger("lm_eval").setLevel(logging.ERROR)
+    os.environ["DISABLE_MULTIPROC"] = "1"  # It would fork a process in which JAX's threads are running.
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # `datasets` would report even a local file's loading.
+    try:
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    except MarinError:
+        raise
+    except Exception as error:
+        raise MarinError(f"cannot {action}: {type(error).__name__}: {str(error).strip()[:1000]}") from error
+
+
+def _seed() -> None:
+    """Some tasks shuffle their choices as they load."""
+    random.seed(0)
+    np.random.seed(_SEED)
+
+
+class Suite:
+    """Making one reads and checks every task, and needs no model."""
+
+    def __init__(self, config: EvalConfig, job: Job, window: int) -> None:
+        harness_folder()
+        self._config, self._scratch = config, tempfile.TemporaryDirectory()
+        self._loaded: dict[str, dict[str, Any]] = {"tasks": {}, "groups": {}}
+        for task in config.tasks:
+            with _harness(f"load the task {task}"):
+                _seed()
+                loaded = _load_items(task, job) if is_items(task) else self._load_defined(task, job)
+                for name, each in loaded["tasks"].items():
+                    self._prepare(name, each, window)
+            for kind, known in self._loaded.items():
+                known.update(loaded.get(kind, {}))
+
+    def _prepare(self, name: str, task: Any, window: int) -> None:
+        if name in self._loaded["tasks"]:
+            raise MarinError(f"two of the tasks are called {name}")
+        if not len(task.eval_docs):
+            raise MarinError(f"the task {name} has no items")
+        # As in the harness, a task that says it takes no examples never gets any.
+        own, wanted = task.get_config("num_fewshot"), self._config.num_fewshot
+        task.set_config("num_fewshot", (own or 0) if wanted is None or own == 0 else wanted)
+        try:
+            task.build_all_requests(limit=1)
+        except (AssertionError, ValueError) as error:
+            if count := task.get_config("num_fewshot"):
+                raise MarinError(f"the task {name} cannot give num_fewshot={count} examples: {error}") from error
+            raise
+        for request in (each for each in task.instances if each.request_type == "generate_until"):
+            if (count := sampling_settings(request.args[1]).max_tokens) >= window:
+                raise MarinError(f"the task {name} asks for {count} new tokens, and the model sees only {window}")
+
+    def _load_defined(self, task: str, job: Job) -> dict[str, Any]:
+        from lm_eval.tasks import TaskManager
+        from lm_eval.tasks._index import TaskIndex
+
+        state, paths, own = job.source(source_of(task)), {}, None
+        if is_task_file(task):
+            root = state.location
+            if not storage.is_local(root):
+                storage.copy_files(state.location, root := tempfile.mkdtemp(dir=self._scratch.name), state.files)
+            name, entry = next((name, entry) for name, entry in state.files.items() if "paths" in entry)
+            own = Path(root, name)
+            paths = {written: [os.path.join(root, each) for each in names] for written, names in entry["paths"].items()}
+        definition = define(own or task)
+        if not own and definition_hash(definition.files) != state.identity.split()[0]:
+            raise MarinError(
+                f"this worker's harness defines {task} otherwise than the coordinator's. Install one version."
+            )
+        # Left to index whole folders, the harness could pick another file of the same name than the one observed.
+        manager = TaskManager(include_defaults=False)
+        for path, config in definition.entries.items():
+            TaskIndex.process_cfg(config, path, manager.task_index)
+        with self._pinned_datasets(commits_of(state), paths):
+            return manager.load(
+                [definition.entries[own].get("group") or definition.entries[own]["task"] if own else task]
+            )
+
+    @contextlib.contextmanager
+    def _pinned_datasets(self, commits: Mapping[str, str], paths: Mapping[str, list[str]]) -> Iterator[None]:
+        """The harness has no other way to give each task of a group the commit, or the files, that were observed."""
+        import datasets
+
+        load = datasets.load_dataset
+
+        def resolved(files: Any) -> Any:
+            if isinstance(files, dict):
+                return {split: resolved(value) for split, value in files.items()}
+            return [path for each in ([files] if isinstance(files, str) else files) for path in paths.get(each, [each])]
+
+        def load_pinned(path: str, *arguments: Any, **options: Any) -> Any:
+            if path in commits:
+                return load(path, *arguments, **{"revision": commits[path], **options})
+            if "data_files" in options and path not in paths:
+                options["data_files"] = resolved(options["data_files"])
+            # The library's own cache goes by a file's time, and would miss an edit that keeps it.
+            return load(paths.get(path, [path])[0], *arguments, **{**options, "cache_dir": self._scratch.name})
+
+        with mock.patch.object(datasets, "load_dataset", load_pinned):
+            yield
+
+    def run(self, model: "LanguageModel", on_progress: "OnProgress" = lambda done, total: None) -> Outcome:
+        with _harness("run the tasks"):
+            from lm_eval.evaluator import evaluate
+
+            from marin_assets.inference.harness.model import HarnessModel
+
+            _seed()
+            for task in self._loaded["tasks"].values():
+                task.set_fewshot_seed(_SEED)
+            options = {"limit": self._config.limit, "bootstrap_iters": _BOOTSTRAP_DRAWS}
+            found = evaluate(lm=HarnessModel(model, on_progress), task_dict=self._loaded, **options)
+        results = {name: _metrics(values) for name, values in found["results"].items()}
+        return Outcome(results, {name: list(map(_item, samples)) for name, samples in found["samples"].items()})
+
+
+def _load_items(task: str | Pointer, job: Job) -> dict[str, Any]:
+    import datasets
+    from lm_eval.api.task import ConfigurableTask
+
+    paths = job.source(source_of(task)).paths() if isinstance(task, str) else list(corpus.resolve_files([task], job))
+    if len(paths) > 1:
+        raise MarinError(f"the task {task} matches {len(paths)} files. Name one for each task.")
+    items = read_items(paths[0])
+    # Functions and not templates, which would take an item's "1" for a number and its "[a]" for a list.
+    config: dict[str, Any] = {
+        "output_type": "multiple_choice",
+        "doc_to_text": lambda item: item["query"].rstrip(" "),
+        "doc_to_choice": lambda item: [choice.lstrip(" ") for choice in item["choices"]],
+        "doc_to_target": lambda item: item["gold"],
+    }
+    if "context" in items[0]:
+        config = {
+            "output_type": "loglikelihood",
+            "target_delimiter": "",
+            "doc_to_text": lambda item: item["context"],
+            "doc_to_target": lambda item: (
+                " " * _needs_space(item["context"], item["continuation"]) + item["continuation"]
+            ),
+        }
+    splits = datasets.DatasetDict(test=datasets.Dataset.from_list(items))
+    config |= {
+        "task": label_of(task),
+        "test_split": "test",
+        "fewshot_split": "test",
+        "custom_dataset": lambda **_: splits,
+    }
+    return {"tasks": {label_of(task): ConfigurableTask(config=config)}}
+
+
+def _needs_space(context: str, continuation: str) -> bool:
+    return bool(context) and not context[-1].isspace() and not continuation[0].isspace()
+
+
+def _plain(value: Any) -> Any:
+    """As JSON holds it. What is not a finite number becomes null."""
+
+    def convert(item: Any) -> Any:
+        return item.tolist() if isinstance(item, np.generic | np.ndarray) else str(item)
+
+    return json.loads(json.dumps(value, default=convert), parse_constant=lambda _: None)
+
+
+def _metrics(values: Mapping[str, Any]) -> dict[str, Any]:
+    figures = {key.removesuffix(",none"): value for key, value in _plain(values).items() if "," in key}
+    kept = {key: value if isinstance(value, int | float) else None for key, value in figures.items()}
+    return kept | ({"items": values["sample_len"]} if "sample_len" in values else {})
+
+
+def _item(sample: Mapping[str, Any]) -> dict[str, Any]:
+    fields = {"id": "doc_id", "item": "doc", "target": "target", "requests": "arguments", "responses": "filtered_resps"}
+    item = {name: sample[key] for name, key in fields.items()} | {name: sample[name] for name in sample["metrics"]}
+    return _plain(item | ({} if sample["filter"] == "none" else {"filter": sample["filter"], "raw": sample["resps"]}))

@@ -1,0 +1,101 @@
+"""A model with its tokenizer: text in, text out."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from marin_assets.data.tokenizer import Tokenizer
+from marin_assets.errors import MarinError
+from marin_assets.inference.config import SamplingSettings
+from marin_assets.inference.packing import Scored
+from marin_assets.inference.sampling import Continuation, generate
+from marin_assets.inference.scoring import score
+from marin_assets.lm.any_model import Model, model_shapes
+from marin_assets.lm.config.models import CustomModel
+from marin_assets.lm.hf.config import from_hf_config
+from marin_assets.lm.hf.weights import load_weights
+from marin_assets.lm.sharding import Runtime
+from marin_assets.steps.sources.model import ModelFiles
+
+OnProgress = Callable[[int, int], None]
+
+
+class Completion(NamedTuple):
+    text: str
+    finish: str
+    """`stop` at an end token or a stop string, and `length` at `max_tokens`."""
+    tokens: int
+
+
+@dataclass(frozen=True)
+class LanguageModel:
+    weights: Model
+    runtime: Runtime
+    window: int
+    """The most tokens that it sees at once."""
+    known_tokenizer: Tokenizer | None = None
+
+    @classmethod
+    def load(
+        cls,
+        files: ModelFiles,
+        runtime: Runtime,
+        architecture: CustomModel | None = None,
+        seq_len: int | None = None,
+        *,
+        with_tokenizer: bool = True,
+    ) -> "LanguageModel":
+        stored, tokenizer = files.config(), files.tokenizer() if with_tokenizer else None
+        longest = seq_len if architecture and seq_len else files.window()
+        config = architecture or from_hf_config(stored, files.label)
+        if seq_len and seq_len > longest:
+            raise MarinError(f"seq_len={seq_len} is more than the {longest:,} tokens that {files.label} can see")
+        weights = load_weights(model_shapes(config, stored["vocab_size"], runtime), files.locate, files.label)
+        return cls(weights, runtime, seq_len or longest, tokenizer)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        assert self.known_tokenizer is not None
+        return self.known_tokenizer
+
+    def complete(
+        self,
+        prompts: Sequence[list[int]],
+        settings: SamplingSettings,
+        first_number: int = 0,
+        on_progress: OnProgress = lambda done, total: None,
+    ) -> list[Completion]:
+        # A character takes at most four tokens. The others in front keep a leading space from being dropped.
+        tail = 4 * max(map(len, settings.stop), default=0) + 4
+        # Decoding leaves special tokens out, so they are looked for by their ids.
+        end_ids = self.tokenizer.stop_ids | {
+            id_ for text, id_ in self.tokenizer.special_tokens.items() if text in settings.stop
+        }
+
+        def is_end(tokens: list[int]) -> bool:
+            if tokens[-1] in end_ids:
+                return True
+            text = self.tokenizer.decode(tokens[-tail:]) if settings.stop else ""
+            return any(stop in text for stop in settings.stop)
+
+        options: dict[str, Any] = {"window": self.window, "first_number": first_number}
+        rows = generate(
+            self.weights, prompts, self.runtime, settings, is_end=is_end, on_progress=on_progress, **options
+        )
+        return [self._completion(row, settings.stop) for row in rows]
+
+    def choose(self, prompts: Sequence[list[int]], options: Sequence[list[int]]) -> list[list[float]]:
+        """For each prompt, how likely each option is to follow if one of them must."""
+        requests = [Scored([*prompt, *option], len(prompt)) for prompt in prompts for option in options]
+        scores = np.array([each.log_probability for each in score(self.weights, requests, self.runtime, self.window)])
+        chances = np.exp((rows := scores.reshape(len(prompts), -1)) - rows.max(axis=1, keepdims=True))
+        return (chances / chances.sum(axis=1, keepdims=True)).tolist()
+
+    def _completion(self, row: Continuation, stops: Sequence[str]) -> Completion:
+        tokens, decode = [id_ for id_ in row.tokens if id_ not in self.tokenizer.stop_ids], self.tokenizer.decode
+        # Decoded together, because some tokenizers drop the space in front of a text's first word.
+        text = decode(row.prompt + tokens)[len(decode(row.prompt)) :]
+        end = min((text.index(stop) for stop in stops if stop in text), default=None)
+        return Completion(text[:end], "stop" if row.has_ended or end is not None else "length", len(row.tokens))

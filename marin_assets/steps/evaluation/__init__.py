@@ -1,0 +1,1 @@
+"""Steps that run a finished model. `marin_assets.inference` does the work."""

@@ -1,0 +1,118 @@
+"""`generate`: a file of prompts in, a dataset of a model's texts out."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from marin_assets import storage
+from marin_assets.artifacts.graph.handle import ArtifactStep, make_handle
+from marin_assets.artifacts.graph.recipe import Job, Progress
+from marin_assets.artifacts.graph.resources import ResourceConfig
+from marin_assets.artifacts.graph.sources import Source
+from marin_assets.errors import MarinError
+from marin_assets.fields import check_choice, check_texts, normalize
+from marin_assets.inference.config import SamplingSettings
+from marin_assets.steps.evaluation.recipe import UsesModel, model_fields
+from marin_assets.steps.preview import preview_folder
+from marin_assets.steps.sources import corpus
+from marin_assets.steps.sources.model import ModelName
+
+if TYPE_CHECKING:
+    from marin_assets.data.tokenizer import Tokenizer
+
+SHARD_PROMPTS = 512
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generate(UsesModel, SamplingSettings):
+    kind = "generated"
+
+    prompts: tuple[corpus.Part, ...]
+    prompt_key: str = "prompt"
+    chat: bool = False
+
+    def __post_init__(self) -> None:
+        UsesModel.__post_init__(self)
+        SamplingSettings.__post_init__(self)
+        normalize(self, "prompts", tuple(self.prompts))
+        check_texts(self, "prompt_key")
+        check_choice(self, "chat", (False, True))
+
+    def describe(self) -> str:
+        return f"What {self.model} writes for the prompts of {corpus.describe_parts(self.prompts)}."
+
+    def sources(self) -> list[Source]:
+        return [*super().sources(), *corpus.file_sources(self.prompts)]
+
+    def _read(self, job: Job, tokenizer: "Tokenizer", window: int) -> Iterator[tuple[Any, list[int]]]:
+        from marin_assets.data.chat import encode_prompt
+        from marin_assets.data.items import read_prompts
+
+        for path in corpus.resolve_files(self.prompts, job):
+            for where, prompt in read_prompts(path, self.prompt_key):
+                try:
+                    ids = encode_prompt(tokenizer, prompt, window, chat=self.chat)
+                except MarinError as error:
+                    raise MarinError(f"{where}: {error}") from None
+                yield prompt, ids
+
+    def use(self, job: Job) -> dict[str, Any]:
+        files = self.files(job)
+        tokenizer, window = files.tokenizer(), self.seq_len or files.window()
+        if not (total := sum(1 for _ in self._read(job, tokenizer, window))):
+            raise MarinError(f"there is no prompt in {corpus.describe_parts(self.prompts)}")
+        # Listed before the processes meet, so that all of them skip the same shards.
+        finished, prompts, model = (
+            storage.list_files(job.output),
+            self._read(job, tokenizer, window),
+            self.load(job, window),
+        )
+        for start in range(0, total, SHARD_PROMPTS):
+            shard, name = list(itertools.islice(prompts, SHARD_PROMPTS)), f"data/{start // SHARD_PROMPTS:05d}.jsonl"
+            if name in finished:
+                continue
+
+            def report(done: int, _: int, start: int = start) -> None:
+                job.report(Progress(start + done, total, "prompts"))
+
+            completions = model.complete([ids for _, ids in shard], self, start, report)
+            rows = ({"prompt": prompt, **each._asdict()} for (prompt, _), each in zip(shard, completions, strict=True))
+            if job.rank.index == 0:
+                storage.write_json_lines(storage.join(job.output, name), rows)
+        return {"documents": total, **preview_folder(job.output)}
+
+
+def generate(
+    name: str,
+    model: ModelName,
+    prompts: corpus.Sources,
+    version: str,
+    *,
+    max_tokens: int = 100,
+    temperature: float = 0.8,
+    top_p: float = 1.0,
+    stop: str | Sequence[str] | None = None,
+    seed: int = 0,
+    chat: bool = False,
+    prompt_key: str = "prompt",
+    precision: str = "f32",
+    resources: ResourceConfig | None = None,
+) -> ArtifactStep[Any]:
+    """A dataset with a row for each prompt, in order. Its `text` is what the model wrote, so `tokenized` can read it.
+
+    A prompt is a line of a text file, a record's `prompt_key`, or its `messages`. With `chat`, a plain prompt is what a
+    user says to a chat model.
+    """
+    parts = corpus.with_downloads(corpus.as_parts(prompts, "prompts"), f"{corpus.raw_name_of(name)}-prompts", version)
+    sampling: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "stop": stop}
+    recipe = Generate(
+        **model_fields(model),
+        **sampling,
+        seed=seed,
+        prompts=parts,
+        prompt_key=prompt_key,
+        chat=chat,
+        precision=precision,
+    )
+    return make_handle(name, version, recipe, resources)

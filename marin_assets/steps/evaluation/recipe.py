@@ -1,0 +1,78 @@
+"""What every recipe that runs a finished model has."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from marin_assets.artifacts.graph import codec
+from marin_assets.artifacts.graph.handle import ArtifactStep
+from marin_assets.artifacts.graph.pointers import Pointer, as_path
+from marin_assets.artifacts.graph.recipe import Job, Recipe
+from marin_assets.artifacts.graph.sources import Source
+from marin_assets.fields import check_choice, check_integers, normalize
+from marin_assets.lm.config.models import CustomModel
+from marin_assets.steps.devices import claim_devices, release_devices
+from marin_assets.steps.sources.model import ModelFiles, checked_model, model_sources
+from marin_assets.steps.training.train_lm import TrainLm
+
+if TYPE_CHECKING:
+    from marin_assets.inference.language_model import LanguageModel
+
+LONGEST_SCORED = 8192
+"""The context that evaluations use at most unless they are told otherwise. Memory grows with its square."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class UsesModel(Recipe):
+    cores = math.inf
+    is_distributed = True
+
+    model: str | Pointer
+    architecture: CustomModel | None = None
+    """A user's own model, whose folder cannot say how to build it."""
+    seq_len: int | None = None
+    precision: str = "f32"
+
+    def __post_init__(self) -> None:
+        normalize(self, "model", checked_model("model", self.model))
+        check_integers(self, "seq_len", optional=True)
+        check_choice(self, "precision", ("f32", "bf16"))
+
+    def sources(self) -> list[Source]:
+        return model_sources(self.model)
+
+    def files(self, job: Job) -> ModelFiles:
+        return ModelFiles.of(self.model, job)
+
+    def scoring_window(self, job: Job) -> int:
+        return self.seq_len or min(self.files(job).window(), LONGEST_SCORED)
+
+    def use(self, job: Job) -> dict[str, Any]:
+        """Check what can be checked without the weights, `load` them, and write the artifact."""
+        raise NotImplementedError
+
+    def build(self, job: Job) -> dict[str, Any]:
+        summary = self.use(job)
+        release_devices(job)
+        return summary
+
+    def load(self, job: Job, window: int, *, with_tokenizer: bool = True) -> "LanguageModel":
+        devices = claim_devices(job)
+        from marin_assets.inference.language_model import LanguageModel
+        from marin_assets.training.runtime import inference_runtime
+
+        runtime = inference_runtime(devices, job.resources.slice_count, self.precision)
+        architecture = codec.snapshot(self.architecture, "model", replace=job.path)
+        return LanguageModel.load(self.files(job), runtime, architecture, window, with_tokenizer=with_tokenizer)
+
+
+def training_of(model: object) -> TrainLm | None:
+    handle = as_path(model).artifact if isinstance(model, Pointer) else None
+    return handle.recipe if isinstance(handle, ArtifactStep) and isinstance(handle.recipe, TrainLm) else None
+
+
+def model_fields(model: Any, seq_len: int | None = None) -> dict[str, Any]:
+    """A user's own model may take no other length than it was trained on."""
+    if (training := training_of(model)) and isinstance(training.model, CustomModel):
+        return {"model": model, "architecture": training.model, "seq_len": seq_len or training.seq_len}
+    return {"model": model, "seq_len": seq_len}

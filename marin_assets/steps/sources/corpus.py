@@ -1,0 +1,202 @@
+"""The `source` argument of the steps that read documents: what it may be, and which files it means."""
+
+import os
+import posixpath
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypedDict
+
+from marin_assets import storage
+from marin_assets.artifacts.graph.handle import ArtifactStep, make_handle
+from marin_assets.artifacts.graph.names import check_name
+from marin_assets.artifacts.graph.pointers import ArtifactPath, ArtifactRef, Pointer, as_path
+from marin_assets.artifacts.graph.recipe import Job, Recipe
+from marin_assets.artifacts.graph.sources import FileSource, Source, abridge
+from marin_assets.artifacts.store.record import RECORD_FILE
+from marin_assets.data.formats import SUPPORTED, format_of, is_data_file, may_be_data, set_aside_in, split_compression
+from marin_assets.data.reading import Reading
+from marin_assets.errors import ConfigError, MarinError
+from marin_assets.fields import normalize, reject
+from marin_assets.globs import is_hidden, matching
+from marin_assets.steps.sources.download import SPLITS_FILE, HubSplits
+from marin_assets.steps.sources.hub import means_hub
+
+OneSource = str | os.PathLike[str] | Pointer
+Sources = OneSource | Sequence[OneSource]
+
+
+@dataclass(frozen=True)
+class HubSplit:
+    """One split of a `HubSplits` download. A dataset may lack its validation split."""
+
+    download: ArtifactRef
+    split: str
+
+
+Part = str | Pointer | HubSplit
+
+
+class Options(TypedDict, total=False):
+    """What every step that reads a corpus takes. docs/data.md explains them."""
+
+    text_key: str
+    sample_count: int | None
+    format: str | None
+    document: str | None
+    separator: str | None
+    encoding: str | None
+    delimiter: str | None
+    quoted: bool
+    skip_bad_records: bool
+    subset: str | None
+    split: str | None
+    revision: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadsCorpus(Recipe, Reading):
+    has_splits: ClassVar[bool] = False
+    """Whether it writes the folders `train` and `validation`."""
+
+    source: tuple[Part, ...]
+
+    def __post_init__(self) -> None:
+        Reading.__post_init__(self)
+        normalize(self, "source", tuple(self.source))
+
+    def sources(self) -> list[Source]:
+        return [*file_sources(self.source, self)]
+
+
+def source_fields(source: object, raw_name: str, version: str, options: Options) -> dict[str, Any]:
+    """The fields of a `ReadsCorpus`. A Hub id adds the asset `raw_name`."""
+    if unknown := sorted(options.keys() - Options.__annotations__.keys()):
+        raise ConfigError(
+            f"there is no option {unknown[0]}. For reading there are: {', '.join(Options.__annotations__)}"
+        )
+    fields: dict[str, Any] = dict(options)
+    hub = {key: fields.pop(key, None) for key in ("subset", "split", "revision")}
+    sample_count = fields.get("sample_count") if Reading(**fields).counts_lines else None
+    parts = with_downloads(as_parts(source, "source"), raw_name, version, sample_count=sample_count, **hub)
+    return {**fields, "source": tuple(split_of(part, "train") or part for part in parts)}
+
+
+def raw_name_of(name: str) -> str:
+    check_name(name)
+    return f"raw/{name}"
+
+
+def split_of(part: Part, split: str) -> Part | None:
+    """Of a source that has splits."""
+    if isinstance(part, HubSplit):
+        return HubSplit(part.download, split)
+    has_splits = isinstance(part, ArtifactStep) and isinstance(part.recipe, ReadsCorpus) and part.recipe.has_splits
+    return part / split if has_splits and isinstance(part, ArtifactStep) else None
+
+
+def path_text(path: Any) -> Any:
+    """`Path("a/b")` is a folder, although the string `"a/b"` is a Hub id. What is no `Path` stays as it is."""
+    if not isinstance(path, os.PathLike):
+        return path
+    return f"./{text}" if means_hub(text := os.fspath(path)) else text
+
+
+def as_parts(value: object, field: str) -> tuple[Part, ...]:
+    items: Sequence[Any] = value if isinstance(value, list | tuple) else [value]
+    if not items or not all(isinstance(item, str | os.PathLike | Pointer | HubSplit) and item != "" for item in items):
+        reject(field, value, "a Hub id, a path, a glob, a URL, a handle, or a list of those")
+    return tuple(map(path_text, items))
+
+
+def with_downloads(
+    parts: Iterable[Part],
+    raw_name: str,
+    version: str,
+    *,
+    use: str = "train",
+    revision: str | None = None,
+    subset: str | None = None,
+    split: str | None = None,
+    sample_count: int | None = None,
+) -> tuple[Part, ...]:
+    """Replace each Hub id by a download of its own, named `raw_name`, then `raw_name-2` and so on."""
+    result: list[Part] = []
+    downloads = 0
+    for part in parts:
+        if isinstance(part, str) and means_hub(part):
+            downloads += 1
+            recipe = HubSplits(
+                hf_id=part, revision=revision, subset=subset, split=split, sample_count=sample_count, use=use
+            )
+            name = raw_name if downloads == 1 else f"{raw_name}-{downloads}"
+            result.append(HubSplit(make_handle(name, version, recipe, None), use))
+        else:
+            result.append(part)
+    for field, value in {"revision": revision, "subset": subset, "split": split}.items():
+        if value is not None and not downloads:
+            raise ConfigError(f"{field}={value!r} applies to a Hub dataset id, and the source has none")
+    return tuple(result)
+
+
+def _file_source(pattern: str, reading: Reading | None = None) -> FileSource:
+    if reading and reading.format:
+        return FileSource(pattern, may_be_data)
+    return FileSource(pattern, is_data_file, SUPPORTED)
+
+
+def file_sources(parts: Iterable[Part], reading: Reading | None = None) -> list[FileSource]:
+    return [_file_source(part, reading) for part in parts if isinstance(part, str)]
+
+
+def resolve_files(parts: Iterable[Part], job: Job, reading: Reading | None = None) -> dict[str, str]:
+    """The files' paths in order, each with a name that says nothing of where the source lies.
+
+    One that several parts name is read once. What a step has removed counts only if its folder is named.
+    """
+    files: dict[str, str] = {}
+    seen: Counter[str] = Counter()
+    for part in parts:
+        root, names = _files_of(part, job, reading)
+        written = part if isinstance(part, str) else getattr(part, "relative", "")
+        for name in (name for name in names if set_aside_in(name) in (None, *written.split("/"))):
+            if (path := storage.join(root, name)) not in files:
+                label = split_compression(name or posixpath.basename(root.partition("?")[0]))[0]
+                seen[label := label.encode(errors="backslashreplace").decode()] += 1
+                files[path] = label if seen[label] == 1 else f"{label}~{seen[label]}"
+    for path in () if reading and reading.format else files:
+        format_of(path)
+    return files
+
+
+def _files_of(part: Part, job: Job, reading: Reading | None) -> tuple[str, Iterable[str]]:
+    if isinstance(part, str):
+        state = job.source(_file_source(part))
+        if state.location == storage.absolute(part) and "" not in state.files:
+            others = [name for name in storage.list_files(state.location) if name not in state.files]
+            if others := [name for name in others if not is_hidden(name)]:
+                print(f"of {_file_source(part).label}, these are not read as documents: {abridge(others)}")
+        return state.location, state.files
+    if isinstance(part, HubSplit):
+        return job.path(part.download), storage.read_json(job.path(part.download / SPLITS_FILE)).get(part.split, [])
+    return job.path(as_path(part).artifact), _artifact_files(as_path(part), job, _file_source("", reading))
+
+
+def _artifact_files(pointer: ArtifactPath, job: Job, wanted: FileSource) -> list[str]:
+    root, path = job.path(pointer.artifact), job.path(pointer)
+    if storage.exists(path) and not storage.is_folder(path):
+        return [pointer.relative]
+    names = [
+        name for name in storage.list_files(root, follow_links=True) if not is_hidden(name) and name != RECORD_FILE
+    ]
+    found = matching(names, pointer.relative or "**")
+    if storage.is_folder(path):
+        found = [name for name in found if wanted.folder_filter(name.removeprefix(pointer.relative))]
+    if not found:
+        raise MarinError(f"{pointer} matches no {wanted.wanted}. The artifact holds {abridge(names, 8) or 'nothing'}.")
+    return found
+
+
+def describe_parts(parts: Iterable[Part]) -> str:
+    pointers = (part.download if isinstance(part, HubSplit) else part for part in parts)
+    return abridge([_file_source(item).label if isinstance(item, str) else str(item) for item in pointers])

@@ -1,0 +1,64 @@
+"""Which tasks to run, and how."""
+
+import os
+import posixpath
+import re
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from marin_assets.artifacts.graph.pointers import Pointer, as_path
+from marin_assets.artifacts.graph.sources import FileSource, Source
+from marin_assets.data.formats import is_data_file, split_compression
+from marin_assets.errors import ConfigError
+from marin_assets.fields import check_integers, normalize, reject
+from marin_assets.steps.sources.harness_task import TaskSource, is_task_file
+
+_TASKS = "harness names, harness .yaml files or .jsonl files of items"
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    """Tasks to run while training. `every` is in steps, and by default the run's `eval_every`."""
+
+    tasks: Any
+    _: KW_ONLY
+    num_fewshot: int | None = None
+    limit: int | None = None
+    every: int | None = None
+
+    def __post_init__(self) -> None:
+        given = self.tasks if isinstance(self.tasks, list | tuple) else [self.tasks]
+        tasks = [os.fspath(task) if isinstance(task, os.PathLike) else task for task in given]
+        if not tasks or not all(map(_is_task, tasks)):
+            reject("tasks", self.tasks, f"a non-empty list of {_TASKS}")
+        labels = [label_of(task) for task in tasks if not (isinstance(task, str) and is_task_file(task))]
+        if len(set(labels)) < len(labels) or len(set(map(str, tasks))) < len(tasks):
+            raise ConfigError(f"tasks: two of {', '.join(map(str, tasks))} have the same name")
+        normalize(self, "tasks", tuple(sorted(tasks, key=str)))
+        check_integers(self, "num_fewshot", minimum=0, optional=True)
+        check_integers(self, "limit", "every", optional=True)
+
+    def sources(self) -> list[Source]:
+        return [source_of(task) for task in self.tasks if isinstance(task, str)]
+
+
+def _is_task(task: object) -> bool:
+    if isinstance(task, Pointer):
+        return not is_task_file(as_path(task).relative)
+    return isinstance(task, str) and bool(is_task_file(task) or is_items(task) or re.fullmatch(r"[^/\s]+", task))
+
+
+def is_items(task: str | Pointer) -> bool:
+    return not isinstance(task, str) or is_data_file(task)
+
+
+def source_of(task: str) -> Source:
+    return FileSource(task) if is_items(task) else TaskSource(task)
+
+
+def label_of(task: str | Pointer) -> str:
+    """A file of items goes by its name without extensions."""
+    if not is_items(task):
+        return str(task)
+    path = task if isinstance(task, str) else as_path(task).relative or as_path(task).artifact.name + ".jsonl"
+    return posixpath.splitext(posixpath.basename(split_compression(path)[0]))[0]

@@ -1,0 +1,1 @@
+"""Steps that make tokenizers and token caches."""

@@ -1,0 +1,97 @@
+"""What the recipes of token caches share: their tokenizer, their summary and their checks."""
+
+import posixpath
+import re
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from marin_assets.artifacts.graph.checks import Check, CheckResults
+from marin_assets.artifacts.graph.pointers import Pointer
+from marin_assets.artifacts.graph.recipe import Job, Recipe
+from marin_assets.artifacts.graph.sources import FileSource, Source
+from marin_assets.data.formats import TOKENIZER_FILES
+from marin_assets.fields import reject
+from marin_assets.steps.preview import CHARACTERS, preview
+from marin_assets.steps.sources.hub import HubSource, means_hub
+
+if TYPE_CHECKING:
+    from marin_assets.data.tokenizer import Tokenizer
+
+IDS_IN_RANGE = Check("ids_in_range", "Every token id is within the tokenizer's vocabulary.", blocking=True)
+NO_LEAK = Check("validation_held_out", "No validation document is also in the training split.", blocking=False)
+
+
+def _is_tokenizer_file(name: str) -> bool:
+    return name in TOKENIZER_FILES or posixpath.split(name) in (
+        (folder, file) for folder in ("tokenizer", "hf") for file in TOKENIZER_FILES
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class WritesTokens(Recipe):
+    kind = "tokens"
+    is_sharded = True
+
+    tokenizer: str | Pointer
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.tokenizer, str | Pointer) or self.tokenizer == "":
+            reject("tokenizer", self.tokenizer, "a Hub id, a folder or a handle")
+
+    def tokenizer_sources(self) -> list[Source]:
+        if not isinstance(self.tokenizer, str):
+            return []
+        if means_hub(self.tokenizer):
+            return [HubSource(self.tokenizer, "model", role="tokenizer")]
+        hint = (
+            "A tokenizer is a folder with a tokenizer.json, or a Hub id with its owner, such as openai-community/gpt2."
+        )
+        folder = re.sub(r"(^|(?<=/))tokenizer\.json$", "", self.tokenizer) or "."
+        return [FileSource(folder, _is_tokenizer_file, "tokenizer.json", role="tokenizer", hint=hint)]
+
+    def load_tokenizer(self, job: Job) -> "Tokenizer":
+        from marin_assets.data.tokenizer import Tokenizer
+
+        if not isinstance(self.tokenizer, str):
+            return Tokenizer.from_folder(job.path(self.tokenizer))
+        state = job.source(self.tokenizer_sources()[0])
+        if state.files:
+            return Tokenizer.from_folder(state.location)
+        from marin_assets.data.hub import Repository
+
+        return Tokenizer.load(Repository(self.tokenizer, "model", state.identity).cached_file, self.tokenizer)
+
+    def checks(self) -> tuple[Check, ...]:
+        return IDS_IN_RANGE, NO_LEAK
+
+    def run_checks(self, job: Job) -> CheckResults:
+        from marin_assets.data.cache_checks import count_shared_documents, id_range
+        from marin_assets.data.token_cache import TokenStream, read_manifest
+
+        manifest = read_manifest(job.output)
+        streams = {split: TokenStream(job.output, split) for split in manifest["splits"]}
+        lows, highs = zip(*map(id_range, streams.values()), strict=True)
+        low, high, size = min(lows), max(highs), manifest["vocab_size"]
+        results = IDS_IN_RANGE.result(low >= 0 and high < size, f"ids run from {low:,} to {high:,}, of {size:,} tokens")
+        if "validation" not in streams:
+            return results | (NO_LEAK.result(True, "there is no validation split") if NO_LEAK in self.checks() else {})
+        shared, total = (
+            count_shared_documents(streams["train"], streams["validation"]),
+            streams["validation"].num_documents,
+        )
+        return results | NO_LEAK.result(
+            not shared, f"{shared:,} of {total:,} validation documents are in the training split"
+        )
+
+
+def summarize(folder: str, manifest: dict[str, Any], tokenizer: "Tokenizer") -> dict[str, Any]:
+    from marin_assets.data.token_cache import TokenStream
+
+    counts = {
+        f"{split}_{unit}": sum(shard[unit] for shard in shards)
+        for split, shards in manifest["splits"].items()
+        for unit in ("documents", "tokens")
+    }
+    documents = TokenStream(folder, "train").documents()
+    texts = (tokenizer.decode(ids[:CHARACTERS].tolist()) for ids in documents)
+    return {**counts, "vocab_size": manifest["vocab_size"], **preview(texts)}

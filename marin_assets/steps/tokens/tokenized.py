@@ -1,0 +1,108 @@
+"""Token caches."""
+
+import dataclasses
+import os
+import sys
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Unpack
+
+from marin_assets.artifacts.graph.checks import Check
+from marin_assets.artifacts.graph.handle import ArtifactStep, make_handle
+from marin_assets.artifacts.graph.names import check_name
+from marin_assets.artifacts.graph.pointers import Pointer
+from marin_assets.artifacts.graph.recipe import Job, Progress
+from marin_assets.artifacts.graph.resources import ResourceConfig
+from marin_assets.artifacts.graph.sources import Source
+from marin_assets.fields import normalize
+from marin_assets.steps.preview import preview_skipped
+from marin_assets.steps.sources import corpus
+from marin_assets.steps.tokens.recipe import IDS_IN_RANGE, WritesTokens, summarize
+
+if TYPE_CHECKING:
+    from marin_assets.data.cache_writer import CacheWriter
+    from marin_assets.data.token_cache import TokenizedCache
+
+marin_tokenizer = "marin-community/marin-tokenizer"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tokenize(WritesTokens, corpus.ReadsCorpus):
+    validation: tuple[corpus.Part, ...] = ()
+
+    def __post_init__(self) -> None:
+        corpus.ReadsCorpus.__post_init__(self)
+        WritesTokens.__post_init__(self)
+        normalize(self, "validation", tuple(self.validation))
+
+    def describe(self) -> str:
+        source, tokenizer = corpus.describe_parts(self.source), corpus.describe_parts([self.tokenizer])
+        return f"Tokens of {source}, by the tokenizer {tokenizer}."
+
+    def sources(self) -> list[Source]:
+        return [*corpus.file_sources([*self.source, *self.validation], self), *self.tokenizer_sources()]
+
+    def _prepare(self, job: Job) -> tuple["CacheWriter", dict[str, dict[str, str]]]:
+        from marin_assets.data.cache_writer import CacheWriter
+
+        def report(files_done: int, files: int, tokens: int) -> None:
+            job.report(Progress(files_done, files, "files", {"tokens": f"{tokens:,}"}))
+
+        # The encoding thread wants Python only for moments, and by default would wait 5 ms for each.
+        sys.setswitchinterval(0.0003)
+        splits = {"train": corpus.resolve_files(self.source, job, self)}
+        if validation := corpus.resolve_files(self.validation, job, self):
+            splits["validation"] = validation
+        return CacheWriter(job.output, self.load_tokenizer(job), self, report), splits
+
+    def build_share(self, job: Job) -> None:
+        writer, splits = self._prepare(job)
+        shards = writer.write_share(splits, job.rank.index, job.rank.count)
+        tokens = sum(shard["tokens"] for split in shards.values() for shard in split)
+        print(f"worker {job.rank.index + 1} of {job.rank.count} has written {tokens:,} tokens")
+
+    def build(self, job: Job) -> dict[str, Any]:
+        writer, splits = self._prepare(job)
+        return summarize(job.output, writer.write(splits), writer.tokenizer) | preview_skipped(job.output)
+
+    def checks(self) -> tuple[Check, ...]:
+        return super().checks() if self.validation else (IDS_IN_RANGE,)
+
+
+def download_name(name: str) -> str:
+    check_name(name)
+    return "raw/" + name.split("/", 1)[-1] + ("-download" if name.startswith("raw/") else "")
+
+
+def tokenized(
+    name: str,
+    source: corpus.Sources,
+    tokenizer: str | os.PathLike[str] | Pointer,
+    version: str,
+    *,
+    validation: corpus.Sources | None = None,
+    resources: ResourceConfig | None = None,
+    **reading: Unpack[corpus.Options],
+) -> "ArtifactStep[TokenizedCache]":
+    """A token cache of `source`, with a validation split if there is `validation`.
+
+    Both may be a Hub dataset id, a path, glob or fsspec URL, a handle, `handle / "glob"`, or a list of those. A Hub id
+    adds the asset `raw/<rest of the name>`. It brings its validation split along, and so does `split_documents`.
+    `reading` takes `text_key`, `sample_count` and the other options of docs/data.md.
+    """
+    raw_name = download_name(name)
+    fields = corpus.source_fields(source, raw_name, version, reading)
+    brought_along = {
+        written: held_out
+        for written, part in zip(corpus.as_parts(source, "source"), fields["source"], strict=True)
+        if (held_out := corpus.split_of(written, "validation") or corpus.split_of(part, "validation"))
+    }
+    wanted = brought_along if validation is None else corpus.as_parts(validation, "validation")
+    recipe = Tokenize(**fields, tokenizer=corpus.path_text(tokenizer))
+    parts = corpus.with_downloads(
+        (brought_along.get(part) or corpus.split_of(part, "validation") or part for part in wanted),
+        f"{raw_name}-validation",
+        version,
+        use="validation",
+        sample_count=recipe.sample_count if recipe.counts_lines else None,
+    )
+    return make_handle(name, version, dataclasses.replace(recipe, validation=parts), resources)

@@ -1,0 +1,120 @@
+"""What a training run would take, for `plan`. This imports no JAX and uses no network."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import psutil
+
+from marin_assets import storage
+from marin_assets.artifacts.graph.pointers import Pointer, as_path
+from marin_assets.artifacts.graph.recipe import Estimate
+from marin_assets.artifacts.graph.resources import ResourceConfig, requested_devices, size_bytes
+from marin_assets.data.token_cache import read_manifest
+from marin_assets.errors import MarinError
+from marin_assets.lm.config.models import ModelConfig, TransformerConfig
+from marin_assets.lm.estimates import count_parameters, estimate_memory, training_flops_per_token
+from marin_assets.lm.hf.config import from_hf_config
+from marin_assets.steps.sources.hub import means_hub
+from marin_assets.steps.training.train_lm import HF_FOLDER, TrainLm
+from marin_assets.training.config import MeshConfig
+from marin_assets.training.data_schedule import schedule_data
+
+_ASSUMED_VOCAB_SIZE = 128_256
+
+
+def forecast(recipe: TrainLm, resources: ResourceConfig, inputs: Mapping[str, str]) -> Estimate:
+    figures: dict[str, Any] = {}
+    lines: list[str] = []
+    warnings: list[str] = []
+    manifests = [_manifest(cache, inputs) for cache in recipe.caches]
+    steps = recipe.num_train_steps
+    try:
+        if all(manifests):
+            data = schedule_data(recipe, [sum(shard["tokens"] for shard in m["splits"]["train"]) for m in manifests])
+            steps, figures["epochs"] = data.steps, data.epochs
+            lines += [f"{epochs:,.2f} epochs of {name}" for name, epochs in data.epochs.items()]
+            warnings += data.warnings
+        else:
+            lines.append("epochs: known once its token caches are built")
+        if isinstance(model := _model(recipe, inputs), TransformerConfig):
+            vocab_size = next((m["vocab_size"] for m in manifests if m), None) or _planned_vocab_size(recipe.caches[0])
+            assumption = "" if vocab_size else f", if the vocabulary has {_ASSUMED_VOCAB_SIZE:,} tokens"
+            vocab_size = vocab_size or _ASSUMED_VOCAB_SIZE
+            figures["parameters"] = count_parameters(model, vocab_size)
+            size = f"{figures['parameters']:,} parameters"
+            if steps:
+                figures["tokens"] = steps * recipe.batch_size * recipe.seq_len
+                figures["flops"] = float(
+                    figures["tokens"] * training_flops_per_token(model, vocab_size, recipe.seq_len)
+                )
+                size += f", {figures['tokens']:,} tokens, {figures['flops']:.3g} FLOPs"
+            lines.insert(0, size + assumption)
+            figures["memory_per_device"], line, too_much = _memory(recipe, model, vocab_size, resources)
+            lines.insert(1, line)
+            warnings += too_much
+    except MarinError as error:
+        warnings.append(str(error))
+    return Estimate(figures, tuple(lines), tuple(warnings))
+
+
+def _path(pointer: Pointer, inputs: Mapping[str, str]) -> str | None:
+    root = inputs.get(as_path(pointer).artifact.name)
+    return root and storage.join(root, as_path(pointer).relative)
+
+
+def _manifest(cache: Pointer, inputs: Mapping[str, str]) -> dict[str, Any]:
+    with contextlib.suppress(MarinError):
+        return read_manifest(path) if (path := _path(cache, inputs)) else {}
+    return {}
+
+
+def _recipe_of(pointer: object) -> Any:
+    return getattr(as_path(pointer).artifact, "recipe", None) if isinstance(pointer, Pointer) else None
+
+
+def _planned_vocab_size(cache: Pointer) -> int | None:
+    """Of a cache that is not built yet: from its tokenizer's recipe or folder."""
+    tokenizer = getattr(_recipe_of(cache), "tokenizer", None)
+    if not isinstance(tokenizer, str) or means_hub(tokenizer):
+        return getattr(_recipe_of(tokenizer), "vocab_size", None)
+    from marin_assets.data.tokenizer import Tokenizer
+
+    with contextlib.suppress(MarinError):
+        return Tokenizer.from_folder(storage.absolute(tokenizer)).vocab_size
+    return None
+
+
+def _model(recipe: TrainLm, inputs: Mapping[str, str]) -> ModelConfig | None:
+    origin = recipe.init_from
+    if recipe.model is not None or origin is None or means_hub(origin):
+        return recipe.model
+    if isinstance(earlier := _recipe_of(origin), TrainLm):
+        return _model(earlier, inputs)
+    folder = storage.absolute(origin) if isinstance(origin, str) else _path(origin, inputs)
+    file = folder and (storage.locate(folder, "config.json") or storage.locate(folder, f"{HF_FOLDER}/config.json"))
+    with contextlib.suppress(ValueError):
+        return from_hf_config(storage.read_json(file), str(origin)) if file else None
+    return None
+
+
+def _memory(
+    recipe: TrainLm, model: TransformerConfig, vocab_size: int, resources: ResourceConfig
+) -> tuple[int, str, list[str]]:
+    """The bytes on each device, a line that says so, and a warning if they do not fit."""
+    chip, devices = requested_devices(resources)
+    shape = (recipe.mesh or MeshConfig()).shape(devices, resources.slice_count)
+    is_cpu = resources.platform == "cpu"
+    # Left to itself, a run on an accelerator rematerializes once memory is tight.
+    remat = not is_cpu if recipe.remat is None else recipe.remat
+    memory = estimate_memory(recipe, model, vocab_size, platform=resources.platform, mesh_shape=shape, remat=remat)
+    limit = (size_bytes(resources.ram) or psutil.virtual_memory().total // devices) if is_cpu else chip and chip.memory
+    line = f"about {memory.total / 2**30:,.2f} GiB on each of {devices} {resources.platform.upper()} device(s)"
+    if not limit or memory.total <= limit:
+        return memory.total, line, []
+    cure = (
+        "use more devices"
+        if memory.state > 0.8 * limit
+        else "lower microbatch_size" + ("" if remat else ", or set remat=True")
+    )
+    return memory.total, line, [f"it will not fit into the {limit / 2**30:,.0f} GiB of a device: {cure}"]

@@ -1,0 +1,129 @@
+"""Sweeps: a checkpoint for each point of a grid, and an artifact that compares them."""
+
+import csv
+import dataclasses
+import io
+import itertools
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from marin_assets import storage, visuals
+from marin_assets.artifacts.graph import codec
+from marin_assets.artifacts.graph.handle import ArtifactStep, make_handle
+from marin_assets.artifacts.graph.pointers import ArtifactRef
+from marin_assets.artifacts.graph.recipe import RESULTS_FILE, Job, Recipe
+from marin_assets.artifacts.store.record import RECORD_FILE
+from marin_assets.errors import ConfigError
+from marin_assets.fields import reject
+from marin_assets.steps.training.train_lm import TrainLm
+
+MOST_POINTS = 10_000
+_FIGURES = ("validation_loss", "bits_per_byte", "final_loss", "parameters", "tokens")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison(Recipe):
+    kind = "comparison"
+    is_light = True
+
+    runs: dict[ArtifactRef, dict[str, str]]
+    """Each checkpoint with its point of the grid."""
+
+    def reads_logs_of(self, parent: Recipe) -> bool:
+        return True
+
+    def describe(self) -> str:
+        return f"A comparison of {len(self.runs)} runs over {', '.join(next(iter(self.runs.values())))}."
+
+    def build(self, job: Job) -> dict[str, Any]:
+        results = []
+        for run, point in self.runs.items():
+            summary = storage.read_json(job.path(run / RECORD_FILE))["summary"]
+            figures = {name: summary[name] for name in _FIGURES if name in summary}
+            results.append(({"checkpoint": run.name, **point, **figures}, summary["loss_curve"]["series"]["loss"]))
+        criterion = "bits_per_byte" if all("bits_per_byte" in row for row, _ in results) else "final_loss"
+        results.sort(key=lambda result: result[0][criterion])
+        rows = [row for row, _ in results]
+        columns = list(dict.fromkeys(name for row in rows for name in row))
+        curves = {row["checkpoint"].rpartition("/")[2]: curve for row, curve in results}
+        plot = visuals.chart(curves, x="step", y="training loss")
+        text = io.StringIO()
+        csv.writer(text).writerows([columns, *([row.get(name) for name in columns] for row in rows)])
+        storage.write_bytes(storage.join(job.output, "results.csv"), text.getvalue().encode())
+        storage.write_json(storage.join(job.output, RESULTS_FILE), rows)
+        storage.write_bytes(storage.join(job.output, "loss.svg"), visuals.chart_svg(plot).encode())
+        table = visuals.table(columns[1:], ([row.get(name) for name in columns[1:]] for row in rows))
+        return {
+            "best": rows[0]["checkpoint"],
+            f"best_{criterion}": rows[0][criterion],
+            "results": table,
+            "loss_curves": plot,
+        }
+
+
+def _with_changes(config: Any, changes: Mapping[str, Any], path: str = "") -> Any:
+    """Set dotted fields all at once, so that only the finished config has to be valid."""
+    is_dict = isinstance(config, Mapping)
+    if not is_dict and not dataclasses.is_dataclass(config):
+        raise ConfigError(f"grid: {path.rstrip('.')} is {config!r}, which has no fields")
+    current = (
+        dict(config) if is_dict else {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
+    )
+    updates = {}
+    for name in dict.fromkeys(dotted.partition(".")[0] for dotted in changes):
+        if name not in current:
+            raise ConfigError(f"grid: there is no field {path}{name}. There are: {', '.join(map(str, current))}")
+        inner = {dotted.partition(".")[2]: value for dotted, value in changes.items() if dotted.startswith(name + ".")}
+        value = changes.get(name, current[name])
+        updates[name] = _with_changes(value, inner, f"{path}{name}.") if inner else value
+    return current | updates if is_dict else dataclasses.replace(config, **updates)
+
+
+def _labelled(field: str, values: Any) -> dict[str, Any]:
+    """A dict names its values. Plain ones name themselves, and others are numbered."""
+    if isinstance(values, str) or not isinstance(values, Mapping | Sequence) or not values:
+        reject(f"grid[{field!r}]", values, "a non-empty list of values, or a dict from labels to values")
+    values = codec.snapshot(values if isinstance(values, Mapping) else list(values), f"grid[{field!r}]")
+    if isinstance(values, Mapping):
+        return {str(label): value for label, value in values.items()}
+    is_plain = all(isinstance(value, str | int | float | None) for value in values)
+    labelled = {str(value if is_plain else number): value for number, value in enumerate(values, start=1)}
+    if len(labelled) < len(values):
+        reject(f"grid[{field!r}]", values, "free of repeats")
+    return labelled
+
+
+def _check_comparable(recipes: Sequence[TrainLm]) -> None:
+    if len({tuple(map(str, each.caches)) for each in recipes if each.validation is None}) > 1:
+        raise ConfigError("grid: each run would be scored on its own datasets. Give `base` one validation= for all.")
+
+
+def sweep(name: str, base: ArtifactStep[Any], grid: Mapping[str, Any], version: str | None = None) -> ArtifactStep[Any]:
+    """Train `base` once for each point of `grid`, such as `{"optimizer.learning_rate": [1e-3, 3e-3]}`, and compare.
+
+    The checkpoints are named below `base`, have its version and share its data. `base` itself is not trained. The
+    result is the comparison. A `head_dim` that equals the width over the heads follows them, unless it is in the grid.
+    """
+    if not (isinstance(base, ArtifactStep) and isinstance(base.recipe, TrainLm)):
+        reject("base", base, "a handle from `train_lm`")
+    if not isinstance(grid, Mapping) or not grid or not all(isinstance(field, str) for field in grid):
+        reject("grid", grid, "a dict from field names to lists of values")
+    axes = {field: _labelled(field, grid[field]) for field in sorted(grid)}
+    if (size := math.prod(map(len, axes.values()))) > MOST_POINTS:
+        raise ConfigError(f"grid has {size:,} points, more than the limit of {MOST_POINTS:,}")
+    runs: dict[ArtifactRef, dict[str, str]] = {}
+    for labels in itertools.product(*axes.values()):
+        point = dict(zip(axes, labels, strict=True))
+        suffix = re.sub(
+            r"[^\w.-]", "_", "_".join(f"{f.rpartition('.')[2]}-{v}" for f, v in point.items()), flags=re.ASCII
+        )
+        changes = {field: axes[field][label] for field, label in point.items()}
+        changes |= {"run_id": f"{base.recipe.run_id}-{suffix}"} if base.recipe.run_id else {}
+        runs[
+            make_handle(f"{base.name}/{suffix}", base.version, _with_changes(base.recipe, changes), base.resources)
+        ] = point
+    _check_comparable([run.recipe for run in runs if isinstance(run, ArtifactStep) and isinstance(run.recipe, TrainLm)])
+    return make_handle(name, version or base.version, Comparison(runs=runs), None)

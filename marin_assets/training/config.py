@@ -1,0 +1,97 @@
+"""What the training loop needs to know."""
+
+from dataclasses import dataclass
+
+from marin_assets.errors import ConfigError
+from marin_assets.fields import check_choice, check_integers, check_numbers, check_seed, operational, reject
+from marin_assets.lm.config.models import ModelConfig, TransformerConfig
+from marin_assets.training.optimizer_config import OptimizerConfig
+
+CPU_MICROBATCH_TOKENS = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeshConfig:
+    """How the devices of a slice share the work. Slices are always data-parallel among themselves."""
+
+    data: int = 1
+    """Copies of the model."""
+    fsdp: int | None = None
+    """Devices that each hold a part of every weight, and of the batch. By default, all that are left."""
+    tensor: int = 1
+    """Devices that each compute a part of every layer."""
+
+    def __post_init__(self) -> None:
+        check_integers(self, "data", "tensor")
+        check_integers(self, "fsdp", optional=True)
+
+    def shape(self, devices: int, slices: int = 1) -> tuple[int, int, int, int]:
+        """The sizes of the axes slice, data, fsdp and tensor."""
+        fsdp = self.fsdp or max(devices // (slices * self.data * self.tensor), 1)
+        if slices * self.data * fsdp * self.tensor != devices:
+            raise ConfigError(
+                f"mesh={self} does not fit: its sizes must multiply to the {devices // slices} devices of a slice"
+            )
+        return slices, self.data, fsdp, self.tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingSettings:
+    """The settings that are known before the data and the starting weights are."""
+
+    optimizer: OptimizerConfig
+    batch_size: int
+    seq_len: int
+    z_loss_weight: float | None = None
+    seed: int = 0
+    microbatch_size: int | None = None
+    precision: str = "f32"
+    remat: bool | None = operational()
+    mesh: MeshConfig | None = operational()
+    checkpoint_every: int | None = operational()
+    keep_checkpoint_every: int | None = operational()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.optimizer, OptimizerConfig):
+            reject("optimizer", self.optimizer, "an AdamConfig, a MuonConfig or a CustomOptimizer")
+        if not isinstance(self.mesh, MeshConfig | None):
+            reject("mesh", self.mesh, "a MeshConfig")
+        check_integers(self, "batch_size", "seq_len")
+        check_seed(self)
+        check_integers(self, "microbatch_size", "checkpoint_every", "keep_checkpoint_every", optional=True)
+        check_numbers(self, "z_loss_weight", zero=True, optional=True)
+        check_choice(self, "precision", ("f32", "bf16"))
+        check_choice(self, "remat", (None, False, True))
+        if self.batch_size % (self.microbatch_size or 1):
+            reject("microbatch_size", self.microbatch_size, f"a divisor of batch_size={self.batch_size}")
+
+    def check_model(self, model: object) -> None:
+        if not isinstance(model, ModelConfig):
+            reject("model", model, "a model's config, such as llama_nano, or a CustomModel")
+        if isinstance(model, TransformerConfig) and self.seq_len > model.max_seq_len:
+            raise ConfigError(f"seq_len={self.seq_len} is more than the model's max_seq_len={model.max_seq_len}")
+
+    def rows_per_pass(self, platform: str, shards: int) -> int:
+        """The microbatch. On a CPU a small one stays in the cache, which is faster and keeps memory flat."""
+        name = "microbatch_size" if self.microbatch_size else "batch_size"
+        if (rows := getattr(self, name)) % shards:
+            raise ConfigError(
+                f"{name}={rows} cannot be split over {shards} devices. Use a multiple of {shards}, "
+                "or give some of the devices to mesh=MeshConfig(tensor=...)."
+            )
+        if self.microbatch_size or platform != "cpu":
+            return rows
+        sizes = range(shards, shards * max(CPU_MICROBATCH_TOKENS // self.seq_len, 1) + 1, shards)
+        return max(size for size in sizes if rows % size == 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainerConfig(TrainingSettings):
+    model: ModelConfig
+    vocab_size: int
+    num_train_steps: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_model(self.model)
+        check_integers(self, "vocab_size", "num_train_steps")

@@ -1,0 +1,83 @@
+"""Choosing how to run on the devices at hand: the mesh, the attention kernel and rematerialization."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from marin_assets.accelerators import chip_of_kind
+from marin_assets.lm.attention import choose_attention, compile_kernel
+from marin_assets.lm.config.models import DeepSeekConfig, TransformerConfig
+from marin_assets.lm.estimates import estimate_memory
+from marin_assets.lm.sharding import Runtime, make_mesh
+from marin_assets.training.config import MeshConfig, TrainerConfig
+
+_MEMORY_SHARE_WITHOUT_REMAT = 0.6
+
+
+def choose_runtime(
+    config: TrainerConfig, devices: Sequence[Any] | None = None, slices: int = 1, log: Callable[[str], None] = print
+) -> Runtime:
+    devices = list(devices or jax.devices())
+    platform, model = devices[0].platform, config.model
+    if config.mesh is None and platform == "cpu" and jax.process_count() == 1:
+        # Simulated devices are nobody's request, so use only as many as divide the batch.
+        devices = devices[: math.gcd(config.microbatch_size or config.batch_size, len(devices))]
+    shape = (config.mesh or MeshConfig()).shape(len(devices), slices)
+    runtime = Runtime(make_mesh(shape, devices), platform, config.precision, remat=bool(config.remat))
+    rows = config.rows_per_pass(platform, runtime.shards("batch"))
+    attention = "the model's own"
+    if isinstance(model, TransformerConfig):
+        sizes = (model.head_size, model.head_size)
+        if isinstance(model, DeepSeekConfig):
+            sizes = (model.head_size + model.rope_dim, model.value_size)
+        kernel, reason = choose_attention(
+            platform,
+            config.precision,
+            config.seq_len,
+            lambda name: compile_kernel(name, config.seq_len, sizes, runtime.dtype),
+        )
+        attention, runtime = f"{kernel} ({reason})", dataclasses.replace(runtime, attention=kernel)
+        if config.remat is None and platform != "cpu":
+            needed = estimate_memory(config, model, config.vocab_size, platform=platform, mesh_shape=shape, remat=False)
+            limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0)
+            runtime = dataclasses.replace(runtime, remat=needed.total > _MEMORY_SHARE_WITHOUT_REMAT * limit)
+    axes = "".join(f", {name} {size}" for name, size in runtime.mesh.shape.items() if size > 1)
+    remat = ", rematerialized" if runtime.remat else ""
+    log(f"{describe_devices(runtime)}{axes}, {config.precision}, microbatch {rows}{remat}, attention {attention}")
+    return runtime
+
+
+def inference_runtime(devices: Sequence[Any], slices: int, precision: str) -> Runtime:
+    """Weights and batches are both split over all devices."""
+    if devices[0].platform == "cpu" and jax.process_count() == 1:
+        devices = devices[:1]
+    return Runtime(make_mesh(MeshConfig().shape(len(devices), slices), devices), devices[0].platform, precision)
+
+
+def describe_devices(runtime: Runtime) -> str:
+    return f"{runtime.mesh.size} x {runtime.mesh.devices.flat[0].device_kind}"
+
+
+def peak_flops(runtime: Runtime) -> float:
+    """What MFU is a share of: the maker's bf16 figure for a known chip, or else a matrix product timed now."""
+    if chip := chip_of_kind(runtime.mesh.devices.flat[0].device_kind):
+        return chip.peak_flops * runtime.mesh.size
+    if runtime.platform == "cpu":
+        return time_matrix_product(1024, jnp.float32) * jax.process_count()
+    return time_matrix_product(8192, jnp.bfloat16) * runtime.mesh.size
+
+
+def time_matrix_product(size: int, dtype: Any) -> float:
+    """The best FLOP/s of some square products on one device."""
+    matrix = jax.jit(lambda: jnp.sin(jnp.arange(size * size)).reshape(size, size).astype(dtype))()
+    seconds = []
+    for _ in range(6):
+        started = time.perf_counter()
+        (matrix @ matrix).block_until_ready()
+        seconds.append(time.perf_counter() - started)
+    return 2 * size**3 / min(seconds)

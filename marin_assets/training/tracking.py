@@ -1,0 +1,136 @@
+"""Weights & Biases. It never prompts, and whatever goes wrong with it costs a line of output and not the run."""
+
+import contextlib
+import netrc
+import os
+import threading
+import urllib.parse
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from marin_assets import storage
+from marin_assets.artifacts.graph.diff import flatten_values
+from marin_assets.artifacts.graph.recipe import Job
+from marin_assets.artifacts.redaction import redact
+from marin_assets.steps.training.train_lm import TrainLm
+from marin_assets.training.metrics import read_metrics
+
+_RUN_FILE = "wandb.json"
+_PATIENCE_SECONDS = 30
+
+
+def _has_key() -> bool:
+    host = urllib.parse.urlsplit(os.environ.get("WANDB_BASE_URL") or "https://api.wandb.ai").netloc
+    with contextlib.suppress(OSError, netrc.NetrcParseError):
+        return bool(os.environ.get("WANDB_API_KEY")) or host in netrc.netrc(os.environ.get("NETRC")).hosts
+    return False
+
+
+def _mode() -> str:
+    """Online if there is a key, unless `WANDB_MODE` says otherwise."""
+    mode = os.environ.get("WANDB_MODE") or ("online" if _has_key() else "disabled")
+    if mode == "online" and not _has_key():
+        print("W&B has no key (WANDB_API_KEY), so this run is logged offline")
+        return "offline"
+    return mode
+
+
+def _within(seconds: float, action: Callable[[], Any]) -> Any:
+    """The client retries a dead server for ever, so it gets a thread that can be left behind."""
+    outcome: list[Any] = []
+
+    def run() -> None:
+        try:
+            outcome.append(action())
+        except Exception as error:
+            outcome.append(error)
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    thread.join(seconds)
+    result = outcome[0] if outcome else TimeoutError(f"no answer in {seconds:g} s")
+    if isinstance(result, Exception):
+        raise result
+    return result
+
+
+class Tracker:
+    def __init__(self, run: Any = None) -> None:
+        self._run = run
+        self.url: str | None = run.url if run and not run.offline else None
+        # A resumed run repeats the steps since its last save, which W&B has already.
+        self.next_step: int = run.step if run else 0
+
+    def log(self, row: dict[str, Any]) -> None:
+        if self._run is not None and row["step"] >= self.next_step:
+            self._attempt(
+                lambda: self._run.log({k: v for k, v in row.items() if k != "step"}, row["step"], commit=True)
+            )
+
+    def finish(self, exit_code: int) -> None:
+        if self._run is not None:
+            self._attempt(lambda: _within(_PATIENCE_SECONDS, lambda: self._run.finish(exit_code)))
+
+    def _attempt(self, action: Callable[[], Any]) -> None:
+        try:
+            action()
+        except Exception as error:
+            print(f"W&B failed, and training goes on without it: {type(error).__name__}: {error}")
+            self._run = None
+
+
+def _start(job: Job, mode: str, run_id: str, tags: Sequence[str], facts: dict[str, Any]) -> Any:
+    import wandb
+
+    timeout = float(os.environ.get("WANDB_INIT_TIMEOUT") or _PATIENCE_SECONDS)
+    options: dict[str, Any] = {
+        "project": os.environ.get("WANDB_PROJECT") or "marin",
+        "name": f"{job.name}@{job.version}",
+        "id": run_id,
+        "resume": "allow" if mode == "online" else None,
+        "mode": mode,
+        "tags": list(tags) or None,
+        "config": {**flatten_values(redact(job.config)), **facts},
+        "reinit": "create_new",
+        "settings": wandb.Settings(silent=True, console="off", init_timeout=timeout),
+    }
+    try:
+        return _within(timeout + _PATIENCE_SECONDS / 2, lambda: wandb.init(**options))
+    except Exception:
+        # Otherwise the client holds on to the id, and refuses to log under it offline.
+        with contextlib.suppress(Exception):
+            _within(_PATIENCE_SECONDS, wandb.teardown)
+        raise
+
+
+def _run_id(job: Job) -> str:
+    """A random id is nobody else's. It is kept with the training state, so a resumed run goes on under it."""
+    path = storage.join(job.output, _RUN_FILE)
+    if not storage.exists(path):
+        storage.write_json(path, {"id": uuid.uuid4().hex[:16]})
+    return storage.read_json(path)["id"]
+
+
+@contextlib.contextmanager
+def track(job: Job, recipe: TrainLm, facts: dict[str, Any]) -> Iterator[Tracker]:
+    tracker, mode = Tracker(), _mode() if recipe.wandb and job.rank.index == 0 else "disabled"
+    for attempt in {"disabled": [], "online": ["online", "offline"]}.get(mode, [mode]):
+        try:
+            tracker = Tracker(_start(job, attempt, recipe.run_id or _run_id(job), recipe.tags, facts))
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0][:200]
+            print(f"W&B did not start {attempt} ({cause}); {'trying offline' if attempt == 'online' else 'going on'}")
+            continue
+        if tracker.next_step > 1 and not read_metrics(job.output):
+            print(
+                f"warning: W&B keeps the {tracker.next_step - 1} steps that it has under this run_id. Give a new one."
+            )
+        print(f"W&B: {tracker.url or 'offline; `wandb sync` uploads the run later'}")
+        break
+    exit_code = 1
+    try:
+        yield tracker
+        exit_code = 0
+    finally:
+        tracker.finish(exit_code)
