@@ -9,6 +9,10 @@ class ConfigError(MarinError, ValueError):
     """An argument is wrong. Raised when the handle or config is made."""
 
 
+class UnknownKeyword(ConfigError, TypeError):
+    """A call names an argument that does not exist. It is a `TypeError` too, as Python's own would be."""
+
+
 class Unavailable(MarinError):
     """A source is gone or out of reach. What was already built from it stays valid."""
 

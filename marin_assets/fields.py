@@ -1,16 +1,20 @@
-"""Checks for the fields of frozen config classes.
+"""Checks for the arguments of public functions, and for the fields of frozen config classes.
 
 Each check also stores the value in one canonical type, so that `1`, `1.0` and `numpy.float64(1)` make the same recipe.
 """
 
 import dataclasses
+import difflib
+import functools
 import inspect
 import math
 import numbers
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any, NoReturn
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, NoReturn, TypeVar, get_args, is_typeddict
 
-from marin_assets.errors import ConfigError
+from marin_assets.errors import ConfigError, UnknownKeyword
+
+Decorated = TypeVar("Decorated", bound=Callable[..., Any])
 
 
 def operational(default: Any = None) -> Any:
@@ -89,18 +93,86 @@ def check_steps_or_share(config: object, name: str) -> None:
         reject(name, value, "a whole number of steps, or a share of the run below 1")
 
 
+def nearest_name(name: str, known: Collection[str]) -> str | None:
+    """The known name that `name` misspells, or else abbreviates: `lr` gives `learning_rate`."""
+
+    def is_shortened(candidate: str) -> bool:
+        words = candidate.split("_")
+        return name in words or name == "".join(word[:1] for word in words)
+
+    return next(iter(difflib.get_close_matches(name.lower(), known, n=1) or filter(is_shortened, known)), None)
+
+
+def check_keywords(owner: str, given: Iterable[str], known: Collection[str] | None) -> None:
+    for name in given:
+        if known is not None and name not in known:
+            nearest = nearest_name(str(name), known)
+            advice = f"Did you mean {nearest!r}?" if nearest else f"It takes {', '.join(known) or 'no keywords'}."
+            raise UnknownKeyword(f"{owner} has no argument {name!r}. {advice}")
+
+
+def keywords_of(function: Callable[..., Any], positional: int = 0) -> list[str] | None:
+    """The keywords that it takes after so many positional arguments, or None if it takes any.
+
+    In our own functions, `**options: Unpack[SomeTypedDict]` stands for the keys of that dict.
+    """
+    names: list[str] = []
+    for position, parameter in enumerate(inspect.signature(function).parameters.values()):
+        if parameter.kind is parameter.VAR_KEYWORD:
+            options: Any = next(filter(is_typeddict, get_args(parameter.annotation)), None)
+            is_ours = options is not None and options.__module__.startswith("marin_assets.")
+            return [*names, *options.__annotations__] if is_ours else None
+        is_free = parameter.kind is parameter.POSITIONAL_OR_KEYWORD and position >= positional
+        if is_free or parameter.kind is parameter.KEYWORD_ONLY:
+            names.append(parameter.name)
+    return names
+
+
+def with_keyword_check(function: Callable[..., Any], owner: str, known: Collection[str] | None) -> Any:
+    """`function`, refusing keywords that are not `known` before Python can complain of a missing one."""
+
+    @functools.wraps(function)
+    def checked(*arguments: Any, **keywords: Any) -> Any:
+        check_keywords(owner, keywords, known)
+        return function(*arguments, **keywords)
+
+    return checked
+
+
+def suggests_keywords(target: Decorated) -> Decorated:
+    """Answer a misspelt keyword with the nearest name. Names, signatures and docstrings stay as they are.
+
+    On a class, where it goes above `@dataclass`, it covers the constructor and the class's own public methods.
+    """
+    if not isinstance(target, type):
+        return with_keyword_check(target, target.__name__, keywords_of(target))
+    for name, member in list(vars(target).items()):
+        function = member.__func__ if isinstance(member, classmethod) else member
+        if not inspect.isfunction(function) or (name.startswith("_") and name != "__init__"):
+            continue
+        known = keywords_of(function, positional=1)
+        if known is not None and isinstance(member, classmethod) and inspect.getfullargspec(function).varkw:
+            # Such a method passes its `**options` on to the constructor, so it takes those keywords too.
+            known = list(dict.fromkeys([*known, *(keywords_of(target) or ())]))
+        checked = with_keyword_check(function, f"{target.__name__}.{name}".removesuffix(".__init__"), known)
+        setattr(target, name, classmethod(checked) if isinstance(member, classmethod) else checked)
+    return target
+
+
 def checked_call(field: str, code: Any, arguments: Any, *, positional: int = 0, supplied: str | None = None) -> Any:
     """Check that `code` takes `arguments`, after what we pass by position or as `supplied`, and return them."""
     if not callable(code):
         reject(field, code, "a function or a class")
     if not isinstance(arguments, Mapping | None):
         reject("arguments", arguments, "a dict of keyword arguments")
-    signature = inspect.signature(code)
+    signature, owner = inspect.signature(code), getattr(code, "__name__", field)
+    others = [name for name in arguments or () if name not in signature.parameters]
+    check_keywords(owner, others, keywords_of(code, positional))
     ours = {supplied: 0} if supplied and supplied in signature.parameters else {}
     try:
         signature.bind(*[None] * positional, **ours, **(arguments or {}))
     except TypeError as error:
-        raise ConfigError(f"{getattr(code, '__name__', field)}: {error}") from None
+        raise ConfigError(f"{owner}: {error}") from None
     return dict(arguments) if arguments else None
 
 

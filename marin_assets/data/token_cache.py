@@ -14,6 +14,7 @@ import numpy as np
 
 from marin_assets import storage
 from marin_assets.errors import MarinError, check_format
+from marin_assets.fields import suggests_keywords
 
 FORMAT = 1
 MANIFEST_FILE = "cache.json"
@@ -107,6 +108,7 @@ class TokenStream:
         return (self._read(shard["name"] + ".tokens", self._dtype, 0, shard["tokens"]) for shard in self._shards)
 
 
+@suggests_keywords
 class TokenizedCache:
     """One split of a token cache: `len(cache)` documents, and `cache[i]` the ids of one, its BOS and EOS included."""
 

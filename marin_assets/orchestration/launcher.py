@@ -24,12 +24,14 @@ from marin_assets.compute.config_file import find_config
 from marin_assets.compute.order import STOP_GRACE_SECONDS
 from marin_assets.compute.placement import Compute
 from marin_assets.errors import MarinError
+from marin_assets.fields import suggests_keywords
 from marin_assets.orchestration.settings import load_dotenv
 
 _PROCESS_TAG = "marin/coordinator"
 _FREEING_TRIES = 360
 
 
+@suggests_keywords
 class TpuVmRunLauncher(RunLauncher, ConfigurableClass):
     """Set it as `run_launcher` in `dagster.yaml`. Its config may name the `cluster` and `region` of `.marin.yaml`."""
 

@@ -5,18 +5,21 @@ from typing import TypeVar
 
 from marin_assets.artifacts.graph.handle import ArtifactStep, as_handles
 from marin_assets.artifacts.user_code.modules import StopImport, is_importing
+from marin_assets.fields import suggests_keywords
 from marin_assets.orchestration.plans import format_plan, plan_on
 from marin_assets.orchestration.settings import open_settings, uncollected
 
 Handles = TypeVar("Handles")
 
 
+@suggests_keywords
 def lower(handles: Handles) -> Handles:
     """Handles run as they are. This keeps scripts written for upstream Marin working."""
     as_handles(handles, "the argument of lower")
     return handles
 
 
+@suggests_keywords
 class StepRunner:
     def __init__(self) -> None:
         self._store, self._compute = open_settings()

@@ -14,7 +14,7 @@ from marin_assets.artifacts.graph.handle import ArtifactStep, make_handle
 from marin_assets.artifacts.graph.recipe import Job, Recipe
 from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.errors import ConfigError
-from marin_assets.fields import operational
+from marin_assets.fields import checked_call, keywords_of, operational, suggests_keywords, with_keyword_check
 from marin_assets.steps.local_copies import local_inputs, local_output
 from marin_assets.steps.preview import preview_folder
 
@@ -59,6 +59,7 @@ def step(function: Callable[..., Any], /) -> StepFactory: ...
 def step(*, resume: bool = False, urls: bool = False) -> Callable[[Callable[..., Any]], StepFactory]: ...
 
 
+@suggests_keywords
 def step(function: Callable[..., Any] | None = None, /, *, resume: bool = False, urls: bool = False) -> Any:
     """Turn `def f(output: str, *, ...)` into a factory of handles, called as `f(name=..., version=..., ...)`.
 
@@ -71,16 +72,12 @@ def step(function: Callable[..., Any] | None = None, /, *, resume: bool = False,
         return functools.partial(step, resume=resume, urls=urls)
     signature = _check_signature(function)
 
-    @functools.wraps(function)
-    def factory(*, name: str, version: str, resources: ResourceConfig | None = None, **arguments: Any) -> ArtifactStep:
+    def make(*, name: str, version: str, resources: ResourceConfig | None = None, **arguments: Any) -> ArtifactStep:
         # With `f = step(g)`, the name `g` still means the plain function.
         is_plain = getattr(sys.modules.get(function.__module__), function.__qualname__, None) is function
         code = function if is_plain else factory
         user_code.check(code, "a step")
-        try:
-            signature.bind("", **arguments)
-        except TypeError as error:
-            raise ConfigError(f"{function.__name__}: {error}") from None
+        checked_call("a step", function, arguments, positional=1)
         copies = {key: codec.snapshot(value, f"{function.__name__}({key}=...)") for key, value in arguments.items()}
         for key, parameter in signature.parameters.items():
             if key in copies and _is_same_scalar(copies[key], parameter.default):
@@ -89,6 +86,9 @@ def step(function: Callable[..., Any] | None = None, /, *, resume: bool = False,
             name, version, CustomStep(function=code, arguments=copies, resume=resume, urls=urls), resources
         )
 
+    keywords = keywords_of(function, positional=1)
+    known = None if keywords is None else [*_RESERVED, *keywords]
+    factory = functools.wraps(function)(with_keyword_check(make, function.__name__, known))
     vars(factory)["step_body"] = function
     return factory
 

@@ -116,7 +116,7 @@ def test_a_mistake_in_a_function_or_a_field_names_the_document(project):
         (lambda: map_documents("a", "a.txt", lambda document: "", "dev"), "lambda"),
         (lambda: map_documents("a", "a.txt", count_words, "dev"), "key"),
         (lambda: deduplicate("a", "a.txt", "dev", threshold=80), "threshold"),
-        (lambda: deduplicate("a", "a.txt", "dev", treshold=0.9), "there is no option treshold"),
+        (lambda: deduplicate("a", "a.txt", "dev", treshold=0.9), "no argument 'treshold'. Did you mean 'threshold'"),
         (lambda: filter_quality("a", "a.txt", "dev", rules=["gofer"]), "gofer"),
         (lambda: split_documents("a", "a.txt", "dev", validation=1), "validation"),
         (lambda: mask_pii("b", split_documents("a", "a.txt", "dev"), "dev"), "has two splits"),

@@ -25,7 +25,9 @@ def test_a_grid_gives_a_checkpoint_for_each_point_on_shared_data(cache):
 @pytest.mark.parametrize(
     ("grid", "message"),
     [
-        ({"optimizer.lr": [1]}, "no field optimizer.lr. There are: learning_rate"),
+        ({"optimizer.lr": [1]}, "no field optimizer.lr. Did you mean 'optimizer.learning_rate'"),
+        ({"batchsize": [1]}, "no field batchsize. Did you mean 'batch_size'"),
+        ({"optimizer.xyz": [1]}, "no field optimizer.xyz. There are: learning_rate"),
         ({"optimizer.learning_rate": [-1]}, "learning_rate must be"),
         ({"seed.x": [1]}, "has no fields"),
         ({"seed": 1}, "non-empty list"),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from marin_assets.artifacts.graph.handle import ArtifactStep, as_handles
 from marin_assets.errors import ConfigError
-from marin_assets.fields import check_choice, check_numbers, check_texts, reject
+from marin_assets.fields import check_choice, check_numbers, check_texts, reject, suggests_keywords
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +40,7 @@ class Automation:
         return iter(self.targets)
 
 
+@suggests_keywords
 def automate(
     steps: ArtifactStep | Iterable[ArtifactStep],
     *,

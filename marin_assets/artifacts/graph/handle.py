@@ -18,7 +18,7 @@ from marin_assets.artifacts.graph.sources import FileSource, Source
 from marin_assets.artifacts.user_code import Analyses
 from marin_assets.artifacts.user_code.modules import is_library_module
 from marin_assets.errors import ConfigError
-from marin_assets.fields import normalize, reject
+from marin_assets.fields import normalize, reject, suggests_keywords
 
 Content = TypeVar("Content", covariant=True)
 
@@ -30,6 +30,7 @@ def _caller() -> tuple[str, int]:
     return (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
 
 
+@suggests_keywords
 @dataclass(frozen=True, eq=False, repr=False)
 class ArtifactStep(ArtifactRef, Generic[Content]):
     """An artifact that may or may not be built yet. Step functions such as `tokenized` make these."""

@@ -15,6 +15,7 @@ from marin_assets.fields import (
     check_texts,
     normalize,
     reject,
+    suggests_keywords,
 )
 
 REGION = re.compile(r"[a-z][a-z0-9-]{0,62}")
@@ -32,6 +33,7 @@ class Placement(TypedDict, total=False):
     spot: bool
 
 
+@suggests_keywords
 @dataclass(frozen=True, kw_only=True)
 class ResourceConfig:
     """Make one with `with_cpu`, `with_gpu`, `with_tpu` or `with_device`. docs/devices.md explains the arguments."""

@@ -20,6 +20,9 @@ from marin_assets.artifacts.user_code import syntax
 from marin_assets.artifacts.user_code.global_values import describe_value
 from marin_assets.artifacts.user_code.modules import find_file, is_library_module, is_project_file
 
+# A factory from `step` is our function under the user's name. It had this line in release 0.1, and hashes depend on it.
+_FACTORY_LINE = 73
+
 
 @dataclass(frozen=True)
 class Analysis:
@@ -174,6 +177,8 @@ class _Walker:
             self.visit(module, (name,), imported=True)
             return
         line = code.__code__.co_firstlineno if inspect.isfunction(code) else 0
+        if inspect.isfunction(code) and is_library_module(code.__globals__.get("__name__", "")):
+            line = _FACTORY_LINE
         for statement in self._source(module)[0].body:
             start = min(node.lineno for node in [statement, *getattr(statement, "decorator_list", ())])
             is_its = start <= line <= (statement.end_lineno or 0) or name.split(".")[0] in syntax.bound_names(statement)

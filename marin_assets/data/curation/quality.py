@@ -10,6 +10,7 @@ from datatrove.utils.text import split_into_words
 
 from marin_assets.data.curation.documents import Document, Verdict, removed
 from marin_assets.errors import MarinError
+from marin_assets.fields import check_keywords, keywords_of
 
 MAX_CHARACTERS = 2_000_000
 """Splitting words takes about 100 bytes for each character, and time quadratic in the length of a run of symbols."""
@@ -31,6 +32,7 @@ class QualityRules:
             raise MarinError(f"cannot split words of the language {language!r}: {error}") from None
         self._filters = {}
         for name in filter(rules.__contains__, _FILTERS):
+            check_keywords(f"rules[{name!r}]", rules[name], keywords_of(_FILTERS[name]))
             try:
                 self._filters[name] = _FILTERS[name](**rules[name], language=language)
             except TypeError as error:

@@ -12,6 +12,7 @@ from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.fields import (
     check_numbers,
     check_texts,
+    suggests_keywords,
 )
 from marin_assets.steps.curation.recipe import Curate, check_own_field, curation_handle
 from marin_assets.steps.preview import preview_skipped
@@ -102,6 +103,7 @@ class ScoreDocuments(Curate):
         return judge
 
 
+@suggests_keywords
 def train_classifier(
     name: str,
     source: corpus.Sources,
@@ -116,6 +118,7 @@ def train_classifier(
     return curation_handle(TrainClassifier, name, source, version, resources, reading, key=key, held_out=held_out)
 
 
+@suggests_keywords
 def score_documents(
     name: str,
     source: corpus.Sources,

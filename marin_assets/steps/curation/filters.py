@@ -16,6 +16,7 @@ from marin_assets.fields import (
     check_text_list,
     check_texts,
     reject,
+    suggests_keywords,
 )
 from marin_assets.steps.curation.recipe import Curate, curation_handle
 from marin_assets.steps.sources import corpus
@@ -96,6 +97,7 @@ def _named_rules(rules: Any) -> dict[str, dict[str, Any]]:
     return codec.snapshot(given, "rules")
 
 
+@suggests_keywords
 def filter_language(
     name: str,
     source: corpus.Sources,
@@ -116,6 +118,7 @@ def filter_language(
     return curation_handle(FilterLanguage, name, source, version, resources, reading, **fields)
 
 
+@suggests_keywords
 def filter_quality(
     name: str,
     source: corpus.Sources,

@@ -12,7 +12,7 @@ from marin_assets.artifacts.graph.recipe import Job
 from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.artifacts.user_code.tracebacks import explain
 from marin_assets.errors import MarinError
-from marin_assets.fields import checked_call, normalize
+from marin_assets.fields import checked_call, normalize, suggests_keywords
 from marin_assets.steps.curation.recipe import Curate, curation_handle
 from marin_assets.steps.local_copies import local_inputs
 from marin_assets.steps.sources import corpus
@@ -81,6 +81,7 @@ def _code_fields(function: Callable[..., Any], arguments: Mapping[str, Any] | No
     return {"function": codec.snapshot(function, "function"), "arguments": codec.snapshot(arguments, "arguments")}
 
 
+@suggests_keywords
 def map_documents(
     name: str,
     source: corpus.Sources,
@@ -98,6 +99,7 @@ def map_documents(
     return curation_handle(MapDocuments, name, source, version, resources, reading, **_code_fields(function, arguments))
 
 
+@suggests_keywords
 def filter_documents(
     name: str,
     source: corpus.Sources,

@@ -19,6 +19,7 @@ from marin_assets.fields import (
     check_texts,
     operational,
     reject,
+    suggests_keywords,
 )
 from marin_assets.steps.curation.recipe import check_own_field, curation_handle
 from marin_assets.steps.evaluation.recipe import UsesModel, model_fields
@@ -193,6 +194,7 @@ class LabelByModel(_Label, UsesModel):
         return self.write_labels(job, str(self.model))
 
 
+@suggests_keywords
 def label_documents(
     name: str,
     source: corpus.Sources,

@@ -18,6 +18,7 @@ from marin_assets.fields import (
     check_texts,
     normalize,
     reject,
+    suggests_keywords,
 )
 from marin_assets.steps.curation.recipe import Compare, Curate, curation_handle
 from marin_assets.steps.sources import corpus
@@ -113,6 +114,7 @@ def _check_ngram(recipe: Deduplicate | Decontaminate) -> None:
         reject("ngram", recipe.ngram, "at most 100")
 
 
+@suggests_keywords
 def deduplicate(
     name: str,
     source: corpus.Sources,
@@ -137,6 +139,7 @@ def deduplicate(
     return curation_handle(Deduplicate, name, source, version, resources, reading, **fields)
 
 
+@suggests_keywords
 def decontaminate(
     name: str,
     source: corpus.Sources,

@@ -11,6 +11,7 @@ from marin_assets.fields import (
     check_numbers,
     check_texts,
     reject,
+    suggests_keywords,
 )
 from marin_assets.steps.curation.recipe import Compare, Curate, curation_handle
 from marin_assets.steps.sources import corpus
@@ -70,6 +71,7 @@ class KeepTop(Compare):
         return keep_best(self.notes(job), self.share, self.key)
 
 
+@suggests_keywords
 def split_documents(
     name: str,
     source: corpus.Sources,
@@ -84,6 +86,7 @@ def split_documents(
     return curation_handle(SplitDocuments, name, source, version, resources, reading, validation=validation, seed=seed)
 
 
+@suggests_keywords
 def keep_top(
     name: str,
     source: corpus.Sources,

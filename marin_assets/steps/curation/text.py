@@ -10,6 +10,7 @@ from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.data.curation import cleaning
 from marin_assets.fields import (
     check_choice,
+    suggests_keywords,
 )
 from marin_assets.steps.curation.recipe import Curate, curation_handle
 from marin_assets.steps.sources import corpus
@@ -97,6 +98,7 @@ class MaskPii(Curate):
         )
 
 
+@suggests_keywords
 def extract_text(
     name: str,
     source: corpus.Sources,
@@ -109,6 +111,7 @@ def extract_text(
     return curation_handle(ExtractText, name, source, version, resources, reading)
 
 
+@suggests_keywords
 def normalize_text(
     name: str,
     source: corpus.Sources,
@@ -122,6 +125,7 @@ def normalize_text(
     return curation_handle(NormalizeText, name, source, version, resources, reading, form=form)
 
 
+@suggests_keywords
 def mask_pii(
     name: str,
     source: corpus.Sources,

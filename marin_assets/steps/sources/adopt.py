@@ -8,7 +8,7 @@ from marin_assets.artifacts.graph.handle import ArtifactStep, make_handle
 from marin_assets.artifacts.graph.recipe import Job, Recipe
 from marin_assets.artifacts.graph.sources import FileSource
 from marin_assets.errors import MarinError
-from marin_assets.fields import check_texts
+from marin_assets.fields import check_texts, suggests_keywords
 from marin_assets.steps.preview import preview_files
 from marin_assets.storage import absolute
 
@@ -39,6 +39,7 @@ class Adopt(Recipe):
         return preview_files(state.paths())
 
 
+@suggests_keywords
 def adopt(name: str, source: str | os.PathLike[str], version: str) -> ArtifactStep[Any]:
     """A file or folder as an artifact, without copying it. The store records its hashes, so a change is noticed."""
     return make_handle(

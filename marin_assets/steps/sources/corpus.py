@@ -71,10 +71,6 @@ class ReadsCorpus(Recipe, Reading):
 
 def source_fields(source: object, raw_name: str, version: str, options: Options) -> dict[str, Any]:
     """The fields of a `ReadsCorpus`. A Hub id adds the asset `raw_name`."""
-    if unknown := sorted(options.keys() - Options.__annotations__.keys()):
-        raise ConfigError(
-            f"there is no option {unknown[0]}. For reading there are: {', '.join(Options.__annotations__)}"
-        )
     fields: dict[str, Any] = dict(options)
     hub = {key: fields.pop(key, None) for key in ("subset", "split", "revision")}
     sample_count = fields.get("sample_count") if Reading(**fields).counts_lines else None

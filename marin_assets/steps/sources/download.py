@@ -11,7 +11,7 @@ from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.artifacts.graph.sources import abridge
 from marin_assets.data.splits import find_splits, held_out_files, usual_name
 from marin_assets.errors import MarinError
-from marin_assets.fields import check_choice, check_integers, check_text_list, check_texts, reject
+from marin_assets.fields import check_choice, check_integers, check_text_list, check_texts, reject, suggests_keywords
 from marin_assets.globs import is_hidden, matching
 from marin_assets.steps.preview import preview_folder
 from marin_assets.steps.sources.hub import HubSource, is_repository_id
@@ -132,6 +132,7 @@ class HubSplits(_Download):
             storage.write_json(storage.join(job.output, SPLITS_FILE), stored)
 
 
+@suggests_keywords
 def hf_download(
     name: str,
     hf_id: str,

@@ -15,7 +15,7 @@ from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.artifacts.graph.sources import Source
 from marin_assets.data.speech import transcripts
 from marin_assets.errors import MarinError
-from marin_assets.fields import check_integers, check_numbers, check_texts, normalize
+from marin_assets.fields import check_integers, check_numbers, check_texts, normalize, suggests_keywords
 from marin_assets.globs import is_hidden
 from marin_assets.steps.curation.recipe import Curate, curation_handle
 from marin_assets.steps.sources import corpus
@@ -103,6 +103,7 @@ class EncodeAudio(Curate):
         return summary
 
 
+@suggests_keywords
 def encode_audio(
     name: str,
     source: corpus.Sources,

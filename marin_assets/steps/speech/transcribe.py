@@ -13,7 +13,7 @@ from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.data.reading import Reading
 from marin_assets.data.speech.transcripts import SEPARATOR, word_errors, words_of
 from marin_assets.errors import MarinError
-from marin_assets.fields import check_integers
+from marin_assets.fields import check_integers, suggests_keywords
 from marin_assets.inference.config import SamplingSettings
 from marin_assets.steps.evaluation.recipe import UsesModel, model_fields
 from marin_assets.steps.preview import excerpt
@@ -88,6 +88,7 @@ class Transcribe(UsesModel):
         return {**results, "results": visuals.table(list(results), [list(results.values())]), "examples": examples}
 
 
+@suggests_keywords
 def transcribe(
     name: str,
     model: ModelName,

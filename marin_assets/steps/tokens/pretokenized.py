@@ -10,7 +10,7 @@ from marin_assets.artifacts.graph.recipe import Job, Progress
 from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.artifacts.graph.sources import FileSource, Source
 from marin_assets.errors import ConfigError
-from marin_assets.fields import reject
+from marin_assets.fields import reject, suggests_keywords
 from marin_assets.steps.sources import corpus
 from marin_assets.steps.sources.download import hf_download
 from marin_assets.steps.sources.hub import means_hub
@@ -56,6 +56,7 @@ class Pretokenized(WritesTokens):
         return summarize(job.output, seal(job.output, tokenizer, self._import(job, tokenizer)), tokenizer)
 
 
+@suggests_keywords
 def pretokenized(
     name: str,
     source: corpus.OneSource,

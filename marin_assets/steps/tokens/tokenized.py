@@ -13,7 +13,7 @@ from marin_assets.artifacts.graph.pointers import Pointer
 from marin_assets.artifacts.graph.recipe import Job, Progress
 from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.artifacts.graph.sources import Source
-from marin_assets.fields import normalize
+from marin_assets.fields import normalize, suggests_keywords
 from marin_assets.steps.preview import preview_skipped
 from marin_assets.steps.sources import corpus
 from marin_assets.steps.tokens.recipe import IDS_IN_RANGE, WritesTokens, summarize
@@ -73,6 +73,7 @@ def download_name(name: str) -> str:
     return "raw/" + name.split("/", 1)[-1] + ("-download" if name.startswith("raw/") else "")
 
 
+@suggests_keywords
 def tokenized(
     name: str,
     source: corpus.Sources,

@@ -11,7 +11,7 @@ from marin_assets.artifacts.graph.recipe import Job, Progress
 from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.data.reading import Reading
 from marin_assets.errors import MarinError
-from marin_assets.fields import check_integers, check_text_list
+from marin_assets.fields import check_integers, check_text_list, suggests_keywords
 from marin_assets.steps.preview import CHARACTERS, preview, preview_skipped
 from marin_assets.steps.sources import corpus
 
@@ -75,6 +75,7 @@ class TrainTokenizer(corpus.ReadsCorpus):
         }
 
 
+@suggests_keywords
 def train_tokenizer(
     name: str,
     source: corpus.Sources,

@@ -17,7 +17,7 @@ from marin_assets.artifacts.graph.pointers import ArtifactRef
 from marin_assets.artifacts.graph.recipe import RESULTS_FILE, Job, Recipe
 from marin_assets.artifacts.store.record import RECORD_FILE
 from marin_assets.errors import ConfigError
-from marin_assets.fields import reject
+from marin_assets.fields import nearest_name, reject, suggests_keywords
 from marin_assets.steps.training.train_lm import TrainLm
 
 MOST_POINTS = 10_000
@@ -75,7 +75,9 @@ def _with_changes(config: Any, changes: Mapping[str, Any], path: str = "") -> An
     updates = {}
     for name in dict.fromkeys(dotted.partition(".")[0] for dotted in changes):
         if name not in current:
-            raise ConfigError(f"grid: there is no field {path}{name}. There are: {', '.join(map(str, current))}")
+            nearest = nearest_name(name, known := list(map(str, current)))
+            advice = f"Did you mean {path + nearest!r}?" if nearest else f"There are: {', '.join(known)}"
+            raise ConfigError(f"grid: there is no field {path}{name}. {advice}")
         inner = {dotted.partition(".")[2]: value for dotted, value in changes.items() if dotted.startswith(name + ".")}
         value = changes.get(name, current[name])
         updates[name] = _with_changes(value, inner, f"{path}{name}.") if inner else value
@@ -101,6 +103,7 @@ def _check_comparable(recipes: Sequence[TrainLm]) -> None:
         raise ConfigError("grid: each run would be scored on its own datasets. Give `base` one validation= for all.")
 
 
+@suggests_keywords
 def sweep(name: str, base: ArtifactStep[Any], grid: Mapping[str, Any], version: str | None = None) -> ArtifactStep[Any]:
     """Train `base` once for each point of `grid`, such as `{"optimizer.learning_rate": [1e-3, 3e-3]}`, and compare.
 
