@@ -1,6 +1,6 @@
 """Checks for the arguments of public functions, and for the fields of frozen config classes.
 
-Each check also stores the value in one canonical type, so that `1`, `1.0` and `numpy.float64(1)` make the same recipe.
+Each check also stores the value in one canonical type, so that `1`, `1.0` and `numpy.int64(1)` make the same recipe.
 """
 
 import dataclasses
@@ -31,8 +31,20 @@ def normalize(config: object, name: str, value: object) -> None:
     object.__setattr__(config, name, value)
 
 
+def from_numpy(value: Any) -> Any:
+    """A NumPy scalar as Python's own number, boolean or string. Anything else stays as it is."""
+    return value.item() if type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0 else value
+
+
+def to_integer(value: object) -> int | None:
+    """The integer that `1e3` or `numpy.int64(1000)` stands for. None for a boolean or a fraction."""
+    number = from_numpy(value)
+    is_number = isinstance(number, numbers.Real) and not isinstance(number, bool)
+    return int(number) if is_number and number % 1 == 0 else None
+
+
 def as_number(name: str, value: object, *, zero: bool = False, below: float = math.inf) -> float:
-    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+    if isinstance(value := from_numpy(value), numbers.Real) and not isinstance(value, bool):
         number = float(value)
         if (number >= 0 if zero else number > 0) and number < below:
             return number
@@ -54,9 +66,9 @@ def check_integers(config: object, *names: str, minimum: int = 1, optional: bool
         value = getattr(config, name)
         if value is None and optional:
             continue
-        if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < minimum:
+        if (integer := to_integer(value)) is None or integer < minimum:
             reject(name, value, f"an integer of at least {minimum}")
-        normalize(config, name, int(value))
+        normalize(config, name, integer)
 
 
 def check_seed(config: object) -> None:
@@ -82,9 +94,10 @@ def check_text_list(config: object, name: str) -> None:
 
 
 def check_choice(config: object, name: str, choices: Collection[object]) -> None:
-    value = getattr(config, name)
+    value = from_numpy(getattr(config, name))
     if not any(type(value) is type(choice) and value == choice for choice in choices):
         reject(name, value, "one of " + ", ".join(map(repr, choices)))
+    normalize(config, name, value)
 
 
 def check_steps_or_share(config: object, name: str) -> None:

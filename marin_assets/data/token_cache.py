@@ -14,7 +14,7 @@ import numpy as np
 
 from marin_assets import storage
 from marin_assets.errors import MarinError, check_format
-from marin_assets.fields import suggests_keywords
+from marin_assets.fields import suggests_keywords, to_integer
 
 FORMAT = 1
 MANIFEST_FILE = "cache.json"
@@ -123,9 +123,10 @@ class TokenizedCache:
         return self._stream.num_documents
 
     def __getitem__(self, index: int) -> np.ndarray:
-        if not -len(self) <= operator.index(index) < len(self):
+        index = operator.index(index if (whole := to_integer(index)) is None else whole)
+        if not -len(self) <= index < len(self):
             raise IndexError(f"there is no document {index} in a cache of {len(self)}")
-        document = operator.index(index) % len(self)
+        document = index % len(self)
         start, end = self._stream.end_of(document)[0], self._stream.end_of(document + 1)[0]
         return self._stream.tokens(start, end - start)
 

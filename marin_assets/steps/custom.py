@@ -14,7 +14,14 @@ from marin_assets.artifacts.graph.handle import ArtifactStep, make_handle
 from marin_assets.artifacts.graph.recipe import Job, Recipe
 from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.errors import ConfigError
-from marin_assets.fields import checked_call, keywords_of, operational, suggests_keywords, with_keyword_check
+from marin_assets.fields import (
+    checked_call,
+    from_numpy,
+    keywords_of,
+    operational,
+    suggests_keywords,
+    with_keyword_check,
+)
 from marin_assets.steps.local_copies import local_inputs, local_output
 from marin_assets.steps.preview import preview_folder
 
@@ -70,7 +77,7 @@ def step(function: Callable[..., Any] | None = None, /, *, resume: bool = False,
     """
     if function is None:
         return functools.partial(step, resume=resume, urls=urls)
-    signature = _check_signature(function)
+    signature, resume, urls = _check_signature(function), from_numpy(resume), from_numpy(urls)
 
     def make(*, name: str, version: str, resources: ResourceConfig | None = None, **arguments: Any) -> ArtifactStep:
         # With `f = step(g)`, the name `g` still means the plain function.

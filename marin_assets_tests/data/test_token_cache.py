@@ -57,6 +57,9 @@ def test_large_ids_round_trip(tmp_path, words, added, ids):
 def test_indexing(tmp_path, tokenizer):
     cache = write_cache(tmp_path / "cache", tokenizer, [["a", "b"], ["c"]], reading=Reading(sample_count=1))
     assert (len(cache), tokenizer.decode(cache[np.int64(-1)])) == (2, "c")
+    assert [tokenizer.decode(cache[index]) for index in (0.0, 1e0)] == ["a", "c"]
+    with pytest.raises(TypeError):
+        cache[0.5]
     with pytest.raises(IndexError):
         cache[2]
     with pytest.raises(MarinError, match="no split 'validation'"):

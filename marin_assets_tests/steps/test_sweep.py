@@ -1,6 +1,7 @@
 import csv
 import xml.etree.ElementTree as xml
 
+import numpy as np
 import pytest
 
 from marin_assets import AdamConfig, MarinError, MuonConfig, llama_nano, sweep, tokenized, train_lm, visuals
@@ -32,6 +33,9 @@ def test_a_grid_gives_a_checkpoint_for_each_point_on_shared_data(cache):
         ({"seed.x": [1]}, "has no fields"),
         ({"seed": 1}, "non-empty list"),
         ({"seed": [1, 1]}, "free of repeats"),
+        ({"seed": [1000, 1e3]}, "free of repeats"),
+        ({"seed": np.array([1.5])}, "seed must be an integer"),
+        ({"seed": np.array([])}, "non-empty list"),
         ({"seed": range(200), "batch_size": range(1, 200)}, "more than the limit"),
         ({}, "grid must be"),
     ],
@@ -39,6 +43,18 @@ def test_a_grid_gives_a_checkpoint_for_each_point_on_shared_data(cache):
 def test_a_bad_grid(cache, grid, message):
     with pytest.raises(MarinError, match=message):
         sweep("sweeps/a", checkpoint({cache: 1}), grid)
+
+
+def test_arrays_and_whole_floats_name_the_same_points_as_plain_lists(cache):
+    def points(grid):
+        comparison = sweep("sweeps/a", checkpoint({cache: 1}, run_id="id"), grid)
+        return comparison.fingerprint, {run.name: (run.fingerprint, run.recipe.run_id) for run in comparison.inputs}
+
+    plain = {"num_train_steps": [10, 1000], "model.head_dim": [4, 8], "optimizer.warmup": [2.0], "remat": [True]}
+    assert "checkpoints/a/head_dim-4_num_train_steps-1000_warmup-2.0_remat-True" in points(plain)[1]
+    assert points({field: np.array(values) for field, values in plain.items()}) == points(plain)
+    assert points(plain | {"num_train_steps": [1e1, 1e3], "model.head_dim": np.linspace(4, 8, 2)}) == points(plain)
+    assert list(points({"seed": {"1.0": 1.0}})[1]) == ["checkpoints/a/seed-1.0"]
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ from marin_assets.artifacts import user_code
 from marin_assets.artifacts.graph.pointers import ArtifactPath, ArtifactRef, Pointer, as_path
 from marin_assets.artifacts.user_code.modules import is_library_module
 from marin_assets.errors import ConfigError, MarinError
+from marin_assets.fields import from_numpy
 
 
 def _is_dataclass_instance(value: object) -> bool:
@@ -48,6 +49,7 @@ def snapshot(value: Any, where: str, replace: Callable[[Pointer], Any] = lambda 
     def copy(item: Any, step: str = "") -> Any:
         return snapshot(item, where + step, replace)
 
+    value = from_numpy(value)
     if isinstance(value, ArtifactRef | ArtifactPath):
         return replace(value)
     if isinstance(value, enum.Enum):

@@ -86,6 +86,7 @@ def _with_changes(config: Any, changes: Mapping[str, Any], path: str = "") -> An
 
 def _labelled(field: str, values: Any) -> dict[str, Any]:
     """A dict names its values. Plain ones name themselves, and others are numbered."""
+    values = values.tolist() if hasattr(values, "tolist") else values
     if isinstance(values, str) or not isinstance(values, Mapping | Sequence) or not values:
         reject(f"grid[{field!r}]", values, "a non-empty list of values, or a dict from labels to values")
     values = codec.snapshot(values if isinstance(values, Mapping) else list(values), f"grid[{field!r}]")
@@ -96,6 +97,13 @@ def _labelled(field: str, values: Any) -> dict[str, Any]:
     if len(labelled) < len(values):
         reject(f"grid[{field!r}]", values, "free of repeats")
     return labelled
+
+
+def _is_integer_field(config: Any, dotted: str) -> bool:
+    """Of a finished config, whose checks have turned whole floats into integers, or into None for a default."""
+    for name in dotted.split("."):
+        config = config[name] if isinstance(config, Mapping) else getattr(config, name)
+    return isinstance(config, int | None)
 
 
 def _check_comparable(recipes: Sequence[TrainLm]) -> None:
@@ -120,13 +128,19 @@ def sweep(name: str, base: ArtifactStep[Any], grid: Mapping[str, Any], version: 
     runs: dict[ArtifactRef, dict[str, str]] = {}
     for labels in itertools.product(*axes.values()):
         point = dict(zip(axes, labels, strict=True))
-        suffix = re.sub(
-            r"[^\w.-]", "_", "_".join(f"{f.rpartition('.')[2]}-{v}" for f, v in point.items()), flags=re.ASCII
-        )
         changes = {field: axes[field][label] for field, label in point.items()}
-        changes |= {"run_id": f"{base.recipe.run_id}-{suffix}"} if base.recipe.run_id else {}
-        runs[
-            make_handle(f"{base.name}/{suffix}", base.version, _with_changes(base.recipe, changes), base.resources)
-        ] = point
+        recipe = _with_changes(base.recipe, changes)
+        for field, value in changes.items():
+            # `1e3` steps must name the same checkpoint as `1000`.
+            names_itself = point[field] == str(value) and not isinstance(grid[field], Mapping)
+            if names_itself and isinstance(value, float) and _is_integer_field(recipe, field):
+                point[field] = str(int(value))
+        suffix = "_".join(f"{field.rpartition('.')[2]}-{label}" for field, label in point.items())
+        suffix = re.sub(r"[^\w.-]", "_", suffix, flags=re.ASCII)
+        if base.recipe.run_id:
+            recipe = dataclasses.replace(recipe, run_id=f"{base.recipe.run_id}-{suffix}")
+        runs[make_handle(f"{base.name}/{suffix}", base.version, recipe, base.resources)] = point
+    if len({tuple(point.values()) for point in runs.values()}) < size:
+        reject("grid", grid, "free of repeats")
     _check_comparable([run.recipe for run in runs if isinstance(run, ArtifactStep) and isinstance(run.recipe, TrainLm)])
     return make_handle(name, version or base.version, Comparison(runs=runs), None)
