@@ -15,6 +15,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from marin_assets.errors import Interrupted, MarinError
 
 _MOST_SECONDS = 1800
+_REPORTED_LINES = 25  # of each end of pip's output, where it names the package and the cause
 
 
 def is_satisfied(lines: Iterable[str]) -> bool:
@@ -51,6 +52,8 @@ def install_on_top(lines: Sequence[str], folder: str, should_stop: Callable[[], 
             process.kill()
         if process.wait():
             log.seek(0)
-            last_lines = log.read().decode(errors="replace").strip().splitlines()[-5:]
-            raise MarinError("the project's dependencies could not be installed:\n" + "\n".join(last_lines))
+            output = log.read().decode(errors="replace").strip().splitlines()
+            if len(output) > 2 * _REPORTED_LINES:
+                output[_REPORTED_LINES:-_REPORTED_LINES] = ["[...]"]
+            raise MarinError("the project's dependencies could not be installed:\n" + "\n".join(output))
     return packages

@@ -2,12 +2,12 @@
 
 import io
 import tarfile
-import zipfile
 
 from marin_assets import storage
 from marin_assets.training.metrics import read_metrics
 from marin_assets_tests.support.project import VERSION
 from marin_assets_tests.support.text import jsonl, sentences
+from marin_assets_tests.support.wheels import make_wheel
 
 TRAINING = """
     from marin_assets import AdamConfig, LlamaConfig, ResourceConfig, tokenized, train_lm
@@ -62,13 +62,7 @@ def write_step(project, body, resources, name="work", argument=None):
 
 def write_wheel(project):
     """A package that no index has."""
-    content = io.BytesIO()
-    with zipfile.ZipFile(content, "w") as wheel:
-        wheel.writestr("greeting.py", "TEXT = 'hello from a dependency'")
-        wheel.writestr("greeting-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: greeting\nVersion: 1.0\n")
-        wheel.writestr("greeting-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-        wheel.writestr("greeting-1.0.dist-info/RECORD", "")
-    return project.write("wheels/greeting-1.0-py3-none-any.whl", content.getvalue())
+    return make_wheel(project.root / "wheels", "greeting", "1.0", {"greeting.py": "TEXT = 'hello from a dependency'"})
 
 
 def folder(project, name):

@@ -1,5 +1,6 @@
 """The real TPU client against a fake service, whose VMs run our start-up script. Every test ends with no slice left."""
 
+import importlib.metadata
 import json
 import os
 import re
@@ -8,6 +9,7 @@ import signal
 import psutil
 import pytest
 import yaml
+from packaging.requirements import Requirement
 
 from marin_assets import storage
 from marin_assets_tests.cluster import experiments
@@ -16,6 +18,7 @@ from marin_assets_tests.cluster.rig import servers
 from marin_assets_tests.cluster.rig.tpu_service import TpuService
 from marin_assets_tests.support.project import CHECKOUT, wait_until
 from marin_assets_tests.support.ui import Webserver
+from marin_assets_tests.support.wheels import make_unbuildable, make_wheel
 
 pytestmark = pytest.mark.cluster
 
@@ -30,8 +33,18 @@ def vm_cache(tmp_path_factory):
     return tmp_path_factory.mktemp("vm-cache")
 
 
+@pytest.fixture(scope="session")
+def libtpu(tmp_path_factory):
+    """An empty wheel of the version that JAX asks for. A fake VM computes on the CPU, and never loads the library."""
+    (wanted,) = [each for each in map(Requirement, importlib.metadata.requires("jax")) if each.name == "libtpu"]
+    # Higher than any release that JAX accepts, so that uv prefers it to the index's.
+    version = next(iter(wanted.specifier)).version.replace("*", "999")
+    return make_wheel(tmp_path_factory.mktemp("wheels"), "libtpu", version, {})
+
+
 @pytest.fixture
-def service(project, bucket, minio, vm_cache, tmp_path, monkeypatch):
+def service(project, bucket, minio, vm_cache, libtpu, tmp_path, monkeypatch):
+    monkeypatch.setenv("UV_FIND_LINKS", ",".join(filter(None, [str(libtpu.parent), os.environ.get("UV_FIND_LINKS")])))
     with TpuService(tmp_path / "vms", vm_cache) as service:
         regions = {"us-central1": {"prefix": bucket}, "europe-west4": {"prefix": f"{bucket}/europe"}}
         cluster = {"backend": "tpu-vm", "project": "made-up", "regions": regions, "wait_minutes": 5}
@@ -139,6 +152,14 @@ def test_a_step_that_fails_gives_its_slice_back(project, service, body, message)
 def test_a_vm_that_cannot_start_the_worker_says_why(project, service):
     output = project.cli("run", write_step(project, WRITE, ONE_CHIP), "-e", "PYTHONHOME", "/absent", status=1)
     assert "its TPU VM could not run it" in output
+
+
+def test_a_vm_that_cannot_install_says_what_failed_and_why(project, service, tmp_path):
+    service.cache = tmp_path / "empty-disk"
+    override = project.write("../override.txt", f"libtpu @ {make_unbuildable(tmp_path / 'libtpu').as_uri()}")
+    output = project.cli("run", write_step(project, WRITE, ONE_CHIP), "-e", "UV_OVERRIDE", override, status=1)
+    assert re.search(r"(?s)could not run it: uv ended with status 1:.*Failed to build `libtpu.*no compiler", output)
+    assert len(output) < 10_000
 
 
 def test_a_zone_without_capacity_gives_way_to_the_next(project, service):

@@ -10,10 +10,11 @@ import pytest
 from marin_assets import MarinError
 from marin_assets.compute import archive
 from marin_assets.compute.bootstrap import unpack
-from marin_assets.compute.installer import is_satisfied
+from marin_assets.compute.installer import install_on_top, is_satisfied
 from marin_assets.compute.project import project_files, project_root
 from marin_assets.compute.requirements import Resolver, own_requirements
 from marin_assets_tests.support.project import CHECKOUT
+from marin_assets_tests.support.wheels import make_unbuildable
 
 SENT = ["data/words.txt", "lib/helper.py", "pyproject.toml", "run.py"]
 KEPT = [
@@ -96,6 +97,13 @@ def test_a_requirements_file_reads_the_same_however_it_was_saved(project, encodi
     text = "absent==1 \\\r\n  --hash=sha256:ab  # why\r\n\r\n# a comment\r\n-e .\r\n--pre"
     project.write("requirements.txt", text.encode(encoding))
     assert needs_of(project).lines == ["absent==1", "--pre"]
+
+
+def test_a_failed_install_names_its_cause(tmp_path):
+    lines = ["--no-index", str(make_unbuildable(tmp_path / "native"))]
+    with pytest.raises(MarinError, match=r"(?s)could not be installed.*did not run successfully.*no compiler") as error:
+        install_on_top(lines, str(tmp_path / "environment"), lambda: False)
+    assert len(str(error.value).splitlines()) < 60
 
 
 def test_a_tpu_vm_installs_jax_for_tpus_and_no_dagster():

@@ -21,6 +21,7 @@ import urllib.request
 from typing import Any
 
 _TRIES = 6
+_REPORTED_CHARACTERS = 2000  # of each end of a long error
 _EVICTED_STATUS, _ORPHANED_STATUS = 75, 76
 
 
@@ -60,8 +61,7 @@ def _read_secret(url: str) -> dict[str, str]:
 def _run(command: list[str], environment: dict[str, str], what: str) -> int:
     ended = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE)
     if ended.returncode not in (0, _EVICTED_STATUS, _ORPHANED_STATUS):
-        last_lines = ended.stderr.decode(errors="replace").strip().splitlines()[-4:]
-        raise OSError(f"{what} ended with status {ended.returncode}: {' '.join(last_lines)}")
+        raise OSError(f"{what} ended with status {ended.returncode}:\n{ended.stderr.decode(errors='replace').strip()}")
     return ended.returncode
 
 
@@ -103,8 +103,11 @@ def _report(error: Exception, secrets: dict[str, str]) -> None:
     for value in sorted((value for value in secrets.values() if len(value) >= 8), key=len, reverse=True):
         text = text.replace(value, "[hidden]")
     print(text, file=sys.stderr)
+    # uv names the package first and the cause last, with a build's whole log between them.
+    if len(text) > 2 * _REPORTED_CHARACTERS:
+        text = f"{text[:_REPORTED_CHARACTERS]}\n[...]\n{text[-_REPORTED_CHARACTERS:]}"
     with contextlib.suppress(OSError):
-        _metadata("guest-attributes/marin/error", text[-1000:])
+        _metadata("guest-attributes/marin/error", text)
 
 
 def main() -> None:

@@ -55,13 +55,13 @@ class Resource:
 
 
 class TpuService:
-    """Its knobs: `full` and `queued` zones, `quota` in resources, `holds_provisioning`, and `boots`."""
+    """Knobs: `full` and `queued` zones, `quota` in resources, `holds_provisioning`, `boots`, and the VMs' `cache`."""
 
     def __init__(self, folder, cache):
         self.resources, self.secrets, self.created, self.deleted_by, self.violations = {}, {}, [], {}, []
         self.full, self.queued, self.quota, self.holds_provisioning, self.boots = set(), set(), 8, False, True
         self.refused_deletes = 0
-        self._folder, self._cache, self._operations, self._requests = folder, cache, {}, 0
+        self._folder, self.cache, self._operations, self._requests = folder, cache, {}, 0
         self._lock, self._stopped, self._stack = threading.RLock(), threading.Event(), contextlib.ExitStack()
 
     def __enter__(self):
@@ -255,7 +255,7 @@ class TpuService:
         for node_id, index in ids.items():
             workers = range(TYPES[spec.node.accelerator_type][1] if self.boots else 0)
             resource.nodes[f"{spec.parent}/nodes/{node_id}"] = [
-                Vm(self._folder / f"{node_id}-w{worker}", self._cache, spec.node.metadata, index, worker)
+                Vm(self._folder / f"{node_id}-w{worker}", self.cache, spec.node.metadata, index, worker)
                 for worker in workers
             ]
 
