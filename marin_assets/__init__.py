@@ -32,18 +32,18 @@ if TYPE_CHECKING:
     from marin_assets.orchestration.runner import lower as lower
     from marin_assets.steps.curation.classifier import score_documents as score_documents
     from marin_assets.steps.curation.classifier import train_classifier as train_classifier
+    from marin_assets.steps.curation.cleaning import extract_text as extract_text
+    from marin_assets.steps.curation.cleaning import mask_pii as mask_pii
+    from marin_assets.steps.curation.cleaning import normalize_text as normalize_text
+    from marin_assets.steps.curation.deduplication import decontaminate as decontaminate
+    from marin_assets.steps.curation.deduplication import deduplicate as deduplicate
     from marin_assets.steps.curation.filters import filter_language as filter_language
     from marin_assets.steps.curation.filters import filter_quality as filter_quality
-    from marin_assets.steps.curation.functions import filter_documents as filter_documents
-    from marin_assets.steps.curation.functions import map_documents as map_documents
+    from marin_assets.steps.curation.filters import keep_top as keep_top
+    from marin_assets.steps.curation.filters import split_documents as split_documents
     from marin_assets.steps.curation.labels import label_documents as label_documents
-    from marin_assets.steps.curation.overlap import decontaminate as decontaminate
-    from marin_assets.steps.curation.overlap import deduplicate as deduplicate
-    from marin_assets.steps.curation.selection import keep_top as keep_top
-    from marin_assets.steps.curation.selection import split_documents as split_documents
-    from marin_assets.steps.curation.text import extract_text as extract_text
-    from marin_assets.steps.curation.text import mask_pii as mask_pii
-    from marin_assets.steps.curation.text import normalize_text as normalize_text
+    from marin_assets.steps.curation.user_functions import filter_documents as filter_documents
+    from marin_assets.steps.curation.user_functions import map_documents as map_documents
     from marin_assets.steps.custom import step as step
     from marin_assets.steps.evaluation.evaluate import evaluate as evaluate
     from marin_assets.steps.evaluation.generate import generate as generate
@@ -51,12 +51,12 @@ if TYPE_CHECKING:
     from marin_assets.steps.evaluation.speedrun import leaderboard as leaderboard
     from marin_assets.steps.evaluation.speedrun import speedrun as speedrun
     from marin_assets.steps.sources.adopt import adopt as adopt
-    from marin_assets.steps.sources.download import hf_download as hf_download
     from marin_assets.steps.sources.eval_config import EvalConfig as EvalConfig
+    from marin_assets.steps.sources.hub import hf_download as hf_download
     from marin_assets.steps.speech.encode import encode_audio as encode_audio
     from marin_assets.steps.speech.transcribe import transcribe as transcribe
-    from marin_assets.steps.tokens.pretokenized import pretokenized as pretokenized
     from marin_assets.steps.tokens.tokenized import marin_tokenizer as marin_tokenizer
+    from marin_assets.steps.tokens.tokenized import pretokenized as pretokenized
     from marin_assets.steps.tokens.tokenized import tokenized as tokenized
     from marin_assets.steps.tokens.train_tokenizer import train_tokenizer as train_tokenizer
     from marin_assets.steps.training.sweep import sweep as sweep
@@ -97,24 +97,22 @@ _EXPORTS = {
     "orchestration.runner": ["StepRunner", "lower"],
     "steps.sources.adopt": ["adopt"],
     "steps.curation.classifier": ["score_documents", "train_classifier"],
-    "steps.curation.filters": ["filter_language", "filter_quality"],
-    "steps.curation.functions": ["filter_documents", "map_documents"],
+    "steps.curation.filters": ["filter_language", "filter_quality", "keep_top", "split_documents"],
+    "steps.curation.user_functions": ["filter_documents", "map_documents"],
     "steps.curation.labels": ["label_documents"],
-    "steps.curation.overlap": ["decontaminate", "deduplicate"],
-    "steps.curation.selection": ["keep_top", "split_documents"],
-    "steps.curation.text": ["extract_text", "mask_pii", "normalize_text"],
+    "steps.curation.deduplication": ["decontaminate", "deduplicate"],
+    "steps.curation.cleaning": ["extract_text", "mask_pii", "normalize_text"],
     "steps.custom": ["step"],
-    "steps.sources.download": ["hf_download"],
+    "steps.sources.hub": ["hf_download"],
     "steps.evaluation.evaluate": ["evaluate"],
     "steps.evaluation.generate": ["generate"],
     "steps.evaluation.perplexity": ["perplexity"],
-    "steps.tokens.pretokenized": ["pretokenized"],
     "steps.speech.encode": ["encode_audio"],
     "steps.speech.transcribe": ["transcribe"],
     "steps.evaluation.speedrun": ["leaderboard", "speedrun"],
     "steps.training.sweep": ["sweep"],
     "steps.sources.eval_config": ["EvalConfig"],
-    "steps.tokens.tokenized": ["marin_tokenizer", "tokenized"],
+    "steps.tokens.tokenized": ["marin_tokenizer", "pretokenized", "tokenized"],
     "steps.tokens.train_tokenizer": ["train_tokenizer"],
     "steps.training.train_lm": ["Checkpoint", "LevanterCheckpoint", "train_lm"],
 }

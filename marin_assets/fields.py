@@ -61,13 +61,17 @@ def check_numbers(
             normalize(config, name, as_number(name, value, zero=zero, below=below))
 
 
-def check_integers(config: object, *names: str, minimum: int = 1, optional: bool = False) -> None:
+def check_integers(
+    config: object, *names: str, minimum: int = 1, maximum: float = math.inf, optional: bool = False
+) -> None:
     for name in names:
         value = getattr(config, name)
         if value is None and optional:
             continue
         if (integer := to_integer(value)) is None or integer < minimum:
             reject(name, value, f"an integer of at least {minimum}")
+        if integer > maximum:
+            reject(name, value, f"at most {maximum}")
         normalize(config, name, integer)
 
 
@@ -98,6 +102,11 @@ def check_choice(config: object, name: str, choices: Collection[object]) -> None
     if not any(type(value) is type(choice) and value == choice for choice in choices):
         reject(name, value, "one of " + ", ".join(map(repr, choices)))
     normalize(config, name, value)
+
+
+def check_flags(config: object, *names: str) -> None:
+    for name in names:
+        check_choice(config, name, (False, True))
 
 
 def check_steps_or_share(config: object, name: str) -> None:

@@ -1,14 +1,16 @@
 """Reading a finished token cache back, to check it."""
 
 import hashlib
+from collections.abc import Iterable
 
 import numpy as np
 
 from marin_assets.data.token_cache import TokenStream
 
 
-def id_range(stream: TokenStream) -> tuple[int, int]:
-    lows, highs = zip(*((int(block.min()), int(block.max())) for block in stream.shard_tokens()), strict=True)
+def id_range(streams: Iterable[TokenStream]) -> tuple[int, int]:
+    shards = (ids for stream in streams for ids in stream.shard_tokens())
+    lows, highs = zip(*((int(ids.min()), int(ids.max())) for ids in shards), strict=True)
     return min(lows), max(highs)
 
 

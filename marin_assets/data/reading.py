@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from marin_assets.data.formats import FORMATS
 from marin_assets.errors import ConfigError
-from marin_assets.fields import check_choice, check_integers, check_texts, reject
+from marin_assets.fields import check_choice, check_flags, check_integers, check_texts, reject
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,8 +25,7 @@ class Reading:
         check_integers(self, "sample_count", optional=True)
         check_choice(self, "format", (None, *FORMATS))
         check_choice(self, "document", (None, "line", "paragraph", "file"))
-        for flag in ("quoted", "skip_bad_records"):
-            check_choice(self, flag, (False, True))
+        check_flags(self, "quoted", "skip_bad_records")
         if self.separator is not None and not (isinstance(self.separator, str) and self.separator):
             reject("separator", self.separator, "a non-empty string")
         if self.separator and self.document:

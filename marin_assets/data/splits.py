@@ -48,6 +48,21 @@ def find_splits(dataset: str, names: Sequence[str], card: dict[str, Any], subset
     return splits
 
 
+def choose_splits(
+    dataset: str, names: Sequence[str], card: dict[str, Any], use: str, subset: str | None, split: str | None
+) -> dict[str, list[str]]:
+    """The files to download for one `use`: "train", with the validation split if any, "validation" or "evaluation"."""
+    if use == "evaluation":
+        return {use: held_out_files(dataset, names, card)}
+    found, split = find_splits(dataset, names, card, subset), split or "train"
+    if use == "validation":
+        return {use: next(found[name] for name in ("validation", "test", "train", *found) if name in found)}
+    if (chosen := split if split in found else usual_name(split)) not in found:
+        raise MarinError(f"{dataset} has no {split} split, only {' and '.join(found)}. Pick one with split=.")
+    has_validation = "validation" in found and usual_name(chosen) not in ("validation", "test")
+    return {"train": found[chosen]} | ({"validation": found["validation"]} if has_validation else {})
+
+
 def held_out_files(dataset: str, names: Sequence[str], card: dict[str, Any]) -> list[str]:
     """Of all subsets: the files of the splits other than `train`, or else of that."""
     files: set[str] = set()

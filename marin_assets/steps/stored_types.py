@@ -2,7 +2,7 @@
 
 from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.lm.config import models
-from marin_assets.steps.curation import classifier, filters, functions, labels, overlap, selection, text
+from marin_assets.steps.curation import classifier, cleaning, deduplication, filters, labels, user_functions
 from marin_assets.steps.custom import CustomStep
 from marin_assets.steps.evaluation.evaluate import Evaluate
 from marin_assets.steps.evaluation.generate import Generate
@@ -10,12 +10,11 @@ from marin_assets.steps.evaluation.perplexity import Perplexity
 from marin_assets.steps.evaluation.speedrun import Leaderboard, SpeedrunEntry
 from marin_assets.steps.sources.adopt import Adopt
 from marin_assets.steps.sources.corpus import HubSplit
-from marin_assets.steps.sources.download import HubDownload, HubSplits
 from marin_assets.steps.sources.eval_config import EvalConfig
+from marin_assets.steps.sources.hub import HubDownload, HubSplits
 from marin_assets.steps.speech.encode import EncodeAudio
 from marin_assets.steps.speech.transcribe import Transcribe
-from marin_assets.steps.tokens.pretokenized import Pretokenized
-from marin_assets.steps.tokens.tokenized import Tokenize
+from marin_assets.steps.tokens.tokenized import Pretokenized, Tokenize
 from marin_assets.steps.tokens.train_tokenizer import TrainTokenizer
 from marin_assets.steps.training.sweep import Comparison
 from marin_assets.steps.training.train_lm import Stage, TrainLm
@@ -25,9 +24,10 @@ from marin_assets.training.config import MeshConfig
 _RECIPES = (
     *(Adopt, Comparison, CustomStep, HubDownload, HubSplits, Tokenize, TrainLm, TrainTokenizer),
     *(Evaluate, Generate, Leaderboard, Perplexity, SpeedrunEntry, Pretokenized, EncodeAudio, Transcribe),
-    *(text.ExtractText, text.NormalizeText, text.MaskPii, functions.MapDocuments, functions.FilterDocuments),
-    *(filters.FilterLanguage, filters.FilterQuality, overlap.Deduplicate, overlap.Decontaminate),
-    *(selection.SplitDocuments, selection.KeepTop, classifier.TrainClassifier, classifier.ScoreDocuments),
+    *(cleaning.ExtractText, cleaning.NormalizeText, cleaning.MaskPii),
+    *(user_functions.MapDocuments, user_functions.FilterDocuments),
+    *(filters.FilterLanguage, filters.FilterQuality, deduplication.Deduplicate, deduplication.Decontaminate),
+    *(filters.SplitDocuments, filters.KeepTop, classifier.TrainClassifier, classifier.ScoreDocuments),
     *(labels.LabelByEndpoint, labels.LabelByModel),
 )
 _CONFIGS = (

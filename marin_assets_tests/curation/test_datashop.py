@@ -112,7 +112,8 @@ def test_a_local_models_label_is_its_expected_digit_as_transformers_computes_it(
     project.build(again)
     assert "computing 0 labels; 1 are known already" in project.cli("logs", "b")
     tokenizer = PreTrainedTokenizerFast.from_pretrained(name)
-    question = [{"role": "user", "content": first.recipe.question(text, "Answer with one digit from 0 to 5.")}]
+    asked = f"Is it mathematics?\n\n<document>\n{text}\n</document>\n\nAnswer with one digit from 0 to 5."
+    question = [{"role": "user", "content": asked}]
     prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, tokenize=False) + "Score: "
     with torch.no_grad():
         logits = AutoModelForCausalLM.from_pretrained(name, dtype="float32")(torch.tensor([tokenizer.encode(prompt)]))

@@ -5,7 +5,8 @@ import pytest
 
 from marin_assets import MarinError, storage
 from marin_assets.data.curation import passes
-from marin_assets.data.curation.documents import Verdict, judged, removed
+from marin_assets.data.curation.documents import Verdict, removed
+from marin_assets.data.curation.shards import judged
 from marin_assets.data.reading import Reading
 from marin_assets_tests.curation.corpora import random_texts, rows
 from marin_assets_tests.support.text import jsonl

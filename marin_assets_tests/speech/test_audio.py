@@ -3,7 +3,7 @@ import pytest
 
 from marin_assets import MarinError
 from marin_assets.data.speech.audio import TooLong, decode_audio
-from marin_assets.data.speech.transcripts import word_errors, words_of
+from marin_assets.data.speech.recognition import word_errors, words_of
 from marin_assets_tests.speech.clips import saved
 
 

@@ -65,6 +65,9 @@ class Job:
         path = as_path(pointer)
         return storage.join(self.inputs[path.artifact.name], path.relative)
 
+    def reporter(self, unit: str) -> Callable[[int, int], None]:
+        return lambda done, total: self.report(Progress(done, total, unit))
+
     def source(self, source: Source) -> SourceState:
         return self.sources[source.label]
 

@@ -1,6 +1,6 @@
 """A small model that predicts a document's score: ridge regression on hashed words and pairs of words."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,8 @@ import safetensors.numpy
 from scipy import sparse, stats
 
 from marin_assets import storage
-from marin_assets.data.curation.ranking import HOLD_OUT, lot
+from marin_assets.data.curation.documents import Batch, Document, Verdict
+from marin_assets.data.curation.ranking import HOLD_OUT, lot, number_in
 from marin_assets.data.curation.words import Words
 from marin_assets.errors import MarinError, check_format
 
@@ -61,8 +62,9 @@ class Classifier:
     def _predict(self, counts: Any) -> np.ndarray:
         return _weighted(counts, self.rarity) @ self.weights + self.bias
 
-    def predict(self, texts: Sequence[str]) -> np.ndarray:
-        return self._predict(_counts(texts))
+    def add_scores(self, batch: Batch, key: str) -> list[Verdict]:
+        scores = self._predict(_counts([document.text for document in batch.documents])).round(4).tolist()
+        return [Verdict(each.with_fields(**{key: score})) for each, score in zip(batch.documents, scores, strict=True)]
 
     def save(self, folder: str) -> None:
         used = np.flatnonzero(self.rarity)
@@ -79,6 +81,11 @@ class Classifier:
         rarity, weights = np.zeros((2, 1 << _FEATURE_BITS), np.float32)
         rarity[arrays["features"]], weights[arrays["features"]] = arrays["rarity"], arrays["weights"]
         return cls(rarity, weights, arrays["bias"].item())
+
+
+def train_on(documents: Iterable[Document], key: str, held_out: float) -> tuple[Classifier, dict[str, Any]]:
+    labelled = [(document.text, number_in(document, key)) for document in documents]
+    return train([text for text, _ in labelled], [score for _, score in labelled], held_out)
 
 
 def train(texts: Sequence[str], scores: Sequence[float], held_out: float) -> tuple[Classifier, dict[str, Any]]:

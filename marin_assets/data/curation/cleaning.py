@@ -1,9 +1,11 @@
-"""Changes to a document's text: its spelling in Unicode, and the addresses in it."""
+"""Changes to a document's text: normalizing its Unicode, and masking the addresses in it."""
 
 import ipaddress
 import re
 import unicodedata
 from typing import Any
+
+from marin_assets.data.curation.documents import Document, Verdict, removed
 
 _LINE_END = re.compile("\r\n?|[\x0b\x0c\x85\u2028\u2029]")
 # Joiners stay: emoji and several scripts need them.
@@ -22,6 +24,11 @@ _IPV4 = re.compile(r"(?<![\w.])\d{1,3}(?:\.\d{1,3}){3}(?!\w|\.\d)", re.ASCII)
 _IPV6 = re.compile(r"(?<![\w:])[23][0-9a-fA-F]{3}(?::[0-9a-fA-F]{0,4}){2,7}(?![\w:])", re.ASCII)
 # Each is reserved for documentation, so it is nobody's.
 _MASKS = {_IPV4: "192.0.2.1", _IPV6: "2001:db8::1"}
+
+
+def normalize_document(document: Document, form: str) -> Verdict:
+    text = normalize(document.text, form)
+    return Verdict(document._replace(text=text)) if text.strip() else removed(document, "empty")
 
 
 def normalize(text: str, form: Any) -> str:
@@ -44,3 +51,17 @@ def mask_addresses(text: str) -> str:
             return found[0]
 
     return _IPV6.sub(mask, _IPV4.sub(mask, text))
+
+
+def mask_document(document: Document, emails: bool, ip_addresses: bool) -> Verdict:
+    def mask(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: mask(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(mask, value))
+        if isinstance(value, str):
+            value = mask_emails(value) if emails else value
+            return mask_addresses(value) if ip_addresses else value
+        return value
+
+    return Verdict(document._replace(text=mask(document.text), fields=mask(document.fields)))

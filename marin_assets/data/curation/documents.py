@@ -1,20 +1,16 @@
-"""Documents as curation steps see them, and as they store them."""
+"""Documents as curation steps see them. This file imports no library, so that a recipe may import it."""
 
 import base64
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import pyarrow
-
-from marin_assets.data.readers import BadRecord, scan
-from marin_assets.data.readers.columnar import CURATED_FORMAT, CURATED_KEY
-from marin_assets.data.reading import Reading
-from marin_assets.data.skipped import setting_aside
+from marin_assets.errors import MarinError
 
 KEPT, REMOVED = "data", "removed"
 BAD_RECORD = "bad_record"
+COUNTS_FILE = "counts.json"
 
 
 class Document(NamedTuple):
@@ -27,6 +23,19 @@ class Document(NamedTuple):
 
     def with_fields(self, **fields: Any) -> "Document":
         return self._replace(fields={**self.fields, **fields})
+
+    def replaced_by(self, result: object) -> "Document":
+        """With what a user's function returned for it: a new text, or a whole dict. The id stays."""
+        from marin_assets.data.readers.records import as_text, describe_type
+
+        if isinstance(result, str):
+            return self._replace(text=as_text(result, "text"))
+        if not isinstance(result, Mapping) or "text" not in result:
+            what = "a dict without 'text'" if isinstance(result, Mapping) else describe_type(result)
+            raise MarinError(f"it must return the new text or the whole document, and returned {what}")
+        fields = {key: value for key, value in result.items() if key not in ("id", "text")}
+        FIELDS_ENCODER.encode(fields)  # Fails here, where the document can still be named.
+        return self._replace(text=as_text(result["text"], "text"), fields=fields)
 
 
 class Verdict(NamedTuple):
@@ -63,37 +72,6 @@ def one_by_one(judge: Callable[[Document], Verdict]) -> Judge:
     return lambda batch: list(map(judge, batch.documents))
 
 
-def read_corpus(files: Mapping[str, str], reading: Reading, *, markup: bool = False) -> Iterator[Document | Verdict]:
-    """The documents of files, which map paths to names, and a verdict for each bad record that may be skipped."""
-    for path, name in files.items():
-        for number, found in enumerate(scan(path, reading, markup=markup), start=1):
-            if isinstance(found, BadRecord):
-                fields = {"file": name, "place": found.place, "cause": found.cause}
-                yield removed(Document(f"{name}#{number}", found.content, fields), BAD_RECORD)
-                continue
-            text, fields = found
-            own = fields.pop("id") if type(fields.get("id")) in (str, int) else ""
-            for taken in {"id", "text"} & fields.keys():
-                if (value := fields.pop(taken)) is not None:
-                    fields[f"original_{taken}"] = value
-            yield Document(f"{name}#{number}" if own == "" else _encodable(str(own)), text, fields)
-
-
-def read_good_documents(files: Mapping[str, str], reading: Reading, folder: str) -> Iterator[Document]:
-    """For a step that has no removed documents to put the bad records among."""
-    with setting_aside(folder, "00000") as set_aside:
-        for found in read_corpus(files, reading):
-            if isinstance(found, Document):
-                yield found
-            else:
-                bad = found.document
-                set_aside(bad.fields["file"], BadRecord(bad.fields["place"], bad.fields["cause"], bad.text))
-
-
-def _encodable(text: str) -> str:
-    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
-
-
 def _as_json(value: Any) -> Any:
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
@@ -106,35 +84,4 @@ def _as_json(value: Any) -> Any:
     raise TypeError(f"a document's field holds a {type(value).__name__}, which JSON cannot store")
 
 
-_ENCODER = json.JSONEncoder(sort_keys=True, separators=(",", ":"), default=_as_json)
-
-
-def check_fields(fields: dict[str, Any]) -> dict[str, Any]:
-    _ENCODER.encode(fields)
-    return fields
-
-
-def as_table(verdicts: Sequence[Verdict], folder: str) -> Any:
-    columns: dict[str, Sequence[str | None]] = {
-        "id": [each.document.id for each in verdicts],
-        "text": [each.document.text for each in verdicts],
-        "metadata": [_ENCODER.encode(each.document.fields) for each in verdicts],
-    }
-    if folder == REMOVED:
-        columns |= {"reason": [each.reason for each in verdicts], "match": [each.match for each in verdicts]}
-    schema = pyarrow.schema([(name, pyarrow.string()) for name in columns], {CURATED_KEY: str(CURATED_FORMAT)})
-    return pyarrow.table(columns, schema)
-
-
-def judged(batch: Batch, verdicts: Sequence[Verdict]) -> Output:
-    counts, folders = Counter[str](), dict[str, list[Verdict]]()
-    for before, verdict in zip([*[None] * len(batch.bad), *batch.documents], [*batch.bad, *verdicts], strict=True):
-        folders.setdefault(verdict.folder, []).append(verdict)
-        if verdict.folder == REMOVED:
-            counts[f"{REMOVED}/{verdict.reason}"] += 1
-        elif before is not None:
-            counts[f"kept/{verdict.folder}"] += 1
-            counts["kept_characters"] += len(verdict.document.text)
-            counts["changed"] += verdict.document.text != before.text
-    counts["characters"] = sum(len(document.text) for document in batch.documents)
-    return Output({folder: as_table(members, folder) for folder, members in folders.items()}, counts)
+FIELDS_ENCODER = json.JSONEncoder(sort_keys=True, separators=(",", ":"), default=_as_json)

@@ -9,27 +9,18 @@ from functools import cached_property
 from typing import Any
 
 import pyarrow
-import pyarrow.parquet
 
 from marin_assets import storage
-from marin_assets.data.curation.documents import Batch, Document, Output, Verdict, read_corpus
+from marin_assets.data.curation.documents import Batch, Document, Output, Verdict
 from marin_assets.data.curation.pool import mapper
+from marin_assets.data.curation.shards import read_corpus, write_table
 from marin_assets.data.reading import Reading
 from marin_assets.data.tasks import Shard, TaskLog, group_files
 
 Process = Callable[[Batch], Output]
 
 _BATCH_CHARACTERS, _DOCUMENT_OVERHEAD = 1 << 18, 256
-_ROW_GROUP_BYTES = 4 << 20
 _BYTES_WORTH_A_PROCESS = 1 << 16
-
-
-def write_table(path: str, table: Any) -> int:
-    """Returns the file's size."""
-    rows = max(1, table.num_rows * _ROW_GROUP_BYTES // max(table.nbytes, 1))
-    with storage.create(path) as file:
-        pyarrow.parquet.write_table(table, file, rows, compression="zstd", use_dictionary=False, write_statistics=False)
-        return file.tell()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -25,6 +25,10 @@ def lot(text: str, seed: int, purpose: int) -> float:
 SPLIT, SAMPLE, TIE, HOLD_OUT = range(4)
 
 
+def assign_split(document: Document, validation: float, seed: int) -> Verdict:
+    return Verdict(document, "validation" if lot(document.text, seed, SPLIT) < validation else "train")
+
+
 def number_in(document: Document, key: str) -> float:
     if (name := find_name(document.fields, key)) is None:
         fields = describe_fields(document.as_dict())

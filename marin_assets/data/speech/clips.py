@@ -1,21 +1,24 @@
 """Records with audio in, documents with codes out."""
 
-from collections.abc import Callable
+import posixpath
 from dataclasses import dataclass
 from typing import Any
 
+from marin_assets import storage
 from marin_assets.data.curation.documents import Document, Verdict, removed
 from marin_assets.data.readers.records import Fault, describe_fields, describe_type, find_name
 from marin_assets.data.speech.audio import TooLong, decode_audio
 from marin_assets.data.speech.mimi import Mimi
 from marin_assets.data.speech.transcripts import RESERVED, as_document
 from marin_assets.errors import MarinError
+from marin_assets.globs import is_hidden
 
 
 @dataclass(frozen=True)
 class ClipEncoder:
     codec: Mimi
-    read_file: Callable[[str], bytes]
+    table: tuple[str, str] | None
+    """The artifact's folder and the path of the only table, if records may name files beside that."""
     codebooks: int
     audio_key: str
     max_seconds: float
@@ -26,7 +29,20 @@ class ClipEncoder:
         audio = audio.get("bytes") or audio.get("path") if isinstance(audio, dict) else audio
         if not isinstance(audio, bytes | str):
             raise Fault(f"the field {self.audio_key!r} is {describe_type(audio)}, not an audio file or its name.")
-        return audio if isinstance(audio, bytes) else self.read_file(audio)
+        return audio if isinstance(audio, bytes) else self._read_file(audio)
+
+    def _read_file(self, name: str) -> bytes:
+        if self.table is None:
+            raise MarinError(
+                f"the field {self.audio_key!r} names files, such as {name!r}. "
+                'Make their folder an artifact, and pass one table of it: `adopt(...) / "metadata.csv"`.'
+            )
+        root, table = self.table
+        folder = posixpath.dirname(table.removeprefix(root + "/"))
+        inner = posixpath.normpath(posixpath.join(folder, name.strip().replace("\\", "/")))
+        if inner.startswith("/") or is_hidden(inner) or not (path := storage.locate(root, inner)):
+            raise Fault(f"there is no file {name!r} beside its table.")
+        return b"" if storage.is_folder(path) else storage.read_bytes(path)
 
     def judge(self, record: Document) -> Verdict:
         if (name := find_name(record.fields, self.audio_key)) is None:

@@ -1,7 +1,9 @@
 """Learning a score from a labelled sample, and giving it to every document."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Unpack
+from functools import partial
+from typing import Any, Unpack
 
 from marin_assets import storage
 from marin_assets.artifacts.graph.checks import Check, CheckResults
@@ -9,24 +11,19 @@ from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.artifacts.graph.pointers import Pointer
 from marin_assets.artifacts.graph.recipe import RESULTS_FILE, Job
 from marin_assets.artifacts.graph.resources import ResourceConfig
-from marin_assets.fields import (
-    check_numbers,
-    check_texts,
-    suggests_keywords,
-)
+from marin_assets.data.curation.documents import Judge
+from marin_assets.fields import check_numbers, check_texts, suggests_keywords
 from marin_assets.steps.curation.recipe import Curate, check_own_field, curation_handle
 from marin_assets.steps.preview import preview_skipped
 from marin_assets.steps.sources import corpus
 from marin_assets.steps.sources.model import check_kind
-
-if TYPE_CHECKING:
-    from marin_assets.data.curation.documents import Batch, Judge
 
 LEARNED = Check("beats_a_constant", "On held-out documents it errs less than one score for all would.", blocking=False)
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainClassifier(corpus.ReadsCorpus):
+    extras = ("curation",)
     kind = "classifier"
 
     key: str = "score"
@@ -37,21 +34,15 @@ class TrainClassifier(corpus.ReadsCorpus):
         check_texts(self, "key")
         check_numbers(self, "held_out", below=0.6)
 
-    @property
-    def extras(self) -> tuple[str, ...]:
-        return ("curation",)
-
     def describe(self) -> str:
         return f"A classifier that predicts the {self.key} of {corpus.describe_parts(self.source)}."
 
     def build(self, job: Job) -> dict[str, Any]:
-        from marin_assets.data.curation.classifier import train
-        from marin_assets.data.curation.documents import read_good_documents
-        from marin_assets.data.curation.ranking import number_in
+        from marin_assets.data.curation.classifier import train_on
+        from marin_assets.data.curation.shards import read_good_documents
 
         files = corpus.resolve_files(self.source, job, self)
-        labelled = [(each.text, number_in(each, self.key)) for each in read_good_documents(files, self, job.output)]
-        model, results = train([text for text, _ in labelled], [score for _, score in labelled], self.held_out)
+        model, results = train_on(read_good_documents(files, self, job.output), self.key, self.held_out)
         model.save(job.output)
         storage.write_json(storage.join(job.output, RESULTS_FILE), results)
         print(_verdict(results))
@@ -75,6 +66,8 @@ def _verdict(results: dict[str, Any]) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class ScoreDocuments(Curate):
+    extras = ("curation",)
+
     classifier: Pointer
     key: str = "score"
 
@@ -83,24 +76,13 @@ class ScoreDocuments(Curate):
         check_kind("classifier", self.classifier, "classifier", "a handle from `train_classifier`")
         check_own_field(self)
 
-    @property
-    def extras(self) -> tuple[str, ...]:
-        return ("curation",)
-
     def action(self) -> str:
         return f"scored by {self.classifier}"
 
-    def judge(self, job: Job) -> "Judge":
+    def judge(self, job: Job, cleanup: ExitStack) -> Judge:
         from marin_assets.data.curation.classifier import Classifier
-        from marin_assets.data.curation.documents import Verdict
 
-        model = Classifier.load(job.path(self.classifier))
-
-        def judge(batch: "Batch") -> list[Verdict]:
-            scores = model.predict([document.text for document in batch.documents]).round(4).tolist()
-            return [Verdict(each.with_fields(**{self.key: n})) for each, n in zip(batch.documents, scores, strict=True)]
-
-        return judge
+        return partial(Classifier.load(job.path(self.classifier)).add_scores, key=self.key)
 
 
 @suggests_keywords

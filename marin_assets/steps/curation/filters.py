@@ -1,7 +1,8 @@
-"""Steps that keep documents by their language or by rules of quality."""
+"""Steps that choose among documents: by language, by rules of quality, by a score, or for a held-out split."""
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -11,18 +12,13 @@ from marin_assets.artifacts.graph.pointers import Pointer
 from marin_assets.artifacts.graph.recipe import Job
 from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.artifacts.graph.sources import FileSource, Source
-from marin_assets.fields import (
-    check_numbers,
-    check_text_list,
-    check_texts,
-    reject,
-    suggests_keywords,
-)
-from marin_assets.steps.curation.recipe import Curate, curation_handle
+from marin_assets.data.curation.documents import Judge, one_by_one
+from marin_assets.fields import check_integers, check_numbers, check_text_list, check_texts, reject, suggests_keywords
+from marin_assets.steps.curation.recipe import Curate, TwoPassCurate, curation_handle
 from marin_assets.steps.sources import corpus
 
 if TYPE_CHECKING:
-    from marin_assets.data.curation.documents import Judge
+    from marin_assets.data.curation.notes import Note
 
 RULES = ("gopher_repetition", "gopher_quality", "c4", "fineweb")
 # FineWeb found that this one rule of C4 removes more good text than bad.
@@ -30,7 +26,56 @@ _FINEWEB_PIPELINE = {name: {"filter_no_terminal_punct": False} if name == "c4" e
 
 
 @dataclass(frozen=True, kw_only=True)
+class SplitDocuments(Curate):
+    has_splits = True
+
+    validation: float = 0.01
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_numbers(self, "validation", below=1)
+        check_integers(self, "seed", minimum=0)
+
+    def action(self) -> str:
+        return f"with {self.validation * 100:g}% of them held out"
+
+    def judge(self, job: Job, cleanup: ExitStack) -> Judge:
+        from marin_assets.data.curation.ranking import assign_split
+
+        return one_by_one(lambda document: assign_split(document, self.validation, self.seed))
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeepTop(TwoPassCurate):
+    share: float = 0.1
+    key: str = "score"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_numbers(self, "share")
+        check_texts(self, "key")
+        if self.share > 1:
+            reject("share", self.share, "at most 1")
+
+    def action(self) -> str:
+        return f"the {self.share * 100:g}% with the highest {self.key}"
+
+    def note(self) -> "Note":
+        from marin_assets.data.curation.ranking import note_scores
+
+        return lambda documents: note_scores(documents, self.key)
+
+    def judge(self, job: Job, cleanup: ExitStack) -> Judge:
+        from marin_assets.data.curation.ranking import keep_best
+
+        return keep_best(self.notes(job), self.share, self.key)
+
+
+@dataclass(frozen=True, kw_only=True)
 class FilterLanguage(Curate):
+    extras = ("curation",)
+
     languages: tuple[str, ...] = ("en",)
     min_score: float = 0.65
     model: str | Pointer | None = None
@@ -42,30 +87,24 @@ class FilterLanguage(Curate):
         if not isinstance(self.model, str | Pointer | None) or self.model == "":
             reject("model", self.model, "the path of a fastText model, or `handle / name`")
 
-    @property
-    def extras(self) -> tuple[str, ...]:
-        return ("curation",)
-
     def action(self) -> str:
         return f"as far as they are in {', '.join(self.languages)}" if self.languages else "with their language"
 
-    def _model_sources(self) -> list[FileSource]:
-        return [FileSource(self.model, role="model")] if isinstance(self.model, str) else []
-
     def sources(self) -> list[Source]:
-        return [*super().sources(), *self._model_sources()]
+        return [*super().sources(), *([FileSource(self.model, role="model")] if isinstance(self.model, str) else [])]
 
-    def judge(self, job: Job) -> "Judge":
-        from marin_assets.data.curation.documents import one_by_one
+    def judge(self, job: Job, cleanup: ExitStack) -> Judge:
         from marin_assets.data.curation.language import language_judge
 
         path = job.path(self.model) if isinstance(self.model, Pointer) else None
-        path = next((job.source(source).location for source in self._model_sources()), path)
+        path = job.source(self.sources()[-1]).location if isinstance(self.model, str) else path
         return one_by_one(language_judge(self.languages, self.min_score, path))
 
 
 @dataclass(frozen=True, kw_only=True)
 class FilterQuality(Curate):
+    extras = ("curation",)
+
     rules: dict[str, dict[str, Any]]
     language: str = "en"
 
@@ -73,15 +112,10 @@ class FilterQuality(Curate):
         super().__post_init__()
         check_texts(self, "language")
 
-    @property
-    def extras(self) -> tuple[str, ...]:
-        return ("curation",)
-
     def action(self) -> str:
         return f"as far as they pass the rules {', '.join(filter(self.rules.__contains__, RULES))}"
 
-    def judge(self, job: Job) -> "Judge":
-        from marin_assets.data.curation.documents import one_by_one
+    def judge(self, job: Job, cleanup: ExitStack) -> Judge:
         from marin_assets.data.curation.quality import QualityRules
 
         return one_by_one(QualityRules(self.rules, self.language).judge)
@@ -95,6 +129,36 @@ def _named_rules(rules: Any) -> dict[str, dict[str, Any]]:
     if not is_valid or not given:
         reject("rules", rules, f"'gopher' or some of {', '.join(RULES)}, as a list or as a dict of their settings")
     return codec.snapshot(given, "rules")
+
+
+@suggests_keywords
+def split_documents(
+    name: str,
+    source: corpus.Sources,
+    version: str,
+    *,
+    validation: float = 0.01,
+    seed: int = 0,
+    resources: ResourceConfig | None = None,
+    **reading: Unpack[corpus.Options],
+) -> ArtifactStep[Any]:
+    """The folders `train` and `validation`. A document's side depends on its text and the seed, and on nothing else."""
+    return curation_handle(SplitDocuments, name, source, version, resources, reading, validation=validation, seed=seed)
+
+
+@suggests_keywords
+def keep_top(
+    name: str,
+    source: corpus.Sources,
+    version: str,
+    *,
+    share: float = 0.1,
+    key: str = "score",
+    resources: ResourceConfig | None = None,
+    **reading: Unpack[corpus.Options],
+) -> ArtifactStep[Any]:
+    """Keep the `share` of the documents whose field `key` is highest."""
+    return curation_handle(KeepTop, name, source, version, resources, reading, share=share, key=key)
 
 
 @suggests_keywords

@@ -1,8 +1,8 @@
 """What all curation steps have in common: passes over the source, and what they leave."""
 
-import contextlib
 import math
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -11,18 +11,18 @@ from marin_assets.artifacts.graph.checks import Check, CheckResults
 from marin_assets.artifacts.graph.handle import ArtifactStep, make_handle
 from marin_assets.artifacts.graph.recipe import Job, Progress
 from marin_assets.artifacts.graph.resources import ResourceConfig, machine_cores
+from marin_assets.data.curation.documents import COUNTS_FILE, Judge
 from marin_assets.data.reading import Reading
 from marin_assets.data.tasks import PROGRESS_FOLDER
 from marin_assets.errors import ConfigError
 from marin_assets.fields import check_texts, reject
+from marin_assets.steps.curation.funnel import finish
 from marin_assets.steps.sources import corpus
 
 if TYPE_CHECKING:
-    from marin_assets.data.curation.documents import Judge
     from marin_assets.data.curation.notes import Note, Notes
     from marin_assets.data.curation.passes import Pass, Process
 
-COUNTS_FILE = "counts.json"
 SOME_KEPT = Check("documents_kept", "The step keeps at least one document.", blocking=False)
 
 
@@ -33,13 +33,9 @@ class Curate(corpus.ReadsCorpus):
     cores = math.inf
     reads_markup: ClassVar[bool] = False
 
-    def judge(self, job: Job) -> "Judge":
-        """Load what is needed to judge documents. The result runs in several processes."""
+    def judge(self, job: Job, cleanup: ExitStack) -> Judge:
+        """Load what is needed to judge documents. The result runs in several processes, until `cleanup` closes."""
         raise NotImplementedError
-
-    def judging(self, job: Job) -> contextlib.AbstractContextManager["Judge"]:
-        """In the place of `judge`, for a step that has something to clean up afterwards."""
-        return contextlib.nullcontext(self.judge(job))
 
     def action(self) -> str:
         """What it does to the documents of its source, for `describe`."""
@@ -68,13 +64,14 @@ class Curate(corpus.ReadsCorpus):
         )
 
     def _write(self, job: Job) -> list[dict[str, Any]]:
-        from marin_assets.data.curation.documents import judged
+
+        from marin_assets.data.curation.shards import judged
 
         def prepare() -> "Process":
-            judge = stack.enter_context(self.judging(job))
+            judge = self.judge(job, cleanup)
             return lambda batch: judged(batch, judge(batch) if batch.documents else [])
 
-        with contextlib.ExitStack() as stack:
+        with ExitStack() as cleanup:
             tasks = self.pass_over(job, "documents", self.source, self).run(prepare, job.rank.index, job.rank.count)
         return [shard for task in tasks for shard in task]
 
@@ -83,7 +80,6 @@ class Curate(corpus.ReadsCorpus):
         print(f"worker {job.rank.index + 1} of {job.rank.count} has judged {documents:,} documents")
 
     def build(self, job: Job) -> dict[str, Any]:
-        from marin_assets.steps.curation.funnel import finish
 
         summary = finish(job, self._write(job), self.source, ("train", "validation") if self.has_splits else ("data",))
         storage.remove(storage.join(job.output, PROGRESS_FOLDER))
@@ -98,7 +94,7 @@ class Curate(corpus.ReadsCorpus):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Compare(Curate):
+class TwoPassCurate(Curate):
     """A step that takes notes on all documents before it judges any."""
 
     rounds = 2

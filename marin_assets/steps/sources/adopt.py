@@ -42,6 +42,5 @@ class Adopt(Recipe):
 @suggests_keywords
 def adopt(name: str, source: str | os.PathLike[str], version: str) -> ArtifactStep[Any]:
     """A file or folder as an artifact, without copying it. The store records its hashes, so a change is noticed."""
-    return make_handle(
-        name, version, Adopt(source=os.fspath(source) if isinstance(source, os.PathLike) else source), None
-    )
+    path = os.fspath(source) if isinstance(source, os.PathLike) else source
+    return make_handle(name, version, Adopt(source=path), None)

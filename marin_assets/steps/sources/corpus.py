@@ -19,8 +19,7 @@ from marin_assets.data.reading import Reading
 from marin_assets.errors import ConfigError, MarinError
 from marin_assets.fields import normalize, reject
 from marin_assets.globs import is_hidden, matching
-from marin_assets.steps.sources.download import SPLITS_FILE, HubSplits
-from marin_assets.steps.sources.hub import means_hub
+from marin_assets.steps.sources.hub import SPLITS_FILE, HubSplits, means_hub
 
 OneSource = str | os.PathLike[str] | Pointer
 Sources = OneSource | Sequence[OneSource]
@@ -79,8 +78,15 @@ def source_fields(source: object, raw_name: str, version: str, options: Options)
 
 
 def raw_name_of(name: str) -> str:
+    """The name of the download that a Hub id adds to the step `name`."""
     check_name(name)
     return f"raw/{name}"
+
+
+def short_raw_name_of(name: str) -> str:
+    """The same for a token cache, whose first part it replaces: `tokenized/stories` reads `raw/stories`."""
+    check_name(name)
+    return "raw/" + name.split("/", 1)[-1] + ("-download" if name.startswith("raw/") else "")
 
 
 def split_of(part: Part, split: str) -> Part | None:

@@ -1,15 +1,29 @@
-"""A Hub repository as a source, identified by its commit."""
+"""The Hugging Face Hub: a repository as a source, identified by its commit, and downloads of its datasets."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from marin_assets.artifacts.graph.sources import SourceState
+from marin_assets import storage
+from marin_assets.artifacts.graph.handle import ArtifactStep, make_handle
+from marin_assets.artifacts.graph.recipe import Job, Recipe
+from marin_assets.artifacts.graph.resources import ResourceConfig
+from marin_assets.artifacts.graph.sources import SourceState, abridge
+from marin_assets.data.splits import choose_splits
+from marin_assets.errors import MarinError
+from marin_assets.fields import check_choice, check_integers, check_text_list, check_texts, reject, suggests_keywords
+from marin_assets.globs import is_hidden, matching
+from marin_assets.steps.preview import preview_folder
+
+if TYPE_CHECKING:
+    from marin_assets.data.hub import HubFile, Repository
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 # `dclm-baseline-1.0` and `corpus.v2` end in a version, not in a file extension.
 _FILE_EXTENSION = re.compile(r"\.(?!v\d+$)[A-Za-z][A-Za-z0-9]{0,7}$")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+SPLITS_FILE = "splits.json"
 
 
 def is_repository_id(text: object) -> bool:
@@ -40,3 +54,121 @@ class HubSource:
         from marin_assets.data.hub import Repository
 
         return SourceState(Repository(self.id, self.type, self.revision).info().sha)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Download(Recipe):
+    kind = "download"
+    is_sharded = True
+
+    hf_id: str
+    revision: str | None = None
+    sample_count: int | None = None
+
+    def __post_init__(self) -> None:
+        if not is_repository_id(self.hf_id):
+            reject("hf_id", self.hf_id, "a Hub dataset id such as 'roneneldan/TinyStories'")
+        check_texts(self, "revision", optional=True)
+        check_integers(self, "sample_count", optional=True)
+
+    def sources(self) -> list[HubSource]:
+        return [HubSource(self.hf_id, "dataset", self.revision)]
+
+    def _repository(self, job: Job) -> "Repository":
+        from marin_assets.data.hub import Repository
+
+        return Repository(self.hf_id, "dataset", job.source(self.sources()[0]).identity)
+
+    def _fetch(self, job: Job, files: Sequence["HubFile"]) -> None:
+        from marin_assets.data.download import download
+
+        share = files[job.rank.index :: job.rank.count]
+        download(self._repository(job), share, job.output, self.sample_count, job.reporter("B"))
+
+    def build(self, job: Job) -> dict[str, Any]:
+        self.build_share(job)
+        return {"commit": self._repository(job).revision, **preview_folder(job.output)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class HubDownload(_Download):
+    urls_glob: tuple[str, ...] = ()
+    max_files: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_text_list(self, "urls_glob")
+        check_integers(self, "max_files", optional=True)
+
+    def describe(self) -> str:
+        return f"Files of the Hub dataset {self.hf_id}."
+
+    def build_share(self, job: Job) -> None:
+        repository = self._repository(job)
+        repository.info()  # Unlike the listing, this fails within seconds if the Hub is out of reach.
+        files = {file.name: file for file in repository.files()}
+        visible = [name for name in files if not is_hidden(name)]
+        wanted: set[str] = set()
+        for pattern in self.urls_glob or ("**",):
+            if not (found := matching(files if is_hidden(pattern) else visible, pattern)):
+                examples = abridge(visible, 8)
+                raise MarinError(f"urls_glob {pattern!r} matches no file of {self.hf_id}, which has {examples}")
+            wanted.update(sorted(found)[: self.max_files])
+        self._fetch(job, [files[name] for name in sorted(wanted)])
+
+
+@dataclass(frozen=True, kw_only=True)
+class HubSplits(_Download):
+    """The splits that a step reads when it is given a Hub id. `splits.json` lists the files of each."""
+
+    subset: str | None = None
+    split: str | None = None
+    """The one that stands in for `train`, if not that."""
+    use: str = "train"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_texts(self, "subset", "split", optional=True)
+        check_choice(self, "use", ("train", "validation", "evaluation"))
+
+    def describe(self) -> str:
+        sample = f", the first {self.sample_count:,} documents of each file" if self.sample_count else ""
+        return f"The Hub dataset {self.hf_id}{sample}."
+
+    def build_share(self, job: Job) -> None:
+        from marin_assets.data.download import stored_name
+
+        repository = self._repository(job)
+        card = found.to_dict() if (found := repository.info().card_data) else {}
+        files = {file.name: file for file in repository.files()}
+        splits = choose_splits(self.hf_id, list(files), card, self.use, self.subset, self.split)
+        wanted = sorted({name for names in splits.values() for name in names})
+        self._fetch(job, [files[name] for name in wanted])
+        stored = {split: [stored_name(files[name], self.sample_count) for name in splits[split]] for split in splits}
+        if job.rank.count == 1:
+            storage.write_json(storage.join(job.output, SPLITS_FILE), stored)
+
+
+@suggests_keywords
+def hf_download(
+    name: str,
+    hf_id: str,
+    revision: str | None = None,
+    *,
+    version: str,
+    urls_glob: str | Sequence[str] | None = None,
+    max_files: int | None = None,
+    sample_count: int | None = None,
+    resources: ResourceConfig | None = None,
+) -> ArtifactStep[Any]:
+    """A Hub dataset's files, as they are at one commit.
+
+    `revision` is a commit, tag or branch. A calendar version keeps the commit that it first resolved to.
+    `urls_glob` picks files, such as `"data/*.parquet"`; each glob must match at least one.
+    `max_files` keeps the first so many of each glob, and `sample_count` the first so many documents of each file.
+    """
+    globs: Any = urls_glob
+    recipe = HubDownload(
+        hf_id=hf_id, revision=revision, urls_glob=globs, max_files=max_files, sample_count=sample_count
+    )
+    return make_handle(name, version, recipe, resources)

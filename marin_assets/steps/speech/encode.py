@@ -1,11 +1,9 @@
 """`encode_audio`: clips with their transcripts in, documents out."""
 
-import contextlib
-import posixpath
 import tempfile
-from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 from marin_assets import storage
 from marin_assets.artifacts.graph.handle import ArtifactStep
@@ -13,22 +11,21 @@ from marin_assets.artifacts.graph.pointers import Pointer, as_path
 from marin_assets.artifacts.graph.recipe import Job
 from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.artifacts.graph.sources import Source
+from marin_assets.data.curation.documents import Judge, one_by_one
 from marin_assets.data.speech import transcripts
 from marin_assets.errors import MarinError
 from marin_assets.fields import check_integers, check_numbers, check_texts, normalize, suggests_keywords
-from marin_assets.globs import is_hidden
 from marin_assets.steps.curation.recipe import Curate, curation_handle
 from marin_assets.steps.sources import corpus
 from marin_assets.steps.sources.model import ModelFiles, ModelName, checked_model, model_sources
-
-if TYPE_CHECKING:
-    from marin_assets.data.curation.documents import Judge
 
 _MIMI_DEFAULTS: dict[str, Any] = {"num_quantizers": 32, "codebook_size": 2048}
 
 
 @dataclass(frozen=True, kw_only=True)
 class EncodeAudio(Curate):
+    extras = ("speech",)
+
     model: str | Pointer = "kyutai/mimi"
     codebooks: int = 8
     audio_key: str = "audio"
@@ -40,10 +37,6 @@ class EncodeAudio(Curate):
         check_integers(self, "codebooks")
         check_texts(self, "audio_key")
         check_numbers(self, "max_seconds")
-
-    @property
-    def extras(self) -> tuple[str, ...]:
-        return ("speech",)
 
     def action(self) -> str:
         return f"each after the codes that {self.model} gives its audio"
@@ -63,39 +56,18 @@ class EncodeAudio(Curate):
             raise MarinError(f"codebooks={self.codebooks} is more than the {config['num_quantizers']} of {files.label}")
         return transcripts.audio_tokens(self.codebooks, config["codebook_size"])
 
-    def _file_reader(self, job: Job) -> Callable[[str], bytes]:
-        """Files are read only from inside an artifact, so that a change to one is noticed."""
-        from marin_assets.data.readers.records import Fault
-
-        tables, part = list(corpus.resolve_files(self.source, job, self)), self.source[0]
-
-        def read(name: str) -> bytes:
-            if len(tables) > 1 or not isinstance(part, Pointer):
-                raise MarinError(
-                    f"the field {self.audio_key!r} names files, such as {name!r}. "
-                    'Make their folder an artifact, and pass one table of it: `adopt(...) / "metadata.csv"`.'
-                )
-            root = job.path(as_path(part).artifact)
-            folder = posixpath.dirname(tables[0].removeprefix(root + "/"))
-            inner = posixpath.normpath(posixpath.join(folder, name.strip().replace("\\", "/")))
-            if inner.startswith("/") or is_hidden(inner) or not (path := storage.locate(root, inner)):
-                raise Fault(f"there is no file {name!r} beside its table.")
-            return b"" if storage.is_folder(path) else storage.read_bytes(path)
-
-        return read
-
-    @contextlib.contextmanager
-    def judging(self, job: Job) -> Iterator["Judge"]:
+    def judge(self, job: Job, cleanup: ExitStack) -> Judge:
         self._tokens(job)
-        from marin_assets.data.curation.documents import one_by_one
         from marin_assets.data.speech.clips import ClipEncoder
         from marin_assets.data.speech.mimi import Mimi
 
-        files, is_gpu = ModelFiles.of(self.model, job), job.resources.platform == "gpu"
-        with tempfile.TemporaryDirectory() as scratch:
-            codec = Mimi(files.locate, files.label, f"cuda:{job.rank.on_machine}" if is_gpu else "cpu", scratch)
-            options = (self.codebooks, self.audio_key, self.max_seconds, self.skip_bad_records)
-            yield one_by_one(ClipEncoder(codec, self._file_reader(job), *options).judge)
+        files, scratch = ModelFiles.of(self.model, job), cleanup.enter_context(tempfile.TemporaryDirectory())
+        device = f"cuda:{job.rank.on_machine}" if job.resources.platform == "gpu" else "cpu"
+        # Files are read only from inside an artifact, so that a change to one is noticed.
+        paths, part = list(corpus.resolve_files(self.source, job, self)), self.source[0]
+        table = (job.path(as_path(part).artifact), paths[0]) if len(paths) == 1 and isinstance(part, Pointer) else None
+        options = (self.codebooks, self.audio_key, self.max_seconds, self.skip_bad_records)
+        return one_by_one(ClipEncoder(Mimi(files.locate, files.label, device, scratch), table, *options).judge)
 
     def build(self, job: Job) -> dict[str, Any]:
         summary = super().build(job)

@@ -22,9 +22,8 @@ NO_LEAK = Check("validation_held_out", "No validation document is also in the tr
 
 
 def _is_tokenizer_file(name: str) -> bool:
-    return name in TOKENIZER_FILES or posixpath.split(name) in (
-        (folder, file) for folder in ("tokenizer", "hf") for file in TOKENIZER_FILES
-    )
+    folder, file = posixpath.split(name)
+    return folder in ("", "tokenizer", "hf") and file in TOKENIZER_FILES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,18 +69,13 @@ class WritesTokens(Recipe):
 
         manifest = read_manifest(job.output)
         streams = {split: TokenStream(job.output, split) for split in manifest["splits"]}
-        lows, highs = zip(*map(id_range, streams.values()), strict=True)
-        low, high, size = min(lows), max(highs), manifest["vocab_size"]
+        (low, high), size = id_range(streams.values()), manifest["vocab_size"]
         results = IDS_IN_RANGE.result(low >= 0 and high < size, f"ids run from {low:,} to {high:,}, of {size:,} tokens")
         if "validation" not in streams:
             return results | (NO_LEAK.result(True, "there is no validation split") if NO_LEAK in self.checks() else {})
-        shared, total = (
-            count_shared_documents(streams["train"], streams["validation"]),
-            streams["validation"].num_documents,
-        )
-        return results | NO_LEAK.result(
-            not shared, f"{shared:,} of {total:,} validation documents are in the training split"
-        )
+        shared = count_shared_documents(streams["train"], validation := streams["validation"])
+        message = f"{shared:,} of {validation.num_documents:,} validation documents are in the training split"
+        return results | NO_LEAK.result(not shared, message)
 
 
 def summarize(folder: str, manifest: dict[str, Any], tokenizer: "Tokenizer") -> dict[str, Any]:

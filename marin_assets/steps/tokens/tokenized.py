@@ -1,4 +1,4 @@
-"""Token caches."""
+"""Token caches: made from text, or imported from upstream Marin."""
 
 import dataclasses
 import os
@@ -8,19 +8,21 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from marin_assets.artifacts.graph.checks import Check
 from marin_assets.artifacts.graph.handle import ArtifactStep, make_handle
-from marin_assets.artifacts.graph.names import check_name
 from marin_assets.artifacts.graph.pointers import Pointer
 from marin_assets.artifacts.graph.recipe import Job, Progress
 from marin_assets.artifacts.graph.resources import ResourceConfig
-from marin_assets.artifacts.graph.sources import Source
-from marin_assets.fields import normalize, suggests_keywords
+from marin_assets.artifacts.graph.sources import FileSource, Source
+from marin_assets.errors import ConfigError
+from marin_assets.fields import normalize, reject, suggests_keywords
 from marin_assets.steps.preview import preview_skipped
 from marin_assets.steps.sources import corpus
+from marin_assets.steps.sources.hub import hf_download, means_hub
 from marin_assets.steps.tokens.recipe import IDS_IN_RANGE, WritesTokens, summarize
 
 if TYPE_CHECKING:
     from marin_assets.data.cache_writer import CacheWriter
     from marin_assets.data.token_cache import TokenizedCache
+    from marin_assets.data.tokenizer import Tokenizer
 
 marin_tokenizer = "marin-community/marin-tokenizer"
 
@@ -68,9 +70,35 @@ class Tokenize(WritesTokens, corpus.ReadsCorpus):
         return super().checks() if self.validation else (IDS_IN_RANGE,)
 
 
-def download_name(name: str) -> str:
-    check_name(name)
-    return "raw/" + name.split("/", 1)[-1] + ("-download" if name.startswith("raw/") else "")
+@dataclass(frozen=True, kw_only=True)
+class Pretokenized(WritesTokens):
+    source: str | Pointer
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.source, str | Pointer) or self.source == "":
+            reject("source", self.source, "a Hub dataset id, a folder, a URL or a handle")
+
+    def describe(self) -> str:
+        return f"The tokens of the Levanter cache {corpus.describe_parts([self.source])}."
+
+    def sources(self) -> list[Source]:
+        return [*([FileSource(self.source)] if isinstance(self.source, str) else []), *self.tokenizer_sources()]
+
+    def _import(self, job: Job, tokenizer: "Tokenizer") -> dict[str, Any]:
+        from marin_assets.data.cache_import import import_share
+
+        root = job.source(self.sources()[0]).location if isinstance(self.source, str) else job.path(self.source)
+        return import_share(root, job.output, tokenizer, job.reporter("parts"), job.rank.index, job.rank.count)
+
+    def build_share(self, job: Job) -> None:
+        self._import(job, self.load_tokenizer(job))
+
+    def build(self, job: Job) -> dict[str, Any]:
+        from marin_assets.data.cache_files import seal
+
+        tokenizer = self.load_tokenizer(job)
+        return summarize(job.output, seal(job.output, tokenizer, self._import(job, tokenizer)), tokenizer)
 
 
 @suggests_keywords
@@ -90,7 +118,7 @@ def tokenized(
     adds the asset `raw/<rest of the name>`. It brings its validation split along, and so does `split_documents`.
     `reading` takes `text_key`, `sample_count` and the other options of docs/data.md.
     """
-    raw_name = download_name(name)
+    raw_name = corpus.short_raw_name_of(name)
     fields = corpus.source_fields(source, raw_name, version, reading)
     brought_along = {
         written: held_out
@@ -107,3 +135,25 @@ def tokenized(
         sample_count=recipe.sample_count if recipe.counts_lines else None,
     )
     return make_handle(name, version, dataclasses.replace(recipe, validation=parts), resources)
+
+
+@suggests_keywords
+def pretokenized(
+    name: str,
+    source: corpus.OneSource,
+    tokenizer: str | os.PathLike[str] | Pointer,
+    version: str,
+    *,
+    revision: str | None = None,
+    resources: ResourceConfig | None = None,
+) -> "ArtifactStep[TokenizedCache]":
+    """A copy of one of Levanter's token caches, with the same ids. `tokenizer` is the one that it was made with.
+
+    `source` is a Hub dataset id, which adds the asset `raw/<rest of the name>`, or a folder, a URL or a handle.
+    """
+    found = corpus.path_text(source)
+    if means_hub(found):
+        found = hf_download(corpus.short_raw_name_of(name), found, revision, version=version)
+    elif revision is not None:
+        raise ConfigError(f"revision={revision!r} applies to a Hub dataset id, and the source is none")
+    return make_handle(name, version, Pretokenized(source=found, tokenizer=corpus.path_text(tokenizer)), resources)

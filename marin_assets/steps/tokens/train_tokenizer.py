@@ -56,9 +56,8 @@ class TrainTokenizer(corpus.ReadsCorpus):
                     yield text
 
         added = self.added_tokens
-        added = (
-            tuple(read_documents(job.path(added), Reading(format="text"))) if isinstance(added, ArtifactPath) else added
-        )
+        if isinstance(added, ArtifactPath):
+            added = tuple(read_documents(job.path(added), Reading(format="text")))
         tokenizer = train_bpe(texts(), self.vocab_size, EOS_TOKEN, self._all_special_tokens(), added)
         if not documents:
             raise MarinError(f"there is no text in {corpus.describe_parts(paths)}")
@@ -67,12 +66,8 @@ class TrainTokenizer(corpus.ReadsCorpus):
         tokenizer.save(job.output)
         first = (text[:CHARACTERS] for text in itertools.islice(read_documents(next(iter(paths)), self), 1))
         pieces = ("|".join(tokenizer.decode([id_]) for id_ in tokenizer.encode(text)) for text in first)
-        return {
-            "vocab_size": tokenizer.vocab_size,
-            "documents": documents,
-            **preview_skipped(job.output),
-            **preview(pieces),
-        }
+        counts = {"vocab_size": tokenizer.vocab_size, "documents": documents}
+        return {**counts, **preview_skipped(job.output), **preview(pieces)}
 
 
 @suggests_keywords

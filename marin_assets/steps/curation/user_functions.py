@@ -1,24 +1,22 @@
 """Steps that run the user's own function on each document."""
 
-import contextlib
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 from marin_assets.artifacts.graph import codec
 from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.artifacts.graph.recipe import Job
 from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.artifacts.user_code.tracebacks import explain
+from marin_assets.data.curation.documents import Document, Judge, Verdict, one_by_one, removed
 from marin_assets.errors import MarinError
 from marin_assets.fields import checked_call, normalize, suggests_keywords
 from marin_assets.steps.curation.recipe import Curate, curation_handle
 from marin_assets.steps.local_copies import local_inputs
 from marin_assets.steps.sources import corpus
-
-if TYPE_CHECKING:
-    from marin_assets.data.curation.documents import Document, Judge, Verdict
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,22 +28,19 @@ class _Applies(Curate):
         super().__post_init__()
         normalize(self, "arguments", checked_call("function", self.function, self.arguments, positional=1))
 
-    def verdict(self, document: "Document", result: Any) -> "Verdict":
+    def verdict(self, document: Document, result: Any) -> Verdict:
         raise NotImplementedError
 
-    @contextlib.contextmanager
-    def judging(self, job: Job) -> Iterator["Judge"]:
-        from marin_assets.data.curation.documents import one_by_one
+    def judge(self, job: Job, cleanup: ExitStack) -> Judge:
+        arguments = codec.snapshot(self.arguments or {}, "arguments", cleanup.enter_context(local_inputs(job)))
 
-        def judge(document: "Document") -> "Verdict":
+        def judge(document: Document) -> Verdict:
             try:
                 return self.verdict(document, self.function(copy.deepcopy(document.as_dict()), **arguments))
             except Exception as error:
                 raise MarinError(f"{self.function.__name__} failed on {document.id}: {explain(error)}") from error
 
-        with local_inputs(job) as path:
-            arguments = codec.snapshot(self.arguments or {}, "arguments", path)
-            yield one_by_one(judge)
+        return one_by_one(judge)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,17 +48,8 @@ class MapDocuments(_Applies):
     def action(self) -> str:
         return f"changed by {self.function.__name__}"
 
-    def verdict(self, document: "Document", result: Any) -> "Verdict":
-        from marin_assets.data.curation.documents import Verdict, check_fields
-        from marin_assets.data.readers.records import as_text, describe_type
-
-        if isinstance(result, str):
-            return Verdict(document._replace(text=as_text(result, "text")))
-        if not isinstance(result, Mapping) or "text" not in result:
-            what = "a dict without 'text'" if isinstance(result, Mapping) else describe_type(result)
-            raise MarinError(f"it must return the new text or the whole document, and returned {what}")
-        fields = check_fields({key: value for key, value in result.items() if key not in ("id", "text")})
-        return Verdict(document._replace(text=as_text(result["text"], "text"), fields=fields))
+    def verdict(self, document: Document, result: Any) -> Verdict:
+        return Verdict(document.replaced_by(result))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,9 +57,7 @@ class FilterDocuments(_Applies):
     def action(self) -> str:
         return f"as far as {self.function.__name__} keeps them"
 
-    def verdict(self, document: "Document", result: Any) -> "Verdict":
-        from marin_assets.data.curation.documents import Verdict, removed
-
+    def verdict(self, document: Document, result: Any) -> Verdict:
         return Verdict(document) if result else removed(document, self.function.__name__)
 
 

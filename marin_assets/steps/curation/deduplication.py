@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -9,6 +10,7 @@ from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.artifacts.graph.recipe import Job
 from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.artifacts.graph.sources import Source
+from marin_assets.data.curation.documents import Judge
 from marin_assets.errors import ConfigError, MarinError
 from marin_assets.fields import (
     check_choice,
@@ -20,17 +22,16 @@ from marin_assets.fields import (
     reject,
     suggests_keywords,
 )
-from marin_assets.steps.curation.recipe import Compare, Curate, curation_handle
+from marin_assets.steps.curation.recipe import Curate, TwoPassCurate, curation_handle
 from marin_assets.steps.sources import corpus
 
 if TYPE_CHECKING:
-    from marin_assets.data.curation.documents import Judge
     from marin_assets.data.curation.notes import Note
     from marin_assets.data.curation.passes import Pass
 
 
 @dataclass(frozen=True, kw_only=True)
-class Deduplicate(Compare):
+class Deduplicate(TwoPassCurate):
     method: str = "minhash"
     threshold: float = 0.8
     ngram: int = 5
@@ -43,7 +44,7 @@ class Deduplicate(Compare):
         check_choice(self, "method", ("minhash", "exact"))
         check_texts(self, "against_key", optional=True)
         check_numbers(self, "threshold")
-        _check_ngram(self)
+        check_integers(self, "ngram", maximum=100)
         if not 0.3 <= self.threshold <= 1:
             reject("threshold", self.threshold, "a similarity from 0.3 to 1")
         if self.method == "exact" and (self.threshold, self.ngram) != (Deduplicate.threshold, Deduplicate.ngram):
@@ -73,7 +74,7 @@ class Deduplicate(Compare):
         others = [self.pass_over(job, "others", self.against, reading)] if self.against else []
         return [*others, *super().noting_passes(job)]
 
-    def judge(self, job: Job) -> "Judge":
+    def judge(self, job: Job, cleanup: ExitStack) -> Judge:
         from marin_assets.data.curation.duplicates import remove_copies
 
         if not (notes := self.notes(job)).last_start and self.against:
@@ -90,7 +91,7 @@ class Decontaminate(Curate):
     def __post_init__(self) -> None:
         super().__post_init__()
         normalize(self, "against", tuple(self.against))
-        _check_ngram(self)
+        check_integers(self, "ngram", maximum=100)
         check_text_list(self, "against_keys")
 
     def action(self) -> str:
@@ -99,19 +100,13 @@ class Decontaminate(Curate):
     def sources(self) -> list[Source]:
         return [*super().sources(), *corpus.file_sources(self.against)]
 
-    def judge(self, job: Job) -> "Judge":
+    def judge(self, job: Job, cleanup: ExitStack) -> Judge:
         from marin_assets.data.curation.contamination import EvaluationIndex
 
         index = EvaluationIndex(corpus.resolve_files(self.against, job), self.against_keys, self.ngram)
         if index.too_short:
             print(f"{index.too_short:,} of {index.items:,} evaluation items are too short to be looked for")
         return index.judge
-
-
-def _check_ngram(recipe: Deduplicate | Decontaminate) -> None:
-    check_integers(recipe, "ngram")
-    if recipe.ngram > 100:
-        reject("ngram", recipe.ngram, "at most 100")
 
 
 @suggests_keywords

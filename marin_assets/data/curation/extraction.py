@@ -1,0 +1,13 @@
+"""The main text of a web page, as a document."""
+
+from marin_assets.data.curation.documents import Document, Verdict, removed
+from marin_assets.data.readers.records import Fault
+from marin_assets.data.readers.web import to_main_text
+
+
+def extract_main_text(page: Document) -> Verdict:
+    try:
+        text = to_main_text(page.text, fields := dict(page.fields))
+    except Fault:
+        return removed(page, "nested_too_deeply")
+    return Verdict(page._replace(text=text, fields=fields)) if text.strip() else removed(page, "no_main_text")

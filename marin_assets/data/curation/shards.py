@@ -1,0 +1,135 @@
+"""Reading a corpus as documents, and the files that a curation step writes: Parquet shards and `counts.json`."""
+
+import itertools
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import pyarrow
+import pyarrow.parquet
+
+from marin_assets import storage
+from marin_assets.data.curation.documents import (
+    BAD_RECORD,
+    COUNTS_FILE,
+    FIELDS_ENCODER,
+    REMOVED,
+    Batch,
+    Document,
+    Output,
+    Verdict,
+    removed,
+)
+from marin_assets.data.readers import BadRecord, scan
+from marin_assets.data.readers.columnar import CURATED_FORMAT, CURATED_KEY, open_parquet
+from marin_assets.data.reading import Reading
+from marin_assets.data.skipped import setting_aside
+from marin_assets.data.tasks import Shard
+from marin_assets.errors import MarinError
+
+_ROW_GROUP_BYTES = 4 << 20
+
+
+def read_corpus(files: Mapping[str, str], reading: Reading, *, markup: bool = False) -> Iterator[Document | Verdict]:
+    """The documents of files, which map paths to names, and a verdict for each bad record that may be skipped."""
+    for path, name in files.items():
+        for number, found in enumerate(scan(path, reading, markup=markup), start=1):
+            if isinstance(found, BadRecord):
+                fields = {"file": name, "place": found.place, "cause": found.cause}
+                yield removed(Document(f"{name}#{number}", found.content, fields), BAD_RECORD)
+                continue
+            text, fields = found
+            own = fields.pop("id") if type(fields.get("id")) in (str, int) else ""
+            for taken in {"id", "text"} & fields.keys():
+                if (value := fields.pop(taken)) is not None:
+                    fields[f"original_{taken}"] = value
+            yield Document(f"{name}#{number}" if own == "" else _encodable(str(own)), text, fields)
+
+
+def read_good_documents(files: Mapping[str, str], reading: Reading, folder: str) -> Iterator[Document]:
+    """For a step that has no removed documents to put the bad records among."""
+    with setting_aside(folder, "00000") as set_aside:
+        for found in read_corpus(files, reading):
+            if isinstance(found, Document):
+                yield found
+            else:
+                bad = found.document
+                set_aside(bad.fields["file"], BadRecord(bad.fields["place"], bad.fields["cause"], bad.text))
+
+
+def _encodable(text: str) -> str:
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def as_table(verdicts: Sequence[Verdict], folder: str) -> Any:
+    columns: dict[str, Sequence[str | None]] = {
+        "id": [each.document.id for each in verdicts],
+        "text": [each.document.text for each in verdicts],
+        "metadata": [FIELDS_ENCODER.encode(each.document.fields) for each in verdicts],
+    }
+    if folder == REMOVED:
+        columns |= {"reason": [each.reason for each in verdicts], "match": [each.match for each in verdicts]}
+    schema = pyarrow.schema([(name, pyarrow.string()) for name in columns], {CURATED_KEY: str(CURATED_FORMAT)})
+    return pyarrow.table(columns, schema)
+
+
+def judged(batch: Batch, verdicts: Sequence[Verdict]) -> Output:
+    counts, folders = Counter[str](), dict[str, list[Verdict]]()
+    for before, verdict in zip([*[None] * len(batch.bad), *batch.documents], [*batch.bad, *verdicts], strict=True):
+        folders.setdefault(verdict.folder, []).append(verdict)
+        if verdict.folder == REMOVED:
+            counts[f"{REMOVED}/{verdict.reason}"] += 1
+        elif before is not None:
+            counts[f"kept/{verdict.folder}"] += 1
+            counts["kept_characters"] += len(verdict.document.text)
+            counts["changed"] += verdict.document.text != before.text
+    counts["characters"] = sum(len(document.text) for document in batch.documents)
+    return Output({folder: as_table(members, folder) for folder, members in folders.items()}, counts)
+
+
+def write_table(path: str, table: Any) -> int:
+    """Returns the file's size."""
+    rows = max(1, table.num_rows * _ROW_GROUP_BYTES // max(table.nbytes, 1))
+    with storage.create(path) as file:
+        pyarrow.parquet.write_table(table, file, rows, compression="zstd", use_dictionary=False, write_statistics=False)
+        return file.tell()
+
+
+def write_counts(output: str, shards: Sequence[Shard], folders: Sequence[str]) -> dict[str, Any]:
+    """Write and return `counts.json`. Each of `folders` gets a shard, if only an empty one."""
+    counts = sum((Counter(shard["counts"]) for shard in shards), Counter[str]())
+    reasons = Counter({key.partition("/")[2]: n for key, n in sorted(counts.items()) if key.startswith(f"{REMOVED}/")})
+    if not counts["documents"] and reasons:
+        _, cause, _ = removed_examples(output, shards, BAD_RECORD, 1)[0]
+        raise MarinError(f"all {counts['records']:,} records are bad. The first is {cause}")
+    kept = {folder: counts[f"kept/{folder}"] for folder in folders}
+    for folder in (folder for folder in folders if not kept[folder]):
+        write_table(storage.join(output, folder, "00000-00000.parquet"), as_table([], folder))
+    totals: dict[str, Any] = {"read": counts["records"], "kept": sum(kept.values())}
+    totals |= {key: counts[key] for key in ("changed", "characters", "kept_characters")}
+    totals |= {f"{folder}_documents": count for folder, count in kept.items() if len(folders) > 1}
+    totals["removed"] = dict(reasons.most_common())
+    storage.write_json(storage.join(output, COUNTS_FILE), totals)
+    return totals
+
+
+def removed_examples(output: str, shards: Sequence[Shard], reason: str, count: int) -> list[tuple[str, str, str]]:
+    """The first documents that were removed for a reason: the id of each, its match or cause, and its text."""
+    shard = next(shard for shard in shards if f"{REMOVED}/{reason}" in shard["counts"])
+    path = storage.join(output, next(name for name in shard["files"] if name.startswith(f"{REMOVED}/")))
+    with storage.open_file(path) as file, open_parquet(file, path) as parquet:
+        rows = (
+            row for batch in parquet.iter_batches(256, use_threads=False) for row in _with_reason(batch, reason, count)
+        )
+        return [(row["id"], _cause(row), row["text"]) for row in itertools.islice(rows, count)]
+
+
+def _with_reason(batch: Any, reason: str, count: int) -> list[dict[str, Any]]:
+    indices = [index for index, each in enumerate(batch["reason"].to_pylist()) if each == reason]
+    return batch.take(indices[:count]).to_pylist() if indices else []
+
+
+def _cause(row: dict[str, Any]) -> str:
+    is_bad = row["reason"] == BAD_RECORD
+    return "{file}, {place}: {cause}".format_map(json.loads(row["metadata"])) if is_bad else row["match"] or ""
