@@ -110,6 +110,7 @@ def check_flags(config: object, *names: str) -> None:
 
 
 def check_steps_or_share(config: object, name: str) -> None:
+    """Accept a whole number of steps, or a fraction of the run below 1."""
     check_numbers(config, name, zero=True)
     if (value := getattr(config, name)) > 1 and not value.is_integer():
         reject(name, value, "a whole number of steps, or a share of the run below 1")

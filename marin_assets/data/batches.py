@@ -20,11 +20,11 @@ def count_windows(tokens: int, seq_len: int) -> int:
     return -(-tokens // seq_len)
 
 
-def _windows(places: Sequence[tuple[TokenStream, int]], seq_len: int) -> np.ndarray:
-    def read(place: tuple[TokenStream, int]) -> np.ndarray:
-        return place[0].tokens(place[1] * seq_len - 1, seq_len + 1)
+def _windows(windows: Sequence[tuple[TokenStream, int]], seq_len: int) -> np.ndarray:
+    def read(window: tuple[TokenStream, int]) -> np.ndarray:
+        return window[0].tokens(window[1] * seq_len - 1, seq_len + 1)
 
-    return np.stack(storage.in_parallel(places[0][0].path, read, places))
+    return np.stack(storage.in_parallel(windows[0][0].path, read, windows))
 
 
 def split_windows(windows: np.ndarray, bos_id: int | None, eos_id: int) -> Arrays:

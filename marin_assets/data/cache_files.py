@@ -15,7 +15,7 @@ SHARD_TOKENS = 1 << 24
 
 class Documents(NamedTuple):
     ids: np.ndarray
-    """End to end."""
+    """Those of all documents, concatenated."""
     lengths: np.ndarray
     sizes: np.ndarray
     """Each document's bytes of text."""
@@ -34,8 +34,8 @@ def write_shard(folder: str, name: str, parts: list[Documents]) -> Shard:
     return {"name": name, "documents": len(lengths), "tokens": len(tokens), "bytes": int(sizes.sum())}
 
 
-def seal(folder: str, tokenizer: Tokenizer, splits: Mapping[str, list[Shard]]) -> dict[str, Any]:
-    """Clear away what earlier attempts left, and write and return the manifest."""
+def finalize_cache(folder: str, tokenizer: Tokenizer, splits: Mapping[str, list[Shard]]) -> dict[str, Any]:
+    """Delete the files left over from earlier attempts, and write and return the manifest."""
     for split, shards in splits.items():
         listed = {name for shard in shards for name in shard_sizes(shard, id_type(tokenizer))}
         for name in {f"{split}/{name}" for name in storage.list_files(storage.join(folder, split))} - listed:

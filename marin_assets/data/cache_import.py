@@ -16,26 +16,26 @@ from marin_assets.errors import MarinError
 TASK_DOCUMENTS = 1 << 18
 
 
-def _reframed(ids: np.ndarray, places: np.ndarray, tokenizer: Tokenizer, where: str) -> Documents:
+def _converted(ids: np.ndarray, offsets: np.ndarray, tokenizer: Tokenizer, where: str) -> Documents:
     """Levanter gives a BOS to any tokenizer that has one, and we only to those that add it themselves."""
     advice = "Pass the tokenizer that it was made with."
     if ids.min() < 0 or ids.max() >= tokenizer.vocab_size:
         raise MarinError(
             f"{where} holds the id {ids.max():,}, and the tokenizer has {tokenizer.vocab_size:,}. {advice}"
         )
-    if len(others := np.setdiff1d(ids[places[1:] - 1], [tokenizer.eos_id])):
+    if len(others := np.setdiff1d(ids[offsets[1:] - 1], [tokenizer.eos_id])):
         raise MarinError(f"a document of {where} ends in {others[0]}, not in the EOS, {tokenizer.eos_id}. {advice}")
     bos_id = tokenizer.special_tokens.get(tokenizer.settings.get("bos_token", ""), tokenizer.bos_id)
-    has_bos = (ids[places[:-1]] == bos_id) & (np.diff(places) > 1)
-    plain = np.delete(ids, np.concatenate([places[:-1][has_bos], places[1:] - 1])).astype(id_type(tokenizer))
-    ends = np.cumsum(np.diff(places) - 1 - has_bos)
-    return Documents(*tokenizer.frame(plain, ends), tokenizer.count_bytes(plain, ends))
+    has_bos = (ids[offsets[:-1]] == bos_id) & (np.diff(offsets) > 1)
+    plain = np.delete(ids, np.concatenate([offsets[:-1][has_bos], offsets[1:] - 1])).astype(id_type(tokenizer))
+    ends = np.cumsum(np.diff(offsets) - 1 - has_bos)
+    return Documents(*tokenizer.add_bos_eos(plain, ends), tokenizer.count_bytes(plain, ends))
 
 
 def import_share(
     root: str, folder: str, tokenizer: Tokenizer, report: Callable[[int, int], None], index: int = 0, count: int = 1
 ) -> dict[str, list[Shard]]:
-    """Convert one of `count` stretches of the cache at `root`, and return its shards by split."""
+    """Convert one of `count` slices of the cache at `root`, and return its shards by split."""
     splits = levanter.find_parts(root)
     tasks = [
         (split, path, start, min(start + TASK_DOCUMENTS, documents))
@@ -60,9 +60,9 @@ def _import_task(
     log = TaskLog(folder, task, partial(shard_sizes, dtype=id_type(tokenizer)))
     shards, _ = log.read()
     while (first := start + sum(shard["documents"] for shard in shards)) < end:
-        places = part.ends(first, end)
-        places = places[: np.searchsorted(places, places[0] + SHARD_TOKENS) + 1]
-        documents = _reframed(part.ids(places[0], places[-1]), places - places[0], tokenizer, part.path)
+        offsets = part.ends(first, end)
+        offsets = offsets[: np.searchsorted(offsets, offsets[0] + SHARD_TOKENS) + 1]
+        documents = _converted(part.ids(offsets[0], offsets[-1]), offsets - offsets[0], tokenizer, part.path)
         shards.append(write_shard(folder, f"{task}-{len(shards):05d}", [documents]))
         log.write(shards, finished=False)
     return shards

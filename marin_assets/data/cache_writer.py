@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from marin_assets import storage
-from marin_assets.data.cache_files import SHARD_TOKENS, Documents, id_type, seal, write_shard
-from marin_assets.data.fast_encoder import Divergence, FastEncoder
+from marin_assets.data.cache_files import SHARD_TOKENS, Documents, finalize_cache, id_type, write_shard
+from marin_assets.data.fast_encoder import EncoderMismatch, FastEncoder
 from marin_assets.data.reading import Reading
 from marin_assets.data.skipped import read_texts, skipped_records
 from marin_assets.data.tasks import PROGRESS_FOLDER, Shard, TaskLog, group_files, in_order
@@ -47,16 +47,16 @@ class CacheWriter:
     def write_share(self, splits: Splits, index: int = 0, count: int = 1) -> dict[str, list[Shard]]:
         """Tokenize every `count`th task, and return its shards by split.
 
-        If the fast encoder is caught out, nothing that it wrote is used, by this worker or by any other.
+        If the fast encoder gives a wrong id, nothing that it wrote is used, by this worker or by any other.
         """
         marker = storage.join(self.folder, PROGRESS_FOLDER, "diverged")
         if not storage.exists(marker):
             try:
-                return self._write_tasks(splits, index, count, may_hurry=True)
-            except Divergence as text:
+                return self._write_tasks(splits, index, count, allow_fast=True)
+            except EncoderMismatch as text:
                 print(f"the fast encoder differs from the tokenizer on {str(text)!r}; starting again without it")
                 storage.write_bytes(marker, b"")
-        return self._write_tasks(splits, index, count, may_hurry=False)
+        return self._write_tasks(splits, index, count, allow_fast=False)
 
     def write(self, splits: Splits) -> dict[str, Any]:
         """Tokenize what is left of each split's files, and return the manifest."""
@@ -70,9 +70,9 @@ class CacheWriter:
                 )
                 first = next(iter(files))
                 raise MarinError(f"there is no text in {first}{others}, so the {split} split would be empty{skipped}")
-        return seal(self.folder, self.tokenizer, shards)
+        return finalize_cache(self.folder, self.tokenizer, shards)
 
-    def _write_tasks(self, splits: Splits, index: int, count: int, *, may_hurry: bool) -> dict[str, list[Shard]]:
+    def _write_tasks(self, splits: Splits, index: int, count: int, *, allow_fast: bool) -> dict[str, list[Shard]]:
         tasks = [
             (split, *numbered)
             for split, files in splits.items()
@@ -89,13 +89,13 @@ class CacheWriter:
 
         for split, number, sizes in tasks:
             task = f"{split}/{number:05d}"
-            log = TaskLog(self.folder, task if may_hurry else f"again/{task}", partial(shard_sizes, dtype=self.dtype))
+            log = TaskLog(self.folder, task if allow_fast else f"again/{task}", partial(shard_sizes, dtype=self.dtype))
             done, is_finished = log.read()
             advance(sum(shard["tokens"] for shard in done))
             if not is_finished:
                 named = {path: splits[split][path] for path in sizes}
                 self._finish_task(
-                    task, named, log, done, self.fast_encoder if may_hurry and is_large else None, advance
+                    task, named, log, done, self.fast_encoder if allow_fast and is_large else None, advance
                 )
             shards[split] += done
             files_done += len(sizes)
@@ -115,7 +115,7 @@ class CacheWriter:
             sizes = [len(text) if text.isascii() else len(text.encode()) for text in texts]
             return Documents(ids.astype(self.dtype), lengths, np.array(sizes))
 
-        # Both libraries use all cores and let go of Python, so the next batch is read meanwhile.
+        # Both libraries use all cores and release the GIL, so the next batch is read meanwhile.
         with (
             ThreadPoolExecutor(1 if fast else 2) as pool,
             contextlib.closing(read_texts(files, self.reading, self.folder, task)) as texts,

@@ -17,7 +17,7 @@ Messages = Sequence[Mapping[str, Any]]
 
 _TODAY = datetime.date(2025, 1, 1)
 """What a template that asks for the date is told, so that a result does not depend on the day."""
-_GUARD = "\U0010fffd"
+_ESCAPE = "\U0010fffd"
 
 
 def _refuse(message: str) -> NoReturn:
@@ -45,11 +45,11 @@ def chat_template(tokenizer: Tokenizer) -> str:
 
 
 def encode_chat(tokenizer: Tokenizer, messages: Messages) -> list[int]:
-    """Up to where the assistant starts to speak. A special token's text inside a message stays text."""
+    """The ids up to the start of the assistant's turn. A special token's text inside a message stays text."""
     specials = sorted(tokenizer.special_tokens, key=len, reverse=True)
     special = re.compile(f"({'|'.join(map(re.escape, specials))})")
     guarded = [
-        {**message, "content": special.sub(lambda found: found[0][0] + _GUARD + found[0][1:], message["content"])}
+        {**message, "content": special.sub(lambda found: found[0][0] + _ESCAPE + found[0][1:], message["content"])}
         for message in messages
     ]
     names = {name: value for name, value in tokenizer.settings.items() if name.endswith("_token")}
@@ -61,7 +61,7 @@ def encode_chat(tokenizer: Tokenizer, messages: Messages) -> list[int]:
         return tokenizer.encode_markup(text)
     ids: list[int] = []
     for index, part in enumerate(special.split(text)):
-        ids += [tokenizer.special_tokens[part]] if index % 2 else tokenizer.encode(part.replace(_GUARD, ""))
+        ids += [tokenizer.special_tokens[part]] if index % 2 else tokenizer.encode(part.replace(_ESCAPE, ""))
     return ids
 
 

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from marin_assets import storage
 from marin_assets.data.formats import PROSE_EXTENSIONS, extension_of, format_of, is_data_file, split_compression
 from marin_assets.data.hub import HubFile, Repository
-from marin_assets.data.readers.decoding import filled_lines, peek_text, read_blocks
-from marin_assets.data.readers.json_files import has_one_on_each_line
+from marin_assets.data.readers.decoding import nonblank_lines, peek_text, read_blocks
+from marin_assets.data.readers.json_files import is_json_lines
 from marin_assets.errors import MarinError
 
 _PARALLEL_FILES = 8
@@ -36,7 +36,7 @@ def download(
     sample_count: int | None,
     report: Callable[[int, int], None],
 ) -> None:
-    """Fetch the files that `folder` does not hold yet. `report` gets the bytes dealt with and their total."""
+    """Fetch the files that `folder` does not hold yet. `report` gets the bytes done and their total."""
     total, done, lock = sum(file.size for file in files), 0, threading.Lock()
 
     def advance(count: int) -> None:
@@ -88,8 +88,8 @@ def _fetch_sample(repository: Repository, file: HubFile, target: str, count: int
     with repository.open(file) as remote, storage.create(target) as output:
         if format_of(file.name) != "parquet":
             start, pieces = peek_text(read_blocks(io.BufferedReader(remote, _SAMPLE_READ_BYTES), shown))
-            if format_of(file.name) == "text" or has_one_on_each_line(start, file.name):
-                pieces = (line + "\n" for _, line in itertools.islice(filled_lines(pieces), count))
+            if format_of(file.name) == "text" or is_json_lines(start, file.name):
+                pieces = (line + "\n" for _, line in itertools.islice(nonblank_lines(pieces), count))
             output.writelines(piece.encode(errors="surrogateescape") for piece in pieces)
             return
         import pyarrow.parquet

@@ -1,6 +1,6 @@
 """gigatoken as a fast way to the reference tokenizer's ids.
 
-It is trusted only as far as it has been compared: with a byte-level BPE that passes a set of awkward texts, and on
+It is trusted only as far as it has been compared: with a byte-level BPE that passes a set of edge cases, and on
 characters that both libraries put into the same class. Their Unicode tables differ, so each character is compared when
 it first appears. All other text goes to the reference, and a sample of every batch goes to both.
 """
@@ -16,13 +16,13 @@ import tokenizers
 
 from marin_assets.data.tokenizer import Encoded, Tokenizer, join_encoded
 
-_UNSEEN, _TRUSTED, _DOUBTED = range(3)
+_UNSEEN, _TRUSTED, _UNTRUSTED = range(3)
 _NEIGHBOURS = "aA1! \t\n'"
 _SAMPLE_CHARACTERS = 250
 # Looking for more in each text would take longer than is saved.
-_MOST_ADDED_TOKENS = 1000
+_MAX_ADDED_TOKENS = 1000
 _ASCII = bytes(range(128))
-_AWKWARD = (
+_EDGE_CASES = (
     "",
     " leading and trailing  ",
     "It's we'll THEY'VE I'M don't ''quoted'' x'ſ",  # noqa: RUF001
@@ -35,8 +35,8 @@ _AWKWARD = (
 )
 
 
-class Divergence(Exception):
-    """The two libraries disagreed on text that the fast one was trusted with."""
+class EncoderMismatch(Exception):
+    """gigatoken's ids differ from the reference's, on text that had passed the earlier comparisons."""
 
 
 def _load(description: dict[str, Any]) -> Any:
@@ -63,7 +63,7 @@ class FastEncoder:
         description = {**description, "added_tokens": [], "normalizer": None, "post_processor": None}
         self._fast, probe = _load(description), _boundary_probe(description)
         self._probes = tokenizers.Tokenizer.from_str(json.dumps(probe)), _load(probe)
-        self._verdicts = np.zeros(0x110000, np.uint8)
+        self._status = np.zeros(0x110000, np.uint8)
 
     @classmethod
     def of(cls, tokenizer: Tokenizer) -> "FastEncoder | None":
@@ -74,11 +74,11 @@ class FastEncoder:
         )
         if not is_byte_level or description["normalizer"] not in (None, {"type": "NFC"}):
             return None
-        if sum(not token["special"] for token in description["added_tokens"]) > _MOST_ADDED_TOKENS:
+        if sum(not token["special"] for token in description["added_tokens"]) > _MAX_ADDED_TOKENS:
             return None
         try:
             encoder = cls(tokenizer, description)
-            texts = [*_AWKWARD, " ".join(tokenizer.special_tokens)]
+            texts = [*_EDGE_CASES, " ".join(tokenizer.special_tokens)]
             ours, theirs = encoder._encode(texts), tokenizer.encode_pieces(texts)
         except (ImportError, RuntimeError, ValueError):
             return None
@@ -95,44 +95,44 @@ class FastEncoder:
         else:
             ids = self._encode([sample]).ids
         if ids.tolist() != self._reference.encode(sample):
-            raise Divergence(sample[:80])
+            raise EncoderMismatch(sample[:80])
         return encoded
 
     def _encode(self, texts: Sequence[str]) -> Encoded:
         contents = [text.encode() for text in texts]
-        doubted = self._doubted(texts, contents)
+        untrusted = self._untrusted(texts, contents)
         layout = self._fast.encode_batch(contents, parallel=True).layout
         offsets, ids = np.asarray(layout.offsets.data), np.asarray(layout.content.data)
         parts, start = [], 0
-        for end in [*doubted, len(texts)]:
+        for end in [*untrusted, len(texts)]:
             parts.append(Encoded(ids[offsets[start] : offsets[end]], np.diff(offsets[start : end + 1])))
             parts += [self._reference.encode_pieces([texts[end]])] if end < len(texts) else []
             start = end + 1
         return join_encoded(parts)
 
-    def _doubted(self, texts: Sequence[str], contents: Sequence[bytes]) -> list[int]:
-        """The places of the texts that must go to the reference."""
-        wide = [place for place, text in enumerate(texts) if not text.isascii()]
-        rests = [contents[place].translate(None, _ASCII).decode() for place in wide]
+    def _untrusted(self, texts: Sequence[str], contents: Sequence[bytes]) -> list[int]:
+        """The indices of the texts that must go to the reference."""
+        non_ascii = [index for index, text in enumerate(texts) if not text.isascii()]
+        rests = [contents[index].translate(None, _ASCII).decode() for index in non_ascii]
         codes = np.frombuffer("".join(rests).encode("utf-32-le"), "<u4")
-        self._judge(np.unique(codes[self._verdicts[codes] == _UNSEEN]).tolist())
-        ends, positions = np.cumsum(list(map(len, rests))), np.flatnonzero(self._verdicts[codes] == _DOUBTED)
-        found = {wide[number] for number in np.searchsorted(ends, positions, "right").tolist()}
+        self._compare(np.unique(codes[self._status[codes] == _UNSEEN]).tolist())
+        ends, positions = np.cumsum(list(map(len, rests))), np.flatnonzero(self._status[codes] == _UNTRUSTED)
+        found = {non_ascii[number] for number in np.searchsorted(ends, positions, "right").tolist()}
         if self._is_normalizing:
-            found.update(place for place in wide if not unicodedata.is_normalized("NFC", texts[place]))
+            found.update(index for index in non_ascii if not unicodedata.is_normalized("NFC", texts[index]))
         if self._added:
-            found.update(place for place, text in enumerate(texts) if self._added.search(text))
+            found.update(index for index, text in enumerate(texts) if self._added.search(text))
         return sorted(found)
 
-    def _judge(self, codes: list[int]) -> None:
-        """All at once if they pass, and otherwise by halves."""
+    def _compare(self, codes: list[int]) -> None:
+        """Set the status of code points: all at once if both libraries agree on them, and otherwise by bisection."""
         if all(unicodedata.category(chr(code)) != "Cn" for code in codes) and self._are_same_class(codes):
-            self._verdicts[codes] = _TRUSTED
+            self._status[codes] = _TRUSTED
         elif len(codes) == 1:
-            self._verdicts[codes] = _DOUBTED
+            self._status[codes] = _UNTRUSTED
         else:
-            self._judge(codes[::2])
-            self._judge(codes[1::2])
+            self._compare(codes[::2])
+            self._compare(codes[1::2])
 
     def _are_same_class(self, codes: Sequence[int]) -> bool:
         reference, fast = self._probes

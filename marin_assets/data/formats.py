@@ -31,11 +31,11 @@ _EXTENSIONS = {
 }
 _FORMAT_OF = {extension: name for name, extensions in _EXTENSIONS.items() for extension in extensions}
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
-_DESCRIPTIONS = re.compile(
+_METADATA_FILES = re.compile(
     r"(^|/)((artifact|splits|counts|state|dataset_(infos?|dict))\.json|(licen[cs]e|readme)(\.(txt|md|rst))?)$",
     re.IGNORECASE,
 )
-_SET_ASIDE = re.compile(r"(?:^|/)(?:(removed)/\d{5,}-\d{5,}\.parquet|(skipped)/(?:\w+/)?\d{5,}\.jsonl)$")
+_REJECTS = re.compile(r"(?:^|/)(?:(removed)/\d{5,}-\d{5,}\.parquet|(skipped)/(?:\w+/)?\d{5,}\.jsonl)$")
 
 
 def split_compression(path: str) -> tuple[str, str | None]:
@@ -50,14 +50,14 @@ def extension_of(path: str) -> str:
     return posixpath.splitext(split_compression(path)[0])[1].lower()
 
 
-def set_aside_in(name: str) -> str | None:
-    """The folder, if this is a file of documents that a step took out of a corpus."""
-    return found[1] or found[2] if (found := _SET_ASIDE.search(name)) else None
+def rejects_folder(name: str) -> str | None:
+    """`removed` or `skipped`, if this is a file of documents that a step rejected."""
+    return found[1] or found[2] if (found := _REJECTS.search(name)) else None
 
 
 def may_be_data(name: str) -> bool:
     """Whether a file that was found in a folder, rather than named, is read if the user has given the format."""
-    return not _DESCRIPTIONS.search(name) and not set_aside_in(name)
+    return not _METADATA_FILES.search(name) and not rejects_folder(name)
 
 
 def is_data_file(name: str) -> bool:

@@ -24,7 +24,7 @@ def read_items(path: str) -> list[dict[str, Any]]:
     return items
 
 
-def _filled(value: object, where: str, field: str) -> str:
+def _nonempty_text(value: object, where: str, field: str) -> str:
     if not (text := text_of(value, where, field)).strip():
         raise MarinError(f"{where}: the field {field!r} has an empty text")
     return text
@@ -36,17 +36,17 @@ def _choice_item(record: dict[str, Any], where: str) -> dict[str, Any]:
         raise MarinError(f"{where}: the field 'choices' must be a list of two or more texts")
     if type(gold) not in (int, float) or gold not in range(len(choices)):
         raise MarinError(f"{where}: 'gold' must be a choice's number, from 0 to {len(choices) - 1}, not {gold!r}")
-    texts = [_filled(choice, where, "choices") for choice in choices]
+    texts = [_nonempty_text(choice, where, "choices") for choice in choices]
     return {"query": text_of(record["query"], where, "query"), "choices": texts, "gold": int(gold)}
 
 
 def _cloze_item(record: dict[str, Any], where: str) -> dict[str, Any]:
     context = text_of(record["context"], where, "context")
-    return {"context": context, "continuation": _filled(record["continuation"], where, "continuation")}
+    return {"context": context, "continuation": _nonempty_text(record["continuation"], where, "continuation")}
 
 
 def read_prompts(path: str, prompt_key: str) -> Iterator[tuple[str, Any]]:
-    """Each prompt with its place: a text, or the `messages` of a conversation."""
+    """Each prompt with its file and line: a text, or the `messages` of a conversation."""
     for where, record in read_records(path, prompt_key):
         key = next((key for key in (prompt_key, "messages") if record.get(key) is not None), None)
         if key is None:

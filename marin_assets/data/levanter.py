@@ -1,7 +1,7 @@
 """Reading Levanter's token caches, which upstream Marin writes.
 
-A split has a ledger and one or more parts. A part has two zarr arrays: all ids end to end, and where each document
-ends. Both are declared endless, and the first of the offsets is the number of documents.
+A split has a ledger and one or more parts. A part has two zarr arrays: all ids concatenated, and where each document
+ends. Both declare a huge shape whatever their real length, and the first of the offsets is the number of documents.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ LEDGER_FILE = "shard_ledger.json"
 
 
 class _Array:
-    """tensorstore lacks some of our stores, and reads a missing chunk as zeros. So it gets only local, present ones."""
+    """tensorstore lacks some of our stores, and reads a missing chunk as zeros. So chunks are checked and copied."""
 
     def __init__(self, path: str, scratch: str) -> None:
         self._path, self._folder, self._held = path, path if storage.is_local(path) else scratch, set[str]()
@@ -64,11 +64,11 @@ class Part:
 
     def ends(self, start: int, end: int) -> np.ndarray:
         """Where the first of these documents starts, and where each ends."""
-        places = self._offsets.read(start, end + 1).astype(np.int64)
-        places[0] *= start > 0
-        if (np.diff(places) <= 0).any():
+        offsets = self._offsets.read(start, end + 1).astype(np.int64)
+        offsets[0] *= start > 0
+        if (np.diff(offsets) <= 0).any():
             raise MarinError(f"{self.path} is damaged: its documents are out of order")
-        return places
+        return offsets
 
     def ids(self, start: int, end: int) -> np.ndarray:
         return self._ids.read(start, end)

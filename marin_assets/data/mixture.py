@@ -1,4 +1,4 @@
-"""Which sequence of which source each draw takes.
+"""Sampling from a weighted mixture: which sequence of which source each draw, or row of a batch, takes.
 
 The answer is a pure function of the seed and the draw's number. Resuming therefore needs no loader state, and any
 number of processes agree on the batches.

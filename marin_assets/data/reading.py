@@ -40,6 +40,6 @@ class Reading:
 
     @property
     def counts_lines(self) -> bool:
-        """Whether the first so many lines of a text file are its first so many documents."""
+        """Whether the first n lines of a text file are its first n documents, so that a download can stop there."""
         changed = self.format or self.separator or self.encoding or self.skip_bad_records
         return not changed and self.document is None

@@ -1,4 +1,4 @@
-"""Bad records that the user allowed a step to pass over. They are kept, as JSON Lines."""
+"""Bad records that the user allowed a step to skip. They are kept, as JSON Lines."""
 
 import contextlib
 import functools
@@ -14,25 +14,25 @@ SKIPPED_FOLDER = "skipped"
 
 
 @contextlib.contextmanager
-def setting_aside(folder: str, task: str) -> Iterator[Callable[[str, BadRecord], None]]:
-    """Gives a function of a file's name and a record. The task's file appears at the end, if there was any."""
+def skipped_writer(folder: str, task: str) -> Iterator[Callable[[str, BadRecord], None]]:
+    """Yields a function that saves a file's bad record. The task's file is written on exit, unless there was none."""
     with contextlib.ExitStack() as stack:
 
         @functools.cache
         def output() -> IO[bytes]:
             return stack.enter_context(storage.create(storage.join(folder, SKIPPED_FOLDER, f"{task}.jsonl")))
 
-        def set_aside(name: str, record: BadRecord) -> None:
+        def write_skipped(name: str, record: BadRecord) -> None:
             output().write(json.dumps({"file": name, **record._asdict()}).encode() + b"\n")
 
-        yield set_aside
+        yield write_skipped
 
 
 def read_texts(files: Mapping[str, str], reading: Reading, folder: str, task: str) -> Generator[str]:
     """The documents of files, which map paths to names."""
-    with setting_aside(folder, task) as set_aside:
+    with skipped_writer(folder, task) as write_skipped:
         for path, name in files.items():
-            yield from read_documents(path, reading, functools.partial(set_aside, name))
+            yield from read_documents(path, reading, functools.partial(write_skipped, name))
 
 
 def skipped_records(folder: str) -> Iterator[dict[str, Any]]:

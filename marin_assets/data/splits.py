@@ -28,7 +28,7 @@ _SPLIT_WORDS = {
 
 
 def find_splits(dataset: str, names: Sequence[str], card: dict[str, Any], subset: str | None) -> dict[str, list[str]]:
-    """The data files of each split. `dev` and the like go by the usual names, unless a card declares both."""
+    """The data files of each split. An alias such as `dev` becomes `validation`, unless a card declares both."""
     names = [name for name in names if is_data_file(name) and not is_hidden(name)]
     config = _choose_config(dataset, card.get("configs") or [], subset)
     folder = config.get("data_dir") if config else subset
@@ -57,14 +57,14 @@ def choose_splits(
     found, split = find_splits(dataset, names, card, subset), split or "train"
     if use == "validation":
         return {use: next(found[name] for name in ("validation", "test", "train", *found) if name in found)}
-    if (chosen := split if split in found else usual_name(split)) not in found:
+    if (chosen := split if split in found else canonical_split(split)) not in found:
         raise MarinError(f"{dataset} has no {split} split, only {' and '.join(found)}. Pick one with split=.")
-    has_validation = "validation" in found and usual_name(chosen) not in ("validation", "test")
+    has_validation = "validation" in found and canonical_split(chosen) not in ("validation", "test")
     return {"train": found[chosen]} | ({"validation": found["validation"]} if has_validation else {})
 
 
 def held_out_files(dataset: str, names: Sequence[str], card: dict[str, Any]) -> list[str]:
-    """Of all subsets: the files of the splits other than `train`, or else of that."""
+    """The files of every subset's splits other than `train`, or of `train` in a subset that has no other."""
     files: set[str] = set()
     for subset in [config.get("config_name") for config in card.get("configs") or [{}]]:
         splits = find_splits(dataset, names, card, None if subset is None else str(subset))
@@ -73,8 +73,8 @@ def held_out_files(dataset: str, names: Sequence[str], card: dict[str, Any]) -> 
     return sorted(files)
 
 
-def usual_name(split: str) -> str:
-    return next((usual for usual, words in _SPLIT_WORDS.items() if split in words), split)
+def canonical_split(split: str) -> str:
+    return next((name for name, words in _SPLIT_WORDS.items() if split in words), split)
 
 
 def _choose_config(dataset: str, configs: list[dict[str, Any]], subset: str | None) -> dict[str, Any] | None:
@@ -97,8 +97,8 @@ def _declared_splits(data_files: Any, names: list[str], folder: str) -> dict[str
             if found := matching(names, folder + pattern.removeprefix("./")):
                 splits[split] = sorted({*splits.get(split, ()), *found})
     for split in list(splits):
-        if usual_name(split) not in splits:
-            splits[usual_name(split)] = splits.pop(split)
+        if canonical_split(split) not in splits:
+            splits[canonical_split(split)] = splits.pop(split)
     return splits
 
 
@@ -107,9 +107,9 @@ def _splits_by_name(names: list[str], skip: int = 0) -> dict[str, list[str]]:
     for name in names:
         # The last such word wins: `train-corpus/validation.txt` is validation data.
         words = reversed(re.split(r"[^a-z]+", name[skip:].lower()))
-        split = next((usual_name(word) for word in words if usual_name(word) in _SPLIT_WORDS), "")
+        split = next((canonical_split(word) for word in words if canonical_split(word) in _SPLIT_WORDS), "")
         shard = _SHARD.fullmatch(name)
-        splits.setdefault(usual_name(shard[1]) if shard else split, []).append(name)
+        splits.setdefault(canonical_split(shard[1]) if shard else split, []).append(name)
     unnamed = splits.pop("", [])
     if unnamed and "train" not in splits:
         # A repository may also hold notes, statistics or a web page.

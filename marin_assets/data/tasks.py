@@ -1,4 +1,4 @@
-"""Cutting a step's work into tasks and shards, so that it can be shared out, and resumed.
+"""Cutting a step's work into tasks and shards, so that it can be spread over workers, and resumed.
 
 Input files are grouped into tasks by their sizes alone, and a task's shards depend on nothing but its own files. The
 result is therefore the same however often the work was interrupted, and however many workers shared it.
@@ -21,7 +21,7 @@ Shard = dict[str, Any]
 
 
 def group_files(paths: Sequence[str], task_bytes: int) -> list[dict[str, int]]:
-    """Each task's files with their sizes. Opening a file counts as reading some more."""
+    """Each task's files with their sizes. A small file counts as 16 KiB, for the cost of opening it."""
     tasks: list[dict[str, int]] = []
     total = task_bytes
     for path, size in zip(paths, storage.in_parallel(paths[0], storage.size, paths) if paths else [], strict=True):

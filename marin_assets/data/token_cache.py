@@ -41,7 +41,7 @@ def read_manifest(path: str) -> dict[str, Any]:
 
 
 class TokenStream:
-    """One split's documents end to end, as training reads them."""
+    """One split's documents concatenated, as training reads them."""
 
     def __init__(self, path: str, split: str) -> None:
         manifest = read_manifest(path)
@@ -79,7 +79,7 @@ class TokenStream:
         return np.frombuffer(content, dtype)
 
     def tokens(self, start: int, count: int) -> np.ndarray:
-        """`count` ids from position `start`. The stream is a ring: its first token follows its last."""
+        """`count` ids from position `start`. The stream wraps around: its first token follows its last."""
         starts, parts = self._starts["tokens"], []
         while count > 0:
             start %= self.num_tokens
@@ -90,7 +90,7 @@ class TokenStream:
         return np.concatenate(parts, dtype=np.int32, casting="unsafe")
 
     def end_of(self, documents: int) -> tuple[int, int]:
-        """The tokens, and the bytes of text, in the first so many documents."""
+        """The tokens, and the bytes of text, in the first `documents` documents."""
         if documents == 0:
             return 0, 0
         shard = bisect.bisect_left(self._starts["documents"], documents) - 1

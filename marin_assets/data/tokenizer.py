@@ -24,7 +24,7 @@ _WORD_BREAK = re.compile(r"(?<=\w)[ \n](?=\w)|(?<=\w)[^\w\s']")
 
 
 class Encoded(NamedTuple):
-    """The ids of several texts end to end, and how many belong to each."""
+    """The concatenated ids of several texts, and how many belong to each."""
 
     ids: np.ndarray
     lengths: np.ndarray
@@ -59,7 +59,7 @@ class Tokenizer:
         self.settings = {**(settings or {}), "eos_token": eos_token}
         self.eos_id: int = backend.token_to_id(eos_token)
         self.stop_ids = {self.eos_id}
-        """Those that end a generated text. A chat model may have several."""
+        """The ids that end a generated text. A chat model may have several."""
         self.vocab_size: int = max(backend.get_vocab(with_added_tokens=True).values()) + 1
         probe = backend.encode("a")
         self.bos_id: int | None = probe.ids[0] if probe.special_tokens_mask[:1] == [1] and len(probe) > 1 else None
@@ -141,7 +141,7 @@ class Tokenizer:
         return sizes
 
     def count_bytes(self, ids: np.ndarray, ends: np.ndarray) -> np.ndarray:
-        """Of the texts of the documents of plain ids that end at these places."""
+        """The UTF-8 size of each document's text. `ids` has no BOS or EOS, and `ends` says where each document ends."""
         if self._token_bytes is None:
             rows = [row.tolist() for row in np.split(ids, ends[:-1])]
             return np.array([len(text.encode()) for text in self._backend.decode_batch(rows, False)])
@@ -176,20 +176,20 @@ class Tokenizer:
     def encode_documents(
         self, texts: Sequence[str], encode_pieces: Callable[[Sequence[str]], Encoded] | None = None
     ) -> Encoded:
-        """Each with its BOS and EOS."""
+        """The ids of whole documents, each with its BOS and EOS."""
         split = [self._pieces(text) if len(text) > PIECE_CHARACTERS else (text,) for text in texts]
         batches = in_batches(itertools.chain.from_iterable(split)) if any(len(s) > 1 for s in split) else [list(texts)]
         encode = encode_pieces or self.encode_pieces
         ids, lengths = join_encoded([self._without_eos(batch, encode(batch)) for batch in batches])
         ends = np.cumsum(lengths)[np.cumsum([len(pieces) for pieces in split]) - 1]
-        return self.frame(ids, ends)
+        return self.add_bos_eos(ids, ends)
 
-    def frame(self, ids: np.ndarray, ends: np.ndarray) -> Encoded:
-        """Give the documents of plain ids that end at these places their BOS and EOS."""
+    def add_bos_eos(self, ids: np.ndarray, ends: np.ndarray) -> Encoded:
+        """Wrap each document in its BOS and EOS. `ends` says where each document ends in `ids`."""
         if self.bos_id is None:
             return Encoded(np.insert(ids, ends, self.eos_id), np.diff(ends, prepend=0) + 1)
-        places = np.stack([np.concatenate([[0], ends[:-1]]), ends], axis=1).ravel()
-        framed = np.insert(ids, places, np.tile([self.bos_id, self.eos_id], len(ends)))
+        offsets = np.stack([np.concatenate([[0], ends[:-1]]), ends], axis=1).ravel()
+        framed = np.insert(ids, offsets, np.tile([self.bos_id, self.eos_id], len(ends)))
         return Encoded(framed, np.diff(ends, prepend=0) + 2)
 
     def _without_eos(self, texts: Sequence[str], encoded: Encoded) -> Encoded:

@@ -3,7 +3,7 @@
 A language model labels a sample of the pool, a classifier learns those labels and scores all of it, and the best tenth
 is kept. A checkpoint is then annealed on 70% base data and 30% of that candidate, beside a control on base data alone.
 
-The labeller is a small model on this machine, which shows the method and judges poorly. For a real one, set
+The labeller is a small model on this machine, which shows the method and scores poorly. For a real one, set
 DATASHOP_ENDPOINT to an OpenAI-compatible URL and DATASHOP_MODEL to a model that it serves.
 """
 

@@ -1,4 +1,4 @@
-"""An 8B Llama after Marin's: 2.7T tokens of the DCLM mixture, then 1T of better data while the rate decays.
+"""An 8B Llama after Marin's: 2.7T tokens of the DCLM mixture, then 1T of better data while the learning rate decays.
 
 The cool-down follows Marin's first one, with sources from the Hub in the place of Dolma's, and less of those that
 are smaller. Unlike that run, this keeps one batch size and one plateau, and has a z-loss from the start. It needs

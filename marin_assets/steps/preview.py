@@ -1,4 +1,4 @@
-"""A glimpse of an artifact's documents, for the UI."""
+"""A preview of an artifact's first documents and skipped records, for its summary."""
 
 import contextlib
 import itertools
@@ -27,12 +27,12 @@ def preview_skipped(folder: str) -> dict[str, Any]:
     records = skipped_records(folder)
     rows = [[f"{bad['file']}, {bad['place']}", bad["cause"]] for bad in itertools.islice(records, DOCUMENTS)]
     if count := len(rows) + sum(1 for _ in records):
-        print(f"set {count:,} bad records aside, in skipped/. The first is {': '.join(rows[0])}")
+        print(f"skipped {count:,} bad records, and saved them in skipped/. The first is {': '.join(rows[0])}")
     return {"skipped_records": count, "skipped": visuals.table(["place", "cause"], rows)} if count else {}
 
 
 def preview_files(paths: Iterable[str]) -> dict[str, Any]:
-    """Of the first file that holds documents in the usual way, if any does."""
+    """A preview of the first file that can be read with the default options, if any can."""
     for path in itertools.islice(filter(is_data_file, paths), 3):
         from marin_assets.data.readers import read_documents
 

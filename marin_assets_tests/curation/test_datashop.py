@@ -37,7 +37,7 @@ def pool(project):
 
 
 def labels(pool, endpoint, version=VERSION, **options):
-    return label_documents("labels", pool, "Is it mathematics?", "judge", version, endpoint=endpoint.url, **options)
+    return label_documents("labels", pool, "Is it mathematics?", "a-model", version, endpoint=endpoint.url, **options)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_random_labels_give_no_held_out_gain():
     assert abs(results["rank_correlation"]) < 0.25
 
 
-def test_faults_are_retried_and_no_label_is_paid_for_twice(project, pool, endpoint, monkeypatch):
+def test_transient_errors_are_retried_and_no_label_is_paid_for_twice(project, pool, endpoint, monkeypatch):
     endpoint.key, endpoint.credit = "a-made-up-key", 25
     assert "Set OPENAI_API_KEY" in project.error(labels(pool, endpoint, count=40))
     monkeypatch.setenv("OPENAI_API_KEY", endpoint.key)

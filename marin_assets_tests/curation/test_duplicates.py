@@ -6,7 +6,7 @@ import pytest
 
 from marin_assets import ResourceConfig, deduplicate
 from marin_assets.data.curation.documents import Document
-from marin_assets.data.curation.duplicates import Near, find_matches
+from marin_assets.data.curation.duplicates import MinHash, find_matches
 from marin_assets_tests.curation.corpora import kept, random_texts, records, removed
 from marin_assets_tests.support.project import VERSION
 
@@ -28,8 +28,8 @@ def edited(text, at_least, generator):
 
 
 def matches_of(texts, method):
-    notes = method.note([Document("", text, {}) for text in texts])
-    return find_matches(notes["keys"], notes["sketch"], method.must_agree)
+    signatures = method.sign([Document("", text, {}) for text in texts])
+    return find_matches(signatures["keys"], signatures["sketch"], method.min_agreement)
 
 
 @pytest.mark.parametrize("threshold", [0.6, 0.8, 0.9])
@@ -38,7 +38,7 @@ def test_copies_just_above_the_threshold_are_found_and_those_well_below_are_not(
     for at_least, lowest, highest in [(threshold, 0.95, 1), (threshold - 0.25, 0, 0.01)]:
         copies = [edited(text, at_least, generator) for text in originals]
         assert np.mean(list(map(similarity, originals, copies))) < at_least + 0.03
-        matches = matches_of(originals + copies, Near(threshold, 5))
+        matches = matches_of(originals + copies, MinHash(threshold, 5))
         assert matches[:300].tolist() == list(range(300))
         assert lowest <= np.mean(matches[300:] == np.arange(300)) <= highest
 
@@ -46,7 +46,7 @@ def test_copies_just_above_the_threshold_are_found_and_those_well_below_are_not(
 def test_short_wordless_and_unspaced_texts():
     chinese = "".join(chr(0x4E00 + number * 7) for number in range(300))
     texts = ["Hello, world!", "hello world", "hello there", "!!!", "???", "!!!", chinese, chinese[:-2], ""]
-    assert matches_of(texts, Near(0.8, 5)).tolist() == [0, 0, 2, 3, 4, 3, 6, 6, 8]
+    assert matches_of(texts, MinHash(0.8, 5)).tolist() == [0, 0, 2, 3, 4, 3, 6, 6, 8]
 
 
 @pytest.mark.parametrize("method", ["exact", "minhash"])
@@ -64,7 +64,7 @@ def test_one_worker_and_four_leave_the_same_survivors_and_each_removal_names_its
     assert project.folder(one).record().digest == project.folder(four).record().digest
     assert list(kept(project, four)) == list(map(str, originals))
     assert {name: match for name, (_, match) in removed(project, four).items()} == {c: c.split()[-1] for c in copies}
-    assert "worker 4 of 4 has judged 60 documents" in project.cli("logs", "four")
+    assert "worker 4 of 4 has processed 60 documents" in project.cli("logs", "four")
 
 
 def test_against_another_corpus_only_its_copies_go(project):

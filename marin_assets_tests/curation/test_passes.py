@@ -5,15 +5,17 @@ import pytest
 
 from marin_assets import MarinError, storage
 from marin_assets.data.curation import passes
-from marin_assets.data.curation.documents import Verdict, removed
-from marin_assets.data.curation.shards import judged
+from marin_assets.data.curation.documents import Decision, removed
+from marin_assets.data.curation.shards import to_output
 from marin_assets.data.reading import Reading
 from marin_assets_tests.curation.corpora import random_texts, rows
 from marin_assets_tests.support.text import jsonl
 
 
 def halve(batch):
-    return judged(batch, [Verdict(each) if len(each.text) % 2 else removed(each, "even") for each in batch.documents])
+    return to_output(
+        batch, [Decision(each) if len(each.text) % 2 else removed(each, "even") for each in batch.documents]
+    )
 
 
 @pytest.fixture
@@ -28,8 +30,8 @@ def run(tmp_path, monkeypatch):
     def run(name, process=halve, cores=1, share=(0, 1)):
         sizes, folder = {"task_bytes": 1, "shard_characters": 20_000}, tmp_path / name
         reading = Reading(skip_bad_records=True)
-        sweep = passes.Pass(name="a", folder=str(folder), files=files, reading=reading, cores=cores, **sizes)
-        sweep.run(lambda: process, *share)
+        corpus_pass = passes.Pass(name="a", folder=str(folder), files=files, reading=reading, cores=cores, **sizes)
+        corpus_pass.run(lambda: process, *share)
         return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.parquet")}
 
     return run

@@ -1,4 +1,4 @@
-"""Judgements on one text at a time."""
+"""Filters and cleaning, on one text at a time."""
 
 import json
 import re
@@ -9,8 +9,8 @@ from marin_assets import MarinError
 from marin_assets.data.curation import cleaning
 from marin_assets.data.curation.contamination import EvaluationIndex
 from marin_assets.data.curation.documents import Batch, Document
-from marin_assets.data.curation.language import language_judge
-from marin_assets.data.curation.ranking import draw_sample
+from marin_assets.data.curation.language import language_filter
+from marin_assets.data.curation.ranking import sample_documents
 from marin_assets_tests.curation.corpora import random_texts
 
 ENGLISH = "The river rises in the mountains, and flows through several towns before it reaches the sea."
@@ -44,14 +44,14 @@ def test_masking(text, expected):
 
 
 def test_languages():
-    judge = language_judge(["en"], 0.65, None)
-    assert [judge(document(text)).reason for text in (ENGLISH, GERMAN, "")] == [
+    process = language_filter(["en"], 0.65, None)
+    assert [process(document(text)).reason for text in (ENGLISH, GERMAN, "")] == [
         "",
         "language: de",
         "language: uncertain",
     ]
     with pytest.raises(MarinError, match="knows no language 'english'"):
-        language_judge(["english"], 0.65, None)
+        language_filter(["english"], 0.65, None)
 
 
 def test_languages_by_a_fasttext_model(tmp_path):
@@ -59,10 +59,17 @@ def test_languages_by_a_fasttext_model(tmp_path):
     (lines := tmp_path / "lines").write_text(f"__label__en {ENGLISH}\n__label__de {GERMAN}\n" * 200)
     options = {"dim": 100, "lr": 1, "thread": 10, "verbose": 0}
     fasttext.train_supervised(str(lines), **options).save_model(model := str(tmp_path / "model.bin"))
-    judge = language_judge(["de"], 0.65, model)
-    assert [judge(document(text)).reason for text in (ENGLISH, GERMAN + "\n")] == ["language: en", ""]
+    process = language_filter(["de"], 0.65, model)
+    assert [process(document(text)).reason for text in (ENGLISH, GERMAN + "\n")] == ["language: en", ""]
     with pytest.raises(MarinError, match="not a fastText model"):
-        language_judge(["de"], 0.65, str(lines))
+        language_filter(["de"], 0.65, str(lines))
+
+
+def test_a_misspelt_setting_of_a_quality_rule_gets_the_nearest_name():
+    from marin_assets.data.curation.quality import QualityRules
+
+    with pytest.raises(MarinError, match=r"no argument 'min_doc_word'\. Did you mean 'min_doc_words'"):
+        QualityRules({"gopher_quality": {"min_doc_word": 20}}, "en")
 
 
 def test_contamination(tmp_path):
@@ -81,7 +88,7 @@ def test_contamination(tmp_path):
         f"So {short.lower()} Mercury.",
         " ".join(long[-12:]) + " yes",
     ]
-    assert [each.match for each in index.judge(Batch(0, 0, list(map(document, texts)), []))] == [
+    assert [each.match for each in index.process(Batch(0, 0, list(map(document, texts)), []))] == [
         *("quiz#1", None, None, "quiz#2", "quiz#1")
     ]
     assert index.too_short == 1
@@ -89,8 +96,11 @@ def test_contamination(tmp_path):
 
 def test_a_sample_ignores_order_and_copies_and_a_larger_one_holds_it():
     documents = list(map(document, random_texts(200, 3)))
-    assert draw_sample(documents, 20, 0) == draw_sample([*documents, *documents, document(" ")][::-1], 50, 0)[:20]
-    assert draw_sample(documents, 20, 0) != draw_sample(documents, 20, 1)
+    assert (
+        sample_documents(documents, 20, 0)
+        == sample_documents([*documents, *documents, document(" ")][::-1], 50, 0)[:20]
+    )
+    assert sample_documents(documents, 20, 0) != sample_documents(documents, 20, 1)
 
 
 def real_texts(public_data):

@@ -57,7 +57,7 @@ def test_other_tokenizers_take_the_reference(gpt2):
         assert FastEncoder.of(Tokenizer(backend, EOS)) is None
 
 
-def test_nothing_is_kept_of_a_fast_encoder_that_is_caught_out(tmp_path, small_tokenizer, monkeypatch, capsys):
+def test_nothing_is_kept_of_a_fast_encoder_that_gives_a_wrong_id(tmp_path, small_tokenizer, monkeypatch, capsys):
     tokenizer, files = Tokenizer.from_folder(str(small_tokenizer)), [sentences(50), ["late"]]
     expected = [ids.tolist() for ids in write_cache(tmp_path / "reference", tokenizer, files)]
     encode = FastEncoder._encode

@@ -184,7 +184,7 @@ def test_ambiguity_is_named_with_file_line_and_cause(tmp_path, name, content, me
         read(tmp_path, name, content.encode())
 
 
-def test_bad_records_can_be_set_aside_whole(tmp_path):
+def test_bad_records_can_be_skipped_and_are_saved_whole(tmp_path):
     (path := tmp_path / "a.jsonl").write_bytes(
         b'{"text": "a"}\n{"text": \n{"text": null}\n{"text": "\xe9"}\n{"text": "b"}'
     )

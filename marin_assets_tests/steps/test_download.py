@@ -56,7 +56,7 @@ def test_a_calendar_version_keeps_its_commit_and_dev_follows_the_branch(project,
 @pytest.mark.parametrize(
     "fault", ["page 2", "page 2 error", *(f"{kind} data/train-1.jsonl" for kind in ("cut", "short", "garbled"))]
 )
-def test_passing_faults_are_retried(project, hub, fault):
+def test_transient_errors_are_retried(project, hub, fault):
     hub.commit("org/corpus", FILES)
     hub.faults[fault] = 1
     project.build(download())
@@ -65,7 +65,7 @@ def test_passing_faults_are_retried(project, hub, fault):
 
 
 @pytest.mark.parametrize(("fault", "message"), [("page 2", "file list"), ("garbled README.md", "README.md")])
-def test_lasting_faults_commit_nothing(project, hub, fault, message):
+def test_persistent_errors_commit_nothing(project, hub, fault, message):
     hub.commit("org/corpus", FILES)
     hub.faults[fault] = 1000
     assert message in project.error(download())

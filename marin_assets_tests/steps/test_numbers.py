@@ -57,7 +57,7 @@ VALUES = {
 OTHER_INTEGER = 8
 SPECIAL = {
     "train_lm": {"model": llama_nano, "datasets": {CACHE: 1}, "num_train_steps": 10},
-    "label_documents": {"model": "judge", "endpoint": "http://localhost:8000/v1"},
+    "label_documents": {"model": "a-model", "endpoint": "http://localhost:8000/v1"},
     "automate": {"on": "files"},
     "ResourceConfig.with_tpu": {"variant": "v6e-4"},
     "ResourceConfig.with_device": {"name": "cpu"},

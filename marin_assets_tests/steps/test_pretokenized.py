@@ -7,7 +7,7 @@ import pytest
 
 from marin_assets import MarinError, ResourceConfig, TokenizedCache, pretokenized, storage, tokenized
 from marin_assets.data import cache_import
-from marin_assets.data.cache_files import seal
+from marin_assets.data.cache_files import finalize_cache
 from marin_assets.data.token_cache import TokenStream
 from marin_assets.data.tokenizer import Tokenizer
 from marin_assets_tests.support.levanter import write_levanter_cache
@@ -28,7 +28,9 @@ def documents(tokenizer):
 
 
 def convert(source, folder, tokenizer):
-    seal(str(folder), tokenizer, cache_import.import_share(str(source), str(folder), tokenizer, lambda *_: None))
+    finalize_cache(
+        str(folder), tokenizer, cache_import.import_share(str(source), str(folder), tokenizer, lambda *_: None)
+    )
     return [ids.tolist() for ids in TokenizedCache.open(folder)]
 
 

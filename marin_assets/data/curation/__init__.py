@@ -1,1 +1,1 @@
-"""Turning documents into better documents. Each file holds one kind of judgement, or the machinery that runs it."""
+"""Filtering, cleaning, deduplicating and scoring documents, and the passes over a corpus that apply those."""

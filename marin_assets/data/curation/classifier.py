@@ -9,8 +9,8 @@ import safetensors.numpy
 from scipy import sparse, stats
 
 from marin_assets import storage
-from marin_assets.data.curation.documents import Batch, Document, Verdict
-from marin_assets.data.curation.ranking import HOLD_OUT, lot, number_in
+from marin_assets.data.curation.documents import Batch, Decision, Document
+from marin_assets.data.curation.ranking import HOLD_OUT, hash_fraction, number_in
 from marin_assets.data.curation.words import Words
 from marin_assets.errors import MarinError, check_format
 
@@ -24,17 +24,17 @@ _PENALTIES = (0.01, 0.1, 1.0, 10.0)
 
 def _counts(texts: Sequence[str]) -> Any:
     words, parts = Words.of(texts), []
-    remaining, owners = words.remaining, words.owners
-    for length, hashes in words.runs(2):
-        parts.append((owners[remaining >= length], hashes[remaining >= length] >> np.uint64(64 - _FEATURE_BITS)))
+    remaining, text_indices = words.remaining, words.text_indices
+    for length, hashes in words.ngram_hashes(2):
+        parts.append((text_indices[remaining >= length], hashes[remaining >= length] >> np.uint64(64 - _FEATURE_BITS)))
     rows, columns = (np.concatenate(part).astype(np.int32) for part in zip(*parts, strict=True))
     return sparse.csr_matrix((np.ones(len(rows)), (rows, columns)), (len(texts), 1 << _FEATURE_BITS))
 
 
-def _weighted(counts: Any, rarity: np.ndarray) -> Any:
+def _weighted(counts: Any, idf: np.ndarray) -> Any:
     """TF-IDF, with rows of length one."""
     features = counts.copy()
-    features.data = (1 + np.log(counts.data)) * rarity[counts.indices]
+    features.data = (1 + np.log(counts.data)) * idf[counts.indices]
     norms = np.sqrt(np.asarray(features.multiply(features).sum(axis=1)).ravel())
     features.data /= np.repeat(np.maximum(norms, 1e-12), np.diff(features.indptr))
     return features
@@ -42,7 +42,7 @@ def _weighted(counts: Any, rarity: np.ndarray) -> Any:
 
 @dataclass(frozen=True)
 class Classifier:
-    rarity: np.ndarray
+    idf: np.ndarray
     weights: np.ndarray
     bias: float
 
@@ -50,25 +50,25 @@ class Classifier:
     def fit(cls, counts: Any, labels: np.ndarray, penalty: float) -> "Classifier":
         from sklearn.linear_model import Ridge
 
-        seen = np.bincount(counts.indices, minlength=counts.shape[1])
-        rarity = np.where(seen > 1, np.log((1 + len(labels)) / (1 + seen)) + 1, 0).astype(np.float32)
-        used, weights = np.flatnonzero(rarity), np.zeros(len(rarity), np.float32)
+        frequency = np.bincount(counts.indices, minlength=counts.shape[1])
+        idf = np.where(frequency > 1, np.log((1 + len(labels)) / (1 + frequency)) + 1, 0).astype(np.float32)
+        used, weights = np.flatnonzero(idf), np.zeros(len(idf), np.float32)
         if not len(used):
-            raise MarinError("no word stands in more than one of the documents, so there is nothing to learn")
-        ridge = Ridge(penalty, solver="lsqr", tol=1e-6).fit(_weighted(counts, rarity)[:, used], labels)
+            raise MarinError("no word occurs in more than one of the documents, so there is nothing to learn")
+        ridge = Ridge(penalty, solver="lsqr", tol=1e-6).fit(_weighted(counts, idf)[:, used], labels)
         weights[used] = ridge.coef_
-        return cls(rarity, weights, float(ridge.intercept_))
+        return cls(idf, weights, float(ridge.intercept_))
 
     def _predict(self, counts: Any) -> np.ndarray:
-        return _weighted(counts, self.rarity) @ self.weights + self.bias
+        return _weighted(counts, self.idf) @ self.weights + self.bias
 
-    def add_scores(self, batch: Batch, key: str) -> list[Verdict]:
+    def add_scores(self, batch: Batch, key: str) -> list[Decision]:
         scores = self._predict(_counts([document.text for document in batch.documents])).round(4).tolist()
-        return [Verdict(each.with_fields(**{key: score})) for each, score in zip(batch.documents, scores, strict=True)]
+        return [Decision(each.with_fields(**{key: score})) for each, score in zip(batch.documents, scores, strict=True)]
 
     def save(self, folder: str) -> None:
-        used = np.flatnonzero(self.rarity)
-        arrays = {"features": used, "rarity": self.rarity[used], "weights": self.weights[used]}
+        used = np.flatnonzero(self.idf)
+        arrays = {"features": used, "rarity": self.idf[used], "weights": self.weights[used]}
         arrays |= {"bias": np.array([self.bias]), "format": np.array([FORMAT])}
         storage.write_bytes(storage.join(folder, MODEL_FILE), safetensors.numpy.save(arrays))
 
@@ -78,9 +78,9 @@ class Classifier:
             raise MarinError(f"{folder} is not a classifier: it has no {MODEL_FILE}")
         arrays = safetensors.numpy.load(storage.read_bytes(path))
         check_format(path, arrays["format"].item(), FORMAT)
-        rarity, weights = np.zeros((2, 1 << _FEATURE_BITS), np.float32)
-        rarity[arrays["features"]], weights[arrays["features"]] = arrays["rarity"], arrays["weights"]
-        return cls(rarity, weights, arrays["bias"].item())
+        idf, weights = np.zeros((2, 1 << _FEATURE_BITS), np.float32)
+        idf[arrays["features"]], weights[arrays["features"]] = arrays["rarity"], arrays["weights"]
+        return cls(idf, weights, arrays["bias"].item())
 
 
 def train_on(documents: Iterable[Document], key: str, held_out: float) -> tuple[Classifier, dict[str, Any]]:
@@ -89,15 +89,15 @@ def train_on(documents: Iterable[Document], key: str, held_out: float) -> tuple[
 
 
 def train(texts: Sequence[str], scores: Sequence[float], held_out: float) -> tuple[Classifier, dict[str, Any]]:
-    """The figures are from documents that neither the model nor the choice of its penalty has seen."""
+    """The metrics are from documents that neither the model nor the choice of its penalty has seen."""
     if len(texts) < MIN_DOCUMENTS:
         raise MarinError(f"a classifier needs at least {MIN_DOCUMENTS} labelled documents, and there are {len(texts)}")
     if min(scores) == max(scores):
         raise MarinError(f"every document has the label {scores[0]:g}, so there is nothing to learn")
-    lots, labels = np.array([lot(text, 0, HOLD_OUT) for text in texts]), np.array(scores)
+    fractions, labels = np.array([hash_fraction(text, 0, HOLD_OUT) for text in texts]), np.array(scores)
     counts = sparse.vstack([_counts(texts[start : start + 1000]) for start in range(0, len(texts), 1000)], "csr")
-    is_test = lots <= np.quantile(lots, held_out)
-    is_tuning = ~is_test & (lots >= np.quantile(lots, 1 - (1 - held_out) / 5))
+    is_test = fractions <= np.quantile(fractions, held_out)
+    is_tuning = ~is_test & (fractions >= np.quantile(fractions, 1 - (1 - held_out) / 5))
     is_fitting = ~is_test & ~is_tuning
     if not is_fitting.any():
         raise MarinError("nearly all of the documents are copies of each other, so none can be held out")
@@ -108,18 +108,18 @@ def train(texts: Sequence[str], scores: Sequence[float], held_out: float) -> tup
 
     penalty = min(_PENALTIES, key=tuning_error)
     model = Classifier.fit(counts[~is_test], labels[~is_test], penalty)
-    figures = _figures(model._predict(counts[is_test]), labels[is_test], float(np.median(labels[~is_test])))
-    return model, {"training_documents": int((~is_test).sum()), "penalty": penalty, **figures}
+    metrics = _metrics(model._predict(counts[is_test]), labels[is_test], float(np.median(labels[~is_test])))
+    return model, {"training_documents": int((~is_test).sum()), "penalty": penalty, **metrics}
 
 
-def _figures(predicted: np.ndarray, labels: np.ndarray, constant: float) -> dict[str, Any]:
+def _metrics(predicted: np.ndarray, labels: np.ndarray, constant: float) -> dict[str, Any]:
     best = np.argsort(-predicted, kind="stable")[: -(-len(labels) // 10)]
     can_rank = np.ptp(predicted) > 0 and np.ptp(labels) > 0
-    figures = {
+    metrics = {
         "mean_absolute_error": np.abs(predicted - labels).mean(),
         "mean_absolute_error_of_a_constant": np.abs(constant - labels).mean(),
         "rank_correlation": stats.spearmanr(predicted, labels).statistic if can_rank else 0,
         "mean_label": labels.mean(),
         "mean_label_of_the_best_tenth": labels[best].mean(),
     }
-    return {"held_out_documents": len(labels), **{name: round(float(value), 4) for name, value in figures.items()}}
+    return {"held_out_documents": len(labels), **{name: round(float(value), 4) for name, value in metrics.items()}}

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from typing import Any
 
-from marin_assets.data.curation.documents import Document, Verdict, removed
+from marin_assets.data.curation.documents import Decision, Document, removed
 
 _LINE_END = re.compile("\r\n?|[\x0b\x0c\x85\u2028\u2029]")
 # Joiners stay: emoji and several scripts need them.
@@ -26,9 +26,9 @@ _IPV6 = re.compile(r"(?<![\w:])[23][0-9a-fA-F]{3}(?::[0-9a-fA-F]{0,4}){2,7}(?![\
 _MASKS = {_IPV4: "192.0.2.1", _IPV6: "2001:db8::1"}
 
 
-def normalize_document(document: Document, form: str) -> Verdict:
+def normalize_document(document: Document, form: str) -> Decision:
     text = normalize(document.text, form)
-    return Verdict(document._replace(text=text)) if text.strip() else removed(document, "empty")
+    return Decision(document._replace(text=text)) if text.strip() else removed(document, "empty")
 
 
 def normalize(text: str, form: Any) -> str:
@@ -53,7 +53,7 @@ def mask_addresses(text: str) -> str:
     return _IPV6.sub(mask, _IPV4.sub(mask, text))
 
 
-def mask_document(document: Document, emails: bool, ip_addresses: bool) -> Verdict:
+def mask_document(document: Document, emails: bool, ip_addresses: bool) -> Decision:
     def mask(value: Any) -> Any:
         if isinstance(value, dict):
             return {key: mask(item) for key, item in value.items()}
@@ -64,4 +64,4 @@ def mask_document(document: Document, emails: bool, ip_addresses: bool) -> Verdi
             return mask_addresses(value) if ip_addresses else value
         return value
 
-    return Verdict(document._replace(text=mask(document.text), fields=mask(document.fields)))
+    return Decision(document._replace(text=mask(document.text), fields=mask(document.fields)))

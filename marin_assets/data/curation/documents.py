@@ -38,7 +38,9 @@ class Document(NamedTuple):
         return self._replace(text=as_text(result["text"], "text"), fields=fields)
 
 
-class Verdict(NamedTuple):
+class Decision(NamedTuple):
+    """A document as a step leaves it, and the folder that it goes to. A removed one has a reason."""
+
     document: Document
     folder: str = KEPT
     reason: str = ""
@@ -46,8 +48,8 @@ class Verdict(NamedTuple):
     """What a removed document is a copy of."""
 
 
-def removed(document: Document, reason: str, match: str | None = None) -> Verdict:
-    return Verdict(document, REMOVED, reason, match)
+def removed(document: Document, reason: str, match: str | None = None) -> Decision:
+    return Decision(document, REMOVED, reason, match)
 
 
 class Batch(NamedTuple):
@@ -55,21 +57,23 @@ class Batch(NamedTuple):
     start: int
     """How many of the task's documents come before it."""
     documents: list[Document]
-    bad: list[Verdict]
+    bad: list[Decision]
 
 
 class Output(NamedTuple):
+    """What a pass writes for one batch."""
+
     tables: dict[str, Any]
-    """By folder."""
+    """An Arrow table for each folder."""
     counts: Counter[str]
 
 
-Judge = Callable[[Batch], Sequence[Verdict]]
-"""Gives a verdict for each document, in order."""
+Processor = Callable[[Batch], Sequence[Decision]]
+"""Returns a decision for each document of a batch, in order."""
 
 
-def one_by_one(judge: Callable[[Document], Verdict]) -> Judge:
-    return lambda batch: list(map(judge, batch.documents))
+def per_document(process: Callable[[Document], Decision]) -> Processor:
+    return lambda batch: list(map(process, batch.documents))
 
 
 def _as_json(value: Any) -> Any:

@@ -4,12 +4,12 @@ import tempfile
 from collections.abc import Callable, Sequence
 
 from marin_assets import storage
-from marin_assets.data.curation.documents import Document, Verdict, removed
+from marin_assets.data.curation.documents import Decision, Document, removed
 from marin_assets.errors import MarinError
 
 Identify = Callable[[str], tuple[str, float]]
 
-_STRETCHES, _STRETCH_CHARACTERS = 4, 500
+_SAMPLES, _SAMPLE_CHARACTERS = 4, 500
 
 
 def _built_in() -> tuple[Identify, Sequence[str]]:
@@ -42,24 +42,24 @@ def _fast_text(path: str) -> tuple[Identify, Sequence[str]]:
 
 def _sample(text: str) -> str:
     """From all over the text, whose start is often a menu or a licence."""
-    if len(text) <= _STRETCHES * _STRETCH_CHARACTERS:
+    if len(text) <= _SAMPLES * _SAMPLE_CHARACTERS:
         return text
-    starts = (number * (len(text) - _STRETCH_CHARACTERS) // (_STRETCHES - 1) for number in range(_STRETCHES))
-    return " ".join(text[start : start + _STRETCH_CHARACTERS] for start in starts)
+    starts = (number * (len(text) - _SAMPLE_CHARACTERS) // (_SAMPLES - 1) for number in range(_SAMPLES))
+    return " ".join(text[start : start + _SAMPLE_CHARACTERS] for start in starts)
 
 
-def language_judge(languages: Sequence[str], min_score: float, model: str | None) -> Callable[[Document], Verdict]:
+def language_filter(languages: Sequence[str], min_score: float, model: str | None) -> Callable[[Document], Decision]:
     identify, known = _fast_text(model) if model else _built_in()
     if unknown := [language for language in languages if language not in known]:
         raise MarinError(f"the model knows no language {unknown[0]!r}. It knows {', '.join(sorted(known)[:200])}.")
 
-    def judge(document: Document) -> Verdict:
+    def process(document: Document) -> Decision:
         language, score = identify(_sample(document.text))
         document = document.with_fields(language=language, language_score=round(score, 3))
         if languages and round(score, 3) < min_score:
             return removed(document, "language: uncertain")
-        return (
-            removed(document, f"language: {language}") if languages and language not in languages else Verdict(document)
-        )
+        if languages and language not in languages:
+            return removed(document, f"language: {language}")
+        return Decision(document)
 
-    return judge
+    return process

@@ -11,13 +11,13 @@ from typing import Any
 import pyarrow
 
 from marin_assets import storage
-from marin_assets.data.curation.documents import Batch, Document, Output, Verdict
+from marin_assets.data.curation.documents import Batch, Decision, Document, Output
 from marin_assets.data.curation.pool import mapper
 from marin_assets.data.curation.shards import read_corpus, write_table
 from marin_assets.data.reading import Reading
 from marin_assets.data.tasks import Shard, TaskLog, group_files
 
-Process = Callable[[Batch], Output]
+BatchFunction = Callable[[Batch], Output]
 
 _BATCH_CHARACTERS, _DOCUMENT_OVERHEAD = 1 << 18, 256
 _BYTES_WORTH_A_PROCESS = 1 << 16
@@ -26,7 +26,7 @@ _BYTES_WORTH_A_PROCESS = 1 << 16
 @dataclass(frozen=True, kw_only=True)
 class Pass:
     name: str
-    """Tells its progress from that of the step's other passes."""
+    """Keeps its saved progress apart from that of the step's other passes."""
     folder: str
     files: Mapping[str, str]
     reading: Reading
@@ -40,7 +40,7 @@ class Pass:
     def tasks(self) -> list[dict[str, int]]:
         return group_files(list(self.files), self.task_bytes)
 
-    def run(self, prepare: Callable[[], Process], index: int = 0, count: int = 1) -> list[list[Shard]]:
+    def run(self, prepare: Callable[[], BatchFunction], index: int = 0, count: int = 1) -> list[list[Shard]]:
         """Finish every `count`th task, and return the shards of each. `prepare` is called only if there is work."""
         numbers = range(len(self.tasks))[index::count]
         logs = [TaskLog(self.folder, f"{self.name}/{number:05d}", lambda shard: shard["files"]) for number in numbers]
@@ -73,7 +73,7 @@ class Pass:
         found = read_corpus({path: self.files[path] for path in self.tasks[number]}, self.reading, markup=self.markup)
         batch, size = Batch(number, sum(shard["documents"] for shard in done), [], []), 0
         for item in itertools.islice(found, sum(shard["records"] for shard in done), None):
-            if isinstance(item, Verdict):
+            if isinstance(item, Decision):
                 batch.bad.append(item)
             else:
                 batch.documents.append(item)
@@ -99,8 +99,8 @@ class Pass:
         return {"files": sizes, "records": counts["records"], "documents": counts["documents"], "counts": dict(counts)}
 
 
-def _weight(item: Document | Verdict) -> int:
-    document = item.document if isinstance(item, Verdict) else item
+def _weight(item: Document | Decision) -> int:
+    document = item.document if isinstance(item, Decision) else item
     return len(document.text) + _DOCUMENT_OVERHEAD + _size_of(document.fields)
 
 
@@ -110,9 +110,9 @@ def _size_of(value: Any) -> int:
     return len(value) if isinstance(value, str | bytes) else 8
 
 
-def _counting(process: Process) -> Process:
+def _counting(process: BatchFunction) -> BatchFunction:
     def counted(batch: Batch) -> Output:
-        items: list[Document | Verdict] = [*batch.documents, *batch.bad]
+        items: list[Document | Decision] = [*batch.documents, *batch.bad]
         output = process(batch)
         written = sum(table.nbytes for table in output.tables.values())
         output.counts.update(records=len(items), documents=len(batch.documents))

@@ -21,7 +21,7 @@ def _call(item: Any) -> Any:
 
 @contextlib.contextmanager
 def mapper(function: Callable[[Any], Any], processes: int | None) -> Iterator[Callable[[Iterable[Any]], Iterator[Any]]]:
-    """Gives an ordered `map` of `function`.
+    """Yields an ordered `map` of `function`.
 
     The processes are forked, so they share what the function has loaded, and it need not be picklable. None runs it in
     this process, which must then never fork: a native library's threads, once started here, would be missing there.

@@ -8,7 +8,7 @@ from datatrove.data import Document as TroveDocument
 from datatrove.pipeline import filters
 from datatrove.utils.text import split_into_words
 
-from marin_assets.data.curation.documents import Document, Verdict, removed
+from marin_assets.data.curation.documents import Decision, Document, removed
 from marin_assets.errors import MarinError
 from marin_assets.fields import check_keywords, keywords_of
 
@@ -38,7 +38,7 @@ class QualityRules:
             except TypeError as error:
                 raise MarinError(f"rules[{name!r}]: {error}") from None
 
-    def judge(self, document: Document) -> Verdict:
+    def process(self, document: Document) -> Decision:
         if not document.text.strip():
             return removed(document, "empty")
         if len(document.text) > MAX_CHARACTERS or _SYMBOL_RUN.search(document.text):
@@ -47,4 +47,4 @@ class QualityRules:
         for name, rule in self._filters.items():
             if (answer := rule.filter(copy)) is not True:
                 return removed(document, f"{name}: {answer[1].removeprefix('gopher_')}")
-        return Verdict(document._replace(text=copy.text))
+        return Decision(document._replace(text=copy.text))

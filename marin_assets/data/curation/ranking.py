@@ -7,17 +7,17 @@ from fractions import Fraction
 
 import numpy as np
 
-from marin_assets.data.curation.documents import Batch, Document, Judge, Verdict, removed
-from marin_assets.data.curation.notes import Notes
+from marin_assets.data.curation.documents import Batch, Decision, Document, Processor, removed
+from marin_assets.data.curation.signatures import Signatures
 from marin_assets.data.curation.words import text_hash
 from marin_assets.data.readers.records import describe_fields, find_name
 from marin_assets.errors import MarinError
 
 
-def lot(text: str, seed: int, purpose: int) -> float:
+def hash_fraction(text: str, seed: int, purpose: int) -> float:
     """A number from 0 to 1 that depends on the text alone, so that copies share it and other documents do not move it.
 
-    Each purpose has lots of its own. Otherwise a sample would be just the documents that a split holds out.
+    Each purpose has its own hash. Otherwise a sample would be just the documents that a split holds out.
     """
     return int.from_bytes(text_hash(text, seed * 4 + purpose)[:6], "little") / (1 << 48)
 
@@ -25,8 +25,8 @@ def lot(text: str, seed: int, purpose: int) -> float:
 SPLIT, SAMPLE, TIE, HOLD_OUT = range(4)
 
 
-def assign_split(document: Document, validation: float, seed: int) -> Verdict:
-    return Verdict(document, "validation" if lot(document.text, seed, SPLIT) < validation else "train")
+def assign_split(document: Document, validation: float, seed: int) -> Decision:
+    return Decision(document, "validation" if hash_fraction(document.text, seed, SPLIT) < validation else "train")
 
 
 def number_in(document: Document, key: str) -> float:
@@ -41,28 +41,30 @@ def number_in(document: Document, key: str) -> float:
     raise MarinError(f"the field {key!r} of the document {document.id} is {document.fields[name]!r:.80}, not a number")
 
 
-def note_scores(documents: Sequence[Document], key: str) -> dict[str, np.ndarray]:
-    return {"rank": np.array([(-number_in(each, key), lot(each.text, 0, TIE)) for each in documents], "<f8")}
+def sort_keys(documents: Sequence[Document], key: str) -> dict[str, np.ndarray]:
+    return {"rank": np.array([(-number_in(each, key), hash_fraction(each.text, 0, TIE)) for each in documents], "<f8")}
 
 
-def keep_best(notes: Notes, share: float, key: str) -> Judge:
-    """Ties are broken by lot, so that they do not favour the first files."""
-    ranks, is_kept = notes.column("rank", "<f8", 2, by_column=True), np.zeros(notes.count, bool)
-    is_kept[np.lexsort(ranks.T[::-1])[: math.ceil(Fraction(str(share)) * notes.count)]] = True
+def keep_best(signatures: Signatures, share: float, key: str) -> Processor:
+    """Ties are broken by a hash of the text, so that they do not favour the first files."""
+    ranks, is_kept = signatures.column("rank", "<f8", 2, by_column=True), np.zeros(signatures.count, bool)
+    is_kept[np.lexsort(ranks.T[::-1])[: math.ceil(Fraction(str(share)) * signatures.count)]] = True
 
-    def judge(batch: Batch) -> list[Verdict]:
-        places = zip(batch.documents, notes.places(batch), strict=True)
-        return [Verdict(document) if is_kept[place] else removed(document, f"low {key}") for document, place in places]
+    def process(batch: Batch) -> list[Decision]:
+        indices = zip(batch.documents, signatures.indices(batch), strict=True)
+        return [
+            Decision(document) if is_kept[index] else removed(document, f"low {key}") for document, index in indices
+        ]
 
-    return judge
+    return process
 
 
-def draw_sample(documents: Iterable[Document], count: int, seed: int) -> list[Document]:
+def sample_documents(documents: Iterable[Document], count: int, seed: int) -> list[Document]:
     """Different texts, none of them blank. A larger sample holds the smaller one."""
     worst_first: list[tuple[float, Document]] = []
     drawn: set[float] = set()
     for document in documents:
-        if (number := -lot(document.text, seed, SAMPLE)) not in drawn and document.text.strip():
+        if (number := -hash_fraction(document.text, seed, SAMPLE)) not in drawn and document.text.strip():
             drawn.add(number)
             heapq.heappush(worst_first, (number, document))
             if len(worst_first) > count:

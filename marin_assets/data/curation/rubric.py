@@ -6,9 +6,9 @@ from typing import Any
 
 from marin_assets import storage
 from marin_assets.data.chat import encode_chat
-from marin_assets.data.curation.documents import Batch, Document, Verdict, removed
+from marin_assets.data.curation.documents import Batch, Decision, Document, removed
 from marin_assets.data.curation.labels import AnswerCache, Endpoint, parse_score
-from marin_assets.data.curation.shards import judged, write_table
+from marin_assets.data.curation.shards import to_output, write_table
 from marin_assets.data.tasks import Shard
 from marin_assets.data.tokenizer import Tokenizer
 from marin_assets.errors import MarinError
@@ -87,12 +87,12 @@ class Labeller:
 
 
 def write_labelled(output: str, sample: list[Document], labels: Sequence[Label], key: str, model: str) -> Shard:
-    verdicts = []
+    decisions = []
     for document, label in zip(sample, labels, strict=True):
         fields = {field: label[name] for name, field in [("answer", "label_answer"), ("score", key)] if name in label}
         labelled = document.with_fields(**fields, labelled_by=model)
-        verdicts.append(removed(labelled, label["reason"]) if "reason" in label else Verdict(labelled))
-    tables, counts = judged(Batch(0, 0, sample, []), verdicts)
+        decisions.append(removed(labelled, label["reason"]) if "reason" in label else Decision(labelled))
+    tables, counts = to_output(Batch(0, 0, sample, []), decisions)
     counts.update(records=len(sample), documents=len(sample))
     files = {f"{folder}/00000-00000.parquet": table for folder, table in tables.items()}
     return {"files": {name: write_table(storage.join(output, name), files[name]) for name in files}, "counts": counts}

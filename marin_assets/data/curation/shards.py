@@ -16,23 +16,23 @@ from marin_assets.data.curation.documents import (
     FIELDS_ENCODER,
     REMOVED,
     Batch,
+    Decision,
     Document,
     Output,
-    Verdict,
     removed,
 )
 from marin_assets.data.readers import BadRecord, scan
 from marin_assets.data.readers.columnar import CURATED_FORMAT, CURATED_KEY, open_parquet
 from marin_assets.data.reading import Reading
-from marin_assets.data.skipped import setting_aside
+from marin_assets.data.skipped import skipped_writer
 from marin_assets.data.tasks import Shard
 from marin_assets.errors import MarinError
 
 _ROW_GROUP_BYTES = 4 << 20
 
 
-def read_corpus(files: Mapping[str, str], reading: Reading, *, markup: bool = False) -> Iterator[Document | Verdict]:
-    """The documents of files, which map paths to names, and a verdict for each bad record that may be skipped."""
+def read_corpus(files: Mapping[str, str], reading: Reading, *, markup: bool = False) -> Iterator[Document | Decision]:
+    """The documents of files, which map paths to names, and a decision for each bad record that may be skipped."""
     for path, name in files.items():
         for number, found in enumerate(scan(path, reading, markup=markup), start=1):
             if isinstance(found, BadRecord):
@@ -48,42 +48,42 @@ def read_corpus(files: Mapping[str, str], reading: Reading, *, markup: bool = Fa
 
 
 def read_good_documents(files: Mapping[str, str], reading: Reading, folder: str) -> Iterator[Document]:
-    """For a step that has no removed documents to put the bad records among."""
-    with setting_aside(folder, "00000") as set_aside:
+    """Like `read_corpus`, except that bad records are saved in `skipped/` under `folder`."""
+    with skipped_writer(folder, "00000") as write_skipped:
         for found in read_corpus(files, reading):
             if isinstance(found, Document):
                 yield found
             else:
                 bad = found.document
-                set_aside(bad.fields["file"], BadRecord(bad.fields["place"], bad.fields["cause"], bad.text))
+                write_skipped(bad.fields["file"], BadRecord(bad.fields["place"], bad.fields["cause"], bad.text))
 
 
 def _encodable(text: str) -> str:
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
-def as_table(verdicts: Sequence[Verdict], folder: str) -> Any:
+def as_table(decisions: Sequence[Decision], folder: str) -> Any:
     columns: dict[str, Sequence[str | None]] = {
-        "id": [each.document.id for each in verdicts],
-        "text": [each.document.text for each in verdicts],
-        "metadata": [FIELDS_ENCODER.encode(each.document.fields) for each in verdicts],
+        "id": [each.document.id for each in decisions],
+        "text": [each.document.text for each in decisions],
+        "metadata": [FIELDS_ENCODER.encode(each.document.fields) for each in decisions],
     }
     if folder == REMOVED:
-        columns |= {"reason": [each.reason for each in verdicts], "match": [each.match for each in verdicts]}
+        columns |= {"reason": [each.reason for each in decisions], "match": [each.match for each in decisions]}
     schema = pyarrow.schema([(name, pyarrow.string()) for name in columns], {CURATED_KEY: str(CURATED_FORMAT)})
     return pyarrow.table(columns, schema)
 
 
-def judged(batch: Batch, verdicts: Sequence[Verdict]) -> Output:
-    counts, folders = Counter[str](), dict[str, list[Verdict]]()
-    for before, verdict in zip([*[None] * len(batch.bad), *batch.documents], [*batch.bad, *verdicts], strict=True):
-        folders.setdefault(verdict.folder, []).append(verdict)
-        if verdict.folder == REMOVED:
-            counts[f"{REMOVED}/{verdict.reason}"] += 1
+def to_output(batch: Batch, decisions: Sequence[Decision]) -> Output:
+    counts, folders = Counter[str](), dict[str, list[Decision]]()
+    for before, decision in zip([*[None] * len(batch.bad), *batch.documents], [*batch.bad, *decisions], strict=True):
+        folders.setdefault(decision.folder, []).append(decision)
+        if decision.folder == REMOVED:
+            counts[f"{REMOVED}/{decision.reason}"] += 1
         elif before is not None:
-            counts[f"kept/{verdict.folder}"] += 1
-            counts["kept_characters"] += len(verdict.document.text)
-            counts["changed"] += verdict.document.text != before.text
+            counts[f"kept/{decision.folder}"] += 1
+            counts["kept_characters"] += len(decision.document.text)
+            counts["changed"] += decision.document.text != before.text
     counts["characters"] = sum(len(document.text) for document in batch.documents)
     return Output({folder: as_table(members, folder) for folder, members in folders.items()}, counts)
 

@@ -1,4 +1,4 @@
-"""Hashes of texts, words and runs of words. They are the same in every process and release."""
+"""Hashes of texts, words and word n-grams. They are the same in every process and release."""
 
 import hashlib
 import re
@@ -33,7 +33,7 @@ def mix(hashes: np.ndarray, more: np.ndarray) -> np.ndarray:
 
 
 class Words(NamedTuple):
-    """Those of several texts, end to end."""
+    """The hashed words of several texts, concatenated."""
 
     hashes: np.ndarray
     counts: np.ndarray
@@ -45,7 +45,7 @@ class Words(NamedTuple):
         return cls(np.concatenate([np.empty(0, np.uint64), *rows]), np.array([len(row) for row in rows], np.int64))
 
     @property
-    def owners(self) -> np.ndarray:
+    def text_indices(self) -> np.ndarray:
         return np.repeat(np.arange(len(self.counts)), self.counts)
 
     @property
@@ -53,17 +53,17 @@ class Words(NamedTuple):
         """For each word, how many its text has from there on."""
         return np.repeat(np.cumsum(self.counts), self.counts) - np.arange(len(self.hashes))
 
-    def runs(self, longest: int) -> Iterator[tuple[int, np.ndarray]]:
-        """For each length, the hash of the run that starts at each word. Some run past the end of their text."""
+    def ngram_hashes(self, longest: int) -> Iterator[tuple[int, np.ndarray]]:
+        """For each n up to `longest`, the hash of the n-gram that starts at each word. Some cross a text's end."""
         padded, hashes = np.pad(self.hashes, (0, longest)), np.zeros_like(self.hashes)
         for length in range(1, longest + 1):
             hashes = mix(hashes + np.uint64(length), padded[length - 1 :][: len(hashes)])
             yield length, hashes
 
     def ngrams(self, length: int) -> tuple[np.ndarray, np.ndarray]:
-        """Every run of that length, and the number of its text. A shorter text is one run."""
+        """Every n-gram of that length, and the index of its text. A shorter text is one n-gram."""
         remaining, sizes = self.remaining, np.repeat(self.counts, self.counts)
         wanted, grams = np.minimum(sizes, length), np.zeros_like(self.hashes)
-        for size, hashes in self.runs(length):
+        for size, hashes in self.ngram_hashes(length):
             np.copyto(grams, hashes, where=wanted == size)
-        return grams[remaining >= wanted], self.owners[remaining >= wanted]
+        return grams[remaining >= wanted], self.text_indices[remaining >= wanted]

@@ -1,4 +1,4 @@
-"""Documents from the files of a corpus, streamed. A bad record stops the read with its place and cause."""
+"""Documents from the files of a corpus, streamed. A bad record stops the read with its line or row and the cause."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -7,9 +7,9 @@ from typing import IO, Any, NamedTuple
 from marin_assets import storage
 from marin_assets.data.formats import extension_of, format_of
 from marin_assets.data.readers import records
+from marin_assets.data.readers.csv_files import read_csv
 from marin_assets.data.readers.json_files import read_json
-from marin_assets.data.readers.records import Fault, Records, Unreadable, take_text
-from marin_assets.data.readers.tables import read_table
+from marin_assets.data.readers.records import RecordError, Records, Unreadable, take_text
 from marin_assets.data.readers.text_files import read_text
 from marin_assets.data.reading import Reading
 from marin_assets.errors import MarinError
@@ -34,12 +34,12 @@ def _records(file: IO[bytes], path: str, kind: str, reading: Reading, only_text:
         from marin_assets.data.readers.web import read_html, read_warc
 
         return (read_html if kind == "html" else read_warc)(file, path, reading)
-    return {"json": read_json, "text": read_text}.get(kind, read_table)(file, path, reading)
+    return {"json": read_json, "text": read_text}.get(kind, read_csv)(file, path, reading)
 
 
 def _bad_record(path: str, place: str, record: Unreadable, reading: Reading) -> BadRecord:
     if not reading.skip_bad_records:
-        raise MarinError(f"{path}, {place}: {record.cause} To set such records aside, pass skip_bad_records=True.")
+        raise MarinError(f"{path}, {place}: {record.cause} To skip such records, pass skip_bad_records=True.")
     is_oversized = len(record.content) > records.MAX_DOCUMENT_CHARACTERS
     content = record.content[:_KEPT_OF_OVERSIZED] if is_oversized else record.content
     return BadRecord(place, *(text.encode(errors="backslashreplace").decode() for text in (record.cause, content)))
@@ -60,9 +60,9 @@ def scan(
                 try:
                     text = take_text(record, reading.text_key)
                     found = (to_main_text(text, record) if is_extracted else text), record
-                except Fault as fault:
+                except RecordError as error:
                     content = text or json.dumps(record, ensure_ascii=False, default=repr)
-                    record = Unreadable(str(fault), content)
+                    record = Unreadable(str(error), content)
             if isinstance(record, Unreadable):
                 yield _bad_record(path, f"{_UNITS.get(kind, 'line')} {number}", record, reading)
                 continue
@@ -82,7 +82,7 @@ def read_documents(
 
 
 def read_records(path: str, text_key: str = "text") -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each record of a file, with its place for messages. A line of a text file is one with only `text_key`."""
+    """Each record of a file, with its line for messages. A line of a text file is one with only `text_key`."""
     kind = format_of(path)
     with storage.open_file(path) as file:
         for number, record in _records(file, path, kind, Reading(text_key=text_key), only_text=False):
@@ -96,5 +96,5 @@ def text_of(value: object, where: str, key: str) -> str:
     """A field of such a record that must be text."""
     try:
         return records.as_text(value, key)
-    except Fault as fault:
-        raise MarinError(f"{where}: {fault}") from None
+    except RecordError as error:
+        raise MarinError(f"{where}: {error}") from None

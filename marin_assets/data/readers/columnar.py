@@ -12,7 +12,7 @@ import pyarrow.ipc
 import pyarrow.parquet
 
 from marin_assets.data.readers.decoding import check_expansion, compression_of, decompressed
-from marin_assets.data.readers.records import Fault, Records, find_top_name
+from marin_assets.data.readers.records import RecordError, Records, find_top_name
 from marin_assets.errors import MarinError, check_format
 
 CURATED_KEY, CURATED_FORMAT = b"marin_assets.documents", 1
@@ -47,11 +47,11 @@ def open_parquet(file: Any, path: str) -> Iterator[Any]:
 def read_parquet(file: IO[bytes], path: str, only: str | None) -> Records:
     """`only` is the key of the one field that is needed, if just one is."""
     with open_parquet(file, path) as parquet:
-        schema, facts = parquet.schema_arrow, parquet.metadata
+        schema, metadata = parquet.schema_arrow, parquet.metadata
         version = int((schema.metadata or {}).get(CURATED_KEY, 0))
         check_format(path, version, CURATED_FORMAT)
         is_curated = bool(version) and "metadata" in schema.names
-        groups = [facts.row_group(number) for number in range(facts.num_row_groups)]
+        groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
         stored = sum(group.column(n).total_compressed_size for group in groups for n in range(group.num_columns))
         if not version:
             check_expansion(path, stored, sum(group.total_byte_size for group in groups))
@@ -80,15 +80,15 @@ def read_arrow(file: IO[bytes], path: str, only: str | None) -> Records:
 def _columns(names: list[str], only: str | None, path: str) -> list[str] | None:
     try:
         return [find_top_name(names, only)] if only else None
-    except Fault as fault:
-        raise MarinError(f"{path}: {fault}") from None
+    except RecordError as error:
+        raise MarinError(f"{path}: {error}") from None
 
 
 def _rows(batches: Iterable[Any], path: str, stored: int | None) -> Iterator[tuple[int, dict[str, Any]]]:
     number, expanded = 0, 0
     for batch in batches:
         if stored is not None:
-            # Short values that repeat are stored once, and would count against an honest file.
+            # Short values that repeat are stored once. That must not make an ordinary file exceed the limit.
             check_expansion(path, stored, expanded := expanded + max(batch.nbytes - 256 * batch.num_rows, 0))
         names = batch.schema.names
         for start in range(0, batch.num_rows, _BATCH_ROWS):

@@ -23,7 +23,7 @@ MAX_EXPANSION, ALWAYS_ALLOWED_BYTES = 500, 32 << 20
 _BLOCK = 1 << 16
 _SIGNATURES = re.compile(rb"(?P<gzip>\x1f\x8b\x08)|(?P<zstd>\x28\xb5\x2f\xfd)|(?P<bz2>BZh\d1AY&SY)|(?P<xz>\xfd7zXZ\0)")
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = (
+_BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
@@ -106,14 +106,14 @@ def decompressed(file: Any, path: str) -> io.BufferedReader:
     return io.BufferedReader(_Expanded(buffered, path, compression), _BLOCK) if compression else buffered
 
 
-def marked_encoding(start: bytes) -> str | None:
-    return next((name for mark, name in _MARKS if start.startswith(mark)), None)
+def bom_encoding(start: bytes) -> str | None:
+    return next((name for mark, name in _BOMS if start.startswith(mark)), None)
 
 
 def read_blocks(file: Any, path: str, encoding: str | None = None) -> Iterator[str]:
     """The text in pieces, with every line end as `\\n`. Bad bytes come through as surrogates, for errors to name."""
     content = decompressed(file, path)
-    encoding = marked_encoding(content.peek(4)) or encoding or "utf-8"
+    encoding = bom_encoding(content.peek(4)) or encoding or "utf-8"
     is_wide = codecs.lookup(encoding).name.startswith(("utf-16", "utf-32"))
     with io.TextIOWrapper(content, encoding, "surrogatepass" if is_wide else "surrogateescape") as text:
         try:
@@ -148,7 +148,7 @@ def _split(text: str, separator: str) -> list[str]:
 
 
 def split_at(blocks: Iterable[str], separator: str) -> Iterator[str]:
-    """Like `str.split` on the whole text. A piece past the size limit comes at once, and its rest is passed over."""
+    """Like `str.split` on the whole text. A piece past the size limit comes at once, and its rest is skipped."""
     held: list[str] = []
     size, tail, is_cut, overlap = 0, "", False, len(separator) - 1
     for block in blocks:
@@ -168,8 +168,8 @@ def split_at(blocks: Iterable[str], separator: str) -> Iterator[str]:
         yield "".join([*held, tail])
 
 
-def filled_lines(blocks: Iterable[str]) -> Iterator[tuple[int, str]]:
-    """Each line that is not blank, with its number. Files that were joined may each have brought their mark."""
+def nonblank_lines(blocks: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """Each line that is not blank, with its number. Files that were joined may each start with a byte-order mark."""
     for number, line in enumerate(split_at(blocks, "\n"), start=1):
         if (line := line.removeprefix("\ufeff")) and (
             not line.isspace() or len(line) > records.MAX_DOCUMENT_CHARACTERS

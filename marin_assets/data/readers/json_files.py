@@ -10,8 +10,8 @@ import msgspec
 
 from marin_assets.data.formats import extension_of
 from marin_assets.data.readers import records
-from marin_assets.data.readers.decoding import filled_lines, peek_text, read_blocks
-from marin_assets.data.readers.records import Fault, Records, Unreadable, describe_type
+from marin_assets.data.readers.decoding import nonblank_lines, peek_text, read_blocks
+from marin_assets.data.readers.records import RecordError, Records, Unreadable, describe_type
 from marin_assets.data.reading import Reading
 from marin_assets.errors import MarinError
 
@@ -22,7 +22,7 @@ _DECODER = json.JSONDecoder()
 _CUT_CHARACTERS = 16
 
 
-def has_one_on_each_line(start: str, path: str) -> bool:
+def is_json_lines(start: str, path: str) -> bool:
     first, line_end, _ = start.lstrip().partition("\n")
     opens = first.rstrip().endswith(("{", "[", ",")) if extension_of(path) == ".json" else first.rstrip() == "{"
     return not first.startswith("[") and not (opens and line_end)
@@ -30,7 +30,7 @@ def has_one_on_each_line(start: str, path: str) -> bool:
 
 def read_json(file: IO[bytes], path: str, reading: Reading) -> Records:
     start, blocks = peek_text(read_blocks(file, path, reading.encoding))
-    found = _lines(blocks) if has_one_on_each_line(start, path) else _values(_Cursor(blocks, path), reading.text_key)
+    found = _lines(blocks) if is_json_lines(start, path) else _values(_Cursor(blocks, path), reading.text_key)
     return _unwrapped(found, reading) if extension_of(path) == ".json" else found
 
 
@@ -42,9 +42,9 @@ def _parse(line: str) -> Any:
 
 
 def _lines(blocks: Iterator[str]) -> Records:
-    for number, line in filled_lines(blocks):
+    for number, line in nonblank_lines(blocks):
         if len(line) > records.MAX_DOCUMENT_CHARACTERS:
-            yield number, Unreadable(records.too_long(), line)
+            yield number, Unreadable(records.too_long_message(), line)
             continue
         try:
             record = _parse(line)
@@ -73,7 +73,7 @@ class _Cursor:
         """Doubles what is held, so that a long value is parsed only a few times."""
         held = self._text[self._at :]
         if len(held) > records.MAX_DOCUMENT_CHARACTERS:
-            raise self.error(records.too_long())
+            raise self.error(records.too_long_message())
         more = "".join(itertools.islice(self._blocks, (len(held) >> 16) + 2))
         self._text, self._at = held + more, 0
         return bool(more)
@@ -146,7 +146,7 @@ def _lists_of_objects(record: dict[str, Any] | Unreadable, text_key: str) -> lis
         return []
     try:
         records.find_top_name(record, text_key)
-    except Fault:
+    except RecordError:
         wrapped = (value for name, value in record.items() if name.casefold() in _WRAPPERS)
         return [value for value in wrapped if isinstance(value, list) and value and isinstance(value[0], dict)]
     return []

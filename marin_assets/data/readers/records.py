@@ -19,7 +19,7 @@ _JSON_TYPES = {
 
 
 class Unreadable(NamedTuple):
-    """Stands for a record that is broken, in a file that can be read on."""
+    """A broken record, in a file whose later records can still be read."""
 
     cause: str
     content: str
@@ -29,11 +29,11 @@ Records = Iterator[tuple[int, dict[str, Any] | Unreadable]]
 """Each with the number of its line or row."""
 
 
-class Fault(MarinError):
-    """What is wrong with one record. Whoever knows its place adds that."""
+class RecordError(MarinError):
+    """What is wrong with one record. The caller adds its file and line."""
 
 
-def too_long() -> str:
+def too_long_message() -> str:
     return f"longer than the limit of {MAX_DOCUMENT_CHARACTERS:,} characters. Split it up."
 
 
@@ -47,17 +47,17 @@ def describe_fields(fields: Iterable[str]) -> str:
 
 def check_text(text: str) -> str:
     if len(text) > MAX_DOCUMENT_CHARACTERS:
-        raise Fault(too_long())
+        raise RecordError(too_long_message())
     try:
         text.isascii() or text.encode()
     except UnicodeEncodeError as error:
         code = ord(text[error.start])
         if 0xDC80 <= code <= 0xDCFF:
-            raise Fault(
+            raise RecordError(
                 f"not valid UTF-8 (byte 0x{code & 0xFF:02x} at column {error.start + 1}). "
                 "If the file has another encoding, name it, as in encoding='cp1252'."
             ) from None
-        raise Fault(f"not valid UTF-8 (lone surrogate U+{code:04X} at column {error.start + 1}).") from None
+        raise RecordError(f"not valid UTF-8 (lone surrogate U+{code:04X} at column {error.start + 1}).") from None
     return text
 
 
@@ -73,7 +73,7 @@ def as_text(value: object, key: str) -> str:
     if isinstance(value, bytes):
         value = value.decode(errors="surrogateescape")
     if not isinstance(value, str):
-        raise Fault(f"the field {key!r} is {describe_type(value)}, not text.{_advice(value, key)}")
+        raise RecordError(f"the field {key!r} is {describe_type(value)}, not text.{_advice(value, key)}")
     return check_text(value)
 
 
@@ -83,7 +83,7 @@ def find_name(names: Iterable[str], key: str) -> str | None:
     if similar.count(key) == 1:
         return key
     if len(similar) > 1:
-        raise Fault(f"several fields could be {key!r}: {describe_fields(similar)}.")
+        raise RecordError(f"several fields could be {key!r}: {describe_fields(similar)}.")
     return similar[0] if similar else None
 
 
@@ -91,7 +91,7 @@ def find_top_name(names: Iterable[str], key: str) -> str:
     """The field of a record that holds `key`, which may be a path such as `page.text`."""
     names = list(names)
     if (name := find_name(names, key) or find_name(names, key.partition(".")[0])) is None:
-        raise Fault(f"no field {key!r}. Its fields are {describe_fields(names)}; choose one with text_key=.")
+        raise RecordError(f"no field {key!r}. Its fields are {describe_fields(names)}; choose one with text_key=.")
     return name
 
 
@@ -104,9 +104,9 @@ def take_text(record: dict[str, Any], key: str) -> str:
         if isinstance(holder, list) and part.removeprefix("-").isdecimal() and -len(holder) <= int(part) < len(holder):
             name = int(part)
         elif not isinstance(holder, dict):
-            raise Fault(f"no field {key!r}: {name!r} is {describe_type(holder)} without {part!r}.")
+            raise RecordError(f"no field {key!r}: {name!r} is {describe_type(holder)} without {part!r}.")
         elif (inner := find_name(holder, part)) is None:
-            raise Fault(f"no field {key!r}: {name!r} has the fields {describe_fields(holder)}.")
+            raise RecordError(f"no field {key!r}: {name!r} has the fields {describe_fields(holder)}.")
         else:
             name = inner
     text = as_text(holder[name], key)

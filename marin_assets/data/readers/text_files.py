@@ -7,7 +7,7 @@ from typing import IO
 
 from marin_assets.data.formats import PROSE_EXTENSIONS, extension_of
 from marin_assets.data.readers import records
-from marin_assets.data.readers.decoding import filled_lines, read_blocks, split_at
+from marin_assets.data.readers.decoding import nonblank_lines, read_blocks, split_at
 from marin_assets.data.reading import Reading
 
 _BLANK_LINES = re.compile(r"(?:[^\S\n]*+\n)*+")
@@ -20,7 +20,7 @@ def read_text(file: IO[bytes], path: str, reading: Reading) -> records.Records:
     if reading.separator or unit == "file":
         found = _between(blocks, (reading.separator or _NEVER).replace("\r\n", "\n"))
     else:
-        found = filled_lines(blocks) if unit == "line" else _paragraphs(filled_lines(blocks))
+        found = nonblank_lines(blocks) if unit == "line" else _paragraphs(nonblank_lines(blocks))
     return ((number, {reading.text_key: text}) for number, text in found)
 
 

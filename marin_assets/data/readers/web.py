@@ -11,8 +11,8 @@ from resiliparse.parse.encoding import bytes_to_str, detect_encoding
 from resiliparse.parse.html import HTMLTree
 
 from marin_assets.data.readers import records
-from marin_assets.data.readers.decoding import decompressed, marked_encoding
-from marin_assets.data.readers.records import Fault, Records, Unreadable
+from marin_assets.data.readers.decoding import bom_encoding, decompressed
+from marin_assets.data.readers.records import RecordError, Records, Unreadable
 from marin_assets.data.reading import Reading
 from marin_assets.errors import MarinError
 
@@ -34,7 +34,7 @@ def _check_depth(html: str) -> None:
         change = -min(still_open[name.lower()], 1) if closes else 1
         still_open[name.lower()] += change
         if (depth := depth + change) > MAX_DEPTH:
-            raise Fault(f"it leaves more elements open than the limit of {MAX_DEPTH:,}.")
+            raise RecordError(f"it leaves more elements open than the limit of {MAX_DEPTH:,}.")
 
 
 def to_main_text(html: str, fields: dict[str, Any]) -> str:
@@ -50,7 +50,7 @@ def to_main_text(html: str, fields: dict[str, Any]) -> str:
 
 def _decode(content: bytes, declared: str | None) -> str:
     """Pages that are valid UTF-8 nearly always are UTF-8, whatever they declare."""
-    if not (marked := marked_encoding(content)):
+    if not (marked := bom_encoding(content)):
         with contextlib.suppress(UnicodeDecodeError):
             return content.decode()
     encoding = marked or declared or detect_encoding(content, from_html_meta=True) or "utf-8"
@@ -59,8 +59,8 @@ def _decode(content: bytes, declared: str | None) -> str:
 
 def _as_record(content: bytes, declared: str | None, fields: dict[str, Any], key: str) -> dict[str, Any] | Unreadable:
     if len(content) > records.MAX_DOCUMENT_CHARACTERS:
-        return Unreadable(records.too_long(), content.decode(errors="surrogateescape"))
-    if b"\0" in content[:100] and not marked_encoding(content) and not declared:
+        return Unreadable(records.too_long_message(), content.decode(errors="surrogateescape"))
+    if b"\0" in content[:100] and not bom_encoding(content) and not declared:
         return Unreadable("it is binary, not a page.", content.decode(errors="surrogateescape"))
     return {**fields, key: _decode(content, declared).replace("\r\n", "\n")}
 
@@ -92,7 +92,7 @@ def read_warc(file: IO[bytes], path: str, reading: Reading) -> Records:
 def _warc_record(record: Any, reading: Reading) -> dict[str, Any] | Unreadable | None:
     length = record.content_length
     if length > records.MAX_DOCUMENT_CHARACTERS:
-        return Unreadable(records.too_long(), record.headers.get("WARC-Target-URI") or "")
+        return Unreadable(records.too_long_message(), record.headers.get("WARC-Target-URI") or "")
     record.freeze()
     if len(block := record.reader.read()) < length:
         raise OSError(f"{len(block):,} of a record's {length:,} bytes are there")

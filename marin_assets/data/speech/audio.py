@@ -6,7 +6,7 @@ import numpy as np
 import soundfile
 import soxr
 
-from marin_assets.data.readers.records import Fault
+from marin_assets.data.readers.records import RecordError
 
 _BLOCK_FRAMES = 1 << 16
 
@@ -26,7 +26,7 @@ def decode_audio(content: bytes, rate: int, max_seconds: float) -> np.ndarray:
                     raise TooLong
                 blocks.append(block.mean(axis=1))
     except soundfile.LibsndfileError as error:
-        raise Fault(f"its audio cannot be decoded: {error.error_string}") from None
+        raise RecordError(f"its audio cannot be decoded: {error.error_string}") from None
     if not blocks or not np.isfinite(samples := np.concatenate(blocks)).all():
-        raise Fault("its audio is empty, or holds samples that are not numbers.")
+        raise RecordError("its audio is empty, or holds samples that are not numbers.")
     return samples if file.samplerate == rate else soxr.resample(samples, file.samplerate, rate)

@@ -38,11 +38,11 @@ def words_of(text: str) -> list[str]:
     return _WORD.findall(text.casefold().replace("\u2019", "'"))
 
 
-def word_errors(said: Sequence[str], written: Sequence[str]) -> int:
-    """The fewest words to replace, drop or insert."""
-    row = list(range(len(written) + 1))
-    for count, word in enumerate(said, start=1):
+def word_errors(reference: Sequence[str], hypothesis: Sequence[str]) -> int:
+    """The edit distance in words: the fewest substitutions, deletions and insertions."""
+    row = list(range(len(hypothesis) + 1))
+    for count, word in enumerate(reference, start=1):
         above, row = row, [count]
-        for place, other in enumerate(written):
-            row.append(min(above[place] + (word != other), above[place + 1] + 1, row[place] + 1))
+        for index, other in enumerate(hypothesis):
+            row.append(min(above[index] + (word != other), above[index + 1] + 1, row[index] + 1))
     return row[-1]

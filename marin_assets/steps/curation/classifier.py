@@ -11,9 +11,9 @@ from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.artifacts.graph.pointers import Pointer
 from marin_assets.artifacts.graph.recipe import RESULTS_FILE, Job
 from marin_assets.artifacts.graph.resources import ResourceConfig
-from marin_assets.data.curation.documents import Judge
+from marin_assets.data.curation.documents import Processor
 from marin_assets.fields import check_numbers, check_texts, suggests_keywords
-from marin_assets.steps.curation.recipe import Curate, check_own_field, curation_handle
+from marin_assets.steps.curation.recipe import Curate, check_output_field, curation_handle
 from marin_assets.steps.preview import preview_skipped
 from marin_assets.steps.sources import corpus
 from marin_assets.steps.sources.model import check_kind
@@ -45,7 +45,7 @@ class TrainClassifier(corpus.ReadsCorpus):
         model, results = train_on(read_good_documents(files, self, job.output), self.key, self.held_out)
         model.save(job.output)
         storage.write_json(storage.join(job.output, RESULTS_FILE), results)
-        print(_verdict(results))
+        print(_describe_results(results))
         return {**results, **preview_skipped(job.output)}
 
     def checks(self) -> tuple[Check, ...]:
@@ -54,10 +54,10 @@ class TrainClassifier(corpus.ReadsCorpus):
     def run_checks(self, job: Job) -> CheckResults:
         results = storage.read_json(storage.join(job.output, RESULTS_FILE))
         has_learned = results["mean_absolute_error"] < results["mean_absolute_error_of_a_constant"]
-        return LEARNED.result(has_learned, _verdict(results))
+        return LEARNED.result(has_learned, _describe_results(results))
 
 
-def _verdict(results: dict[str, Any]) -> str:
+def _describe_results(results: dict[str, Any]) -> str:
     return (
         "on {held_out_documents:,} held-out documents its mean error is {mean_absolute_error:.3f}, against "
         "{mean_absolute_error_of_a_constant:.3f} for a constant, and its rank correlation is {rank_correlation:.2f}"
@@ -74,12 +74,12 @@ class ScoreDocuments(Curate):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_kind("classifier", self.classifier, "classifier", "a handle from `train_classifier`")
-        check_own_field(self)
+        check_output_field(self)
 
     def action(self) -> str:
         return f"scored by {self.classifier}"
 
-    def judge(self, job: Job, cleanup: ExitStack) -> Judge:
+    def processor(self, job: Job, cleanup: ExitStack) -> Processor:
         from marin_assets.data.curation.classifier import Classifier
 
         return partial(Classifier.load(job.path(self.classifier)).add_scores, key=self.key)
@@ -96,7 +96,7 @@ def train_classifier(
     resources: ResourceConfig | None = None,
     **reading: Unpack[corpus.Options],
 ) -> ArtifactStep[Any]:
-    """A small model that predicts the number in the field `key`. `results.json` has its figures on a held-out share."""
+    """A small model that predicts the number in the field `key`. `results.json` has its metrics on a held-out share."""
     return curation_handle(TrainClassifier, name, source, version, resources, reading, key=key, held_out=held_out)
 
 

@@ -8,7 +8,7 @@ from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.artifacts.graph.recipe import Job
 from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.data.curation import cleaning
-from marin_assets.data.curation.documents import Judge, one_by_one
+from marin_assets.data.curation.documents import Processor, per_document
 from marin_assets.fields import check_choice, check_flags, suggests_keywords
 from marin_assets.steps.curation.recipe import Curate, curation_handle
 from marin_assets.steps.sources import corpus
@@ -21,10 +21,10 @@ class ExtractText(Curate):
     def action(self) -> str:
         return "as the main text of their HTML"
 
-    def judge(self, job: Job, cleanup: ExitStack) -> Judge:
+    def processor(self, job: Job, cleanup: ExitStack) -> Processor:
         from marin_assets.data.curation.extraction import extract_main_text
 
-        return one_by_one(extract_main_text)
+        return per_document(extract_main_text)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,8 +38,8 @@ class NormalizeText(Curate):
     def action(self) -> str:
         return f"normalized to {self.form}"
 
-    def judge(self, job: Job, cleanup: ExitStack) -> Judge:
-        return one_by_one(lambda document: cleaning.normalize_document(document, self.form))
+    def processor(self, job: Job, cleanup: ExitStack) -> Processor:
+        return per_document(lambda document: cleaning.normalize_document(document, self.form))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,9 +54,9 @@ class MaskPii(Curate):
     def action(self) -> str:
         return "with addresses masked"
 
-    def judge(self, job: Job, cleanup: ExitStack) -> Judge:
+    def processor(self, job: Job, cleanup: ExitStack) -> Processor:
 
-        return one_by_one(lambda document: cleaning.mask_document(document, self.emails, self.ip_addresses))
+        return per_document(lambda document: cleaning.mask_document(document, self.emails, self.ip_addresses))
 
 
 @suggests_keywords

@@ -1,4 +1,4 @@
-"""Steps that remove what is also somewhere else: copies, and the items of evaluations."""
+"""Steps that remove duplicates, and documents that overlap with evaluation items."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.artifacts.graph.recipe import Job
 from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.artifacts.graph.sources import Source
-from marin_assets.data.curation.documents import Judge
+from marin_assets.data.curation.documents import Processor
 from marin_assets.errors import ConfigError, MarinError
 from marin_assets.fields import (
     check_choice,
@@ -26,8 +26,8 @@ from marin_assets.steps.curation.recipe import Curate, TwoPassCurate, curation_h
 from marin_assets.steps.sources import corpus
 
 if TYPE_CHECKING:
-    from marin_assets.data.curation.notes import Note
     from marin_assets.data.curation.passes import Pass
+    from marin_assets.data.curation.signatures import Signer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,31 +55,31 @@ class Deduplicate(TwoPassCurate):
         return ("curation",) if self.method == "minhash" else ()
 
     def action(self) -> str:
-        copies = "exact copies" if self.method == "exact" else "near copies"
-        return f"without {copies} of {corpus.describe_parts(self.against) or 'each other'}"
+        kind = "exact" if self.method == "exact" else "near"
+        return f"without {kind} duplicates of {corpus.describe_parts(self.against) or 'each other'}"
 
     def sources(self) -> list[Source]:
         return [*super().sources(), *corpus.file_sources(self.against, self)]
 
     def _method(self) -> Any:
-        from marin_assets.data.curation.duplicates import Exact, Near
+        from marin_assets.data.curation.duplicates import ExactHash, MinHash
 
-        return Exact() if self.method == "exact" else Near(self.threshold, self.ngram)
+        return ExactHash() if self.method == "exact" else MinHash(self.threshold, self.ngram)
 
-    def note(self) -> "Note":
-        return self._method().note
+    def signer(self) -> "Signer":
+        return self._method().sign
 
-    def noting_passes(self, job: Job) -> list["Pass"]:
+    def signature_passes(self, job: Job) -> list["Pass"]:
         reading = dataclasses.replace(self, sample_count=None, text_key=self.against_key or self.text_key)
         others = [self.pass_over(job, "others", self.against, reading)] if self.against else []
-        return [*others, *super().noting_passes(job)]
+        return [*others, *super().signature_passes(job)]
 
-    def judge(self, job: Job, cleanup: ExitStack) -> Judge:
-        from marin_assets.data.curation.duplicates import remove_copies
+    def processor(self, job: Job, cleanup: ExitStack) -> Processor:
+        from marin_assets.data.curation.duplicates import remove_duplicates
 
-        if not (notes := self.notes(job)).last_start and self.against:
+        if not (signatures := self.signatures(job)).last_start and self.against:
             raise MarinError(f"there is no document in {corpus.describe_parts(self.against)} to compare with")
-        return remove_copies(notes, self._method())
+        return remove_duplicates(signatures, self._method())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,13 +100,13 @@ class Decontaminate(Curate):
     def sources(self) -> list[Source]:
         return [*super().sources(), *corpus.file_sources(self.against)]
 
-    def judge(self, job: Job, cleanup: ExitStack) -> Judge:
+    def processor(self, job: Job, cleanup: ExitStack) -> Processor:
         from marin_assets.data.curation.contamination import EvaluationIndex
 
         index = EvaluationIndex(corpus.resolve_files(self.against, job), self.against_keys, self.ngram)
         if index.too_short:
             print(f"{index.too_short:,} of {index.items:,} evaluation items are too short to be looked for")
-        return index.judge
+        return index.process
 
 
 @suggests_keywords

@@ -12,13 +12,13 @@ from marin_assets.artifacts.graph.pointers import Pointer
 from marin_assets.artifacts.graph.recipe import Job
 from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.artifacts.graph.sources import FileSource, Source
-from marin_assets.data.curation.documents import Judge, one_by_one
+from marin_assets.data.curation.documents import Processor, per_document
 from marin_assets.fields import check_integers, check_numbers, check_text_list, check_texts, reject, suggests_keywords
 from marin_assets.steps.curation.recipe import Curate, TwoPassCurate, curation_handle
 from marin_assets.steps.sources import corpus
 
 if TYPE_CHECKING:
-    from marin_assets.data.curation.notes import Note
+    from marin_assets.data.curation.signatures import Signer
 
 RULES = ("gopher_repetition", "gopher_quality", "c4", "fineweb")
 # FineWeb found that this one rule of C4 removes more good text than bad.
@@ -40,10 +40,10 @@ class SplitDocuments(Curate):
     def action(self) -> str:
         return f"with {self.validation * 100:g}% of them held out"
 
-    def judge(self, job: Job, cleanup: ExitStack) -> Judge:
+    def processor(self, job: Job, cleanup: ExitStack) -> Processor:
         from marin_assets.data.curation.ranking import assign_split
 
-        return one_by_one(lambda document: assign_split(document, self.validation, self.seed))
+        return per_document(lambda document: assign_split(document, self.validation, self.seed))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,15 +61,15 @@ class KeepTop(TwoPassCurate):
     def action(self) -> str:
         return f"the {self.share * 100:g}% with the highest {self.key}"
 
-    def note(self) -> "Note":
-        from marin_assets.data.curation.ranking import note_scores
+    def signer(self) -> "Signer":
+        from marin_assets.data.curation.ranking import sort_keys
 
-        return lambda documents: note_scores(documents, self.key)
+        return lambda documents: sort_keys(documents, self.key)
 
-    def judge(self, job: Job, cleanup: ExitStack) -> Judge:
+    def processor(self, job: Job, cleanup: ExitStack) -> Processor:
         from marin_assets.data.curation.ranking import keep_best
 
-        return keep_best(self.notes(job), self.share, self.key)
+        return keep_best(self.signatures(job), self.share, self.key)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,17 +88,17 @@ class FilterLanguage(Curate):
             reject("model", self.model, "the path of a fastText model, or `handle / name`")
 
     def action(self) -> str:
-        return f"as far as they are in {', '.join(self.languages)}" if self.languages else "with their language"
+        return f"filtered to the languages {', '.join(self.languages)}" if self.languages else "with their language"
 
     def sources(self) -> list[Source]:
         return [*super().sources(), *([FileSource(self.model, role="model")] if isinstance(self.model, str) else [])]
 
-    def judge(self, job: Job, cleanup: ExitStack) -> Judge:
-        from marin_assets.data.curation.language import language_judge
+    def processor(self, job: Job, cleanup: ExitStack) -> Processor:
+        from marin_assets.data.curation.language import language_filter
 
         path = job.path(self.model) if isinstance(self.model, Pointer) else None
         path = job.source(self.sources()[-1]).location if isinstance(self.model, str) else path
-        return one_by_one(language_judge(self.languages, self.min_score, path))
+        return per_document(language_filter(self.languages, self.min_score, path))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,12 +113,12 @@ class FilterQuality(Curate):
         check_texts(self, "language")
 
     def action(self) -> str:
-        return f"as far as they pass the rules {', '.join(filter(self.rules.__contains__, RULES))}"
+        return f"filtered by the rules {', '.join(filter(self.rules.__contains__, RULES))}"
 
-    def judge(self, job: Job, cleanup: ExitStack) -> Judge:
+    def processor(self, job: Job, cleanup: ExitStack) -> Processor:
         from marin_assets.data.curation.quality import QualityRules
 
-        return one_by_one(QualityRules(self.rules, self.language).judge)
+        return per_document(QualityRules(self.rules, self.language).process)
 
 
 def _named_rules(rules: Any) -> dict[str, dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""What a curation step did, in figures and examples, after what the steps before it did."""
+"""A curation step's summary: how many documents it and the steps before it kept, and examples of those removed."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any

@@ -16,7 +16,7 @@ from marin_assets.artifacts.redaction import redact, redact_url
 from marin_assets.errors import ConfigError, MarinError
 from marin_assets.fields import check_integers, check_texts, operational, reject, suggests_keywords
 from marin_assets.steps.curation.funnel import finish
-from marin_assets.steps.curation.recipe import check_own_field, curation_handle
+from marin_assets.steps.curation.recipe import check_output_field, curation_handle
 from marin_assets.steps.evaluation.recipe import UsesModel, model_fields
 from marin_assets.steps.preview import excerpt, preview_skipped
 from marin_assets.steps.sources import corpus
@@ -40,7 +40,7 @@ class _Label(corpus.ReadsCorpus):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_texts(self, "rubric")
-        check_own_field(self)
+        check_output_field(self)
         check_integers(self, "count", "max_score", "max_characters")
         check_integers(self, "seed", minimum=0)
 
@@ -52,12 +52,12 @@ class _Label(corpus.ReadsCorpus):
 
     def write_labels(self, job: Job, model: str) -> dict[str, Any]:
         from marin_assets.data.curation.labels import AnswerCache
-        from marin_assets.data.curation.ranking import draw_sample
+        from marin_assets.data.curation.ranking import sample_documents
         from marin_assets.data.curation.rubric import Labeller, write_labelled
         from marin_assets.data.curation.shards import read_good_documents
 
         files = corpus.resolve_files(self.source, job, self)
-        if not (sample := draw_sample(read_good_documents(files, self, job.output), self.count, self.seed)):
+        if not (sample := sample_documents(read_good_documents(files, self, job.output), self.count, self.seed)):
             raise MarinError(f"there is no text in {corpus.describe_parts(self.source)}")
         cache = AnswerCache(storage.join(job.cache, "labels"))
         labeller = Labeller(self.rubric, self.max_score, cache, job.reporter("labels"))

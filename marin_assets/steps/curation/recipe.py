@@ -1,4 +1,4 @@
-"""What all curation steps have in common: passes over the source, and what they leave."""
+"""What all curation steps have in common: passes over the source, and the files that they write."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from marin_assets.artifacts.graph.checks import Check, CheckResults
 from marin_assets.artifacts.graph.handle import ArtifactStep, make_handle
 from marin_assets.artifacts.graph.recipe import Job, Progress
 from marin_assets.artifacts.graph.resources import ResourceConfig, machine_cores
-from marin_assets.data.curation.documents import COUNTS_FILE, Judge
+from marin_assets.data.curation.documents import COUNTS_FILE, Processor
 from marin_assets.data.reading import Reading
 from marin_assets.data.tasks import PROGRESS_FOLDER
 from marin_assets.errors import ConfigError
@@ -20,8 +20,8 @@ from marin_assets.steps.curation.funnel import finish
 from marin_assets.steps.sources import corpus
 
 if TYPE_CHECKING:
-    from marin_assets.data.curation.notes import Note, Notes
-    from marin_assets.data.curation.passes import Pass, Process
+    from marin_assets.data.curation.passes import BatchFunction, Pass
+    from marin_assets.data.curation.signatures import Signatures, Signer
 
 SOME_KEPT = Check("documents_kept", "The step keeps at least one document.", blocking=False)
 
@@ -33,8 +33,8 @@ class Curate(corpus.ReadsCorpus):
     cores = math.inf
     reads_markup: ClassVar[bool] = False
 
-    def judge(self, job: Job, cleanup: ExitStack) -> Judge:
-        """Load what is needed to judge documents. The result runs in several processes, until `cleanup` closes."""
+    def processor(self, job: Job, cleanup: ExitStack) -> Processor:
+        """Load what it takes to process documents. The result runs in several processes, until `cleanup` closes."""
         raise NotImplementedError
 
     def action(self) -> str:
@@ -51,7 +51,8 @@ class Curate(corpus.ReadsCorpus):
         from marin_assets.data.curation.passes import Pass
 
         def report(files_done: int, files: int, documents: int) -> None:
-            job.report(Progress(files_done, files, "files", {name: f"{documents:,}"}))
+            unit = "documents" if name == "documents" else "signatures"
+            job.report(Progress(files_done, files, "files", {unit: f"{documents:,}"}))
 
         return Pass(
             name=name,
@@ -65,11 +66,11 @@ class Curate(corpus.ReadsCorpus):
 
     def _write(self, job: Job) -> list[dict[str, Any]]:
 
-        from marin_assets.data.curation.shards import judged
+        from marin_assets.data.curation.shards import to_output
 
-        def prepare() -> "Process":
-            judge = self.judge(job, cleanup)
-            return lambda batch: judged(batch, judge(batch) if batch.documents else [])
+        def prepare() -> "BatchFunction":
+            process = self.processor(job, cleanup)
+            return lambda batch: to_output(batch, process(batch) if batch.documents else [])
 
         with ExitStack() as cleanup:
             tasks = self.pass_over(job, "documents", self.source, self).run(prepare, job.rank.index, job.rank.count)
@@ -77,7 +78,7 @@ class Curate(corpus.ReadsCorpus):
 
     def build_share(self, job: Job) -> None:
         documents = sum(shard["documents"] for shard in self._write(job))
-        print(f"worker {job.rank.index + 1} of {job.rank.count} has judged {documents:,} documents")
+        print(f"worker {job.rank.index + 1} of {job.rank.count} has processed {documents:,} documents")
 
     def build(self, job: Job) -> dict[str, Any]:
 
@@ -95,35 +96,35 @@ class Curate(corpus.ReadsCorpus):
 
 @dataclass(frozen=True, kw_only=True)
 class TwoPassCurate(Curate):
-    """A step that takes notes on all documents before it judges any."""
+    """A step whose first pass computes a signature of every document, for the second to compare."""
 
     rounds = 2
 
-    def note(self) -> "Note":
+    def signer(self) -> "Signer":
         raise NotImplementedError
 
-    def noting_passes(self, job: Job) -> list["Pass"]:
-        return [self.pass_over(job, "noted", self.source, self)]
+    def signature_passes(self, job: Job) -> list["Pass"]:
+        return [self.pass_over(job, "noted", self.source, self)]  # An interrupted run resumes by this name.
 
-    def notes(self, job: Job) -> "Notes":
-        from marin_assets.data.curation.notes import Notes
+    def signatures(self, job: Job) -> "Signatures":
+        from marin_assets.data.curation.signatures import Signatures
 
-        return Notes(self.noting_passes(job), self.note())
+        return Signatures(self.signature_passes(job), self.signer())
 
     def build_share(self, job: Job) -> None:
-        from marin_assets.data.curation.notes import take_notes
+        from marin_assets.data.curation.signatures import write_signatures
 
         if job.round:
             return super().build_share(job)
-        for sweep in self.noting_passes(job):
-            take_notes(sweep, self.note(), job.rank.index, job.rank.count)
+        for corpus_pass in self.signature_passes(job):
+            write_signatures(corpus_pass, self.signer(), job.rank.index, job.rank.count)
         return None
 
 
-def check_own_field(recipe: Any) -> None:
+def check_output_field(recipe: Any) -> None:
     check_texts(recipe, "key")
     if recipe.key in ("id", "text", "labelled_by"):
-        reject("key", recipe.key, "the name of a field of its own")
+        reject("key", recipe.key, "a field other than id, text and labelled_by")
 
 
 def curation_handle(

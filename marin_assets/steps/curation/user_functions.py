@@ -11,7 +11,7 @@ from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.artifacts.graph.recipe import Job
 from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.artifacts.user_code.tracebacks import explain
-from marin_assets.data.curation.documents import Document, Judge, Verdict, one_by_one, removed
+from marin_assets.data.curation.documents import Decision, Document, Processor, per_document, removed
 from marin_assets.errors import MarinError
 from marin_assets.fields import checked_call, normalize, suggests_keywords
 from marin_assets.steps.curation.recipe import Curate, curation_handle
@@ -20,7 +20,7 @@ from marin_assets.steps.sources import corpus
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Applies(Curate):
+class _CallsFunction(Curate):
     function: Callable[..., Any]
     arguments: dict[str, Any] | None = None
 
@@ -28,37 +28,37 @@ class _Applies(Curate):
         super().__post_init__()
         normalize(self, "arguments", checked_call("function", self.function, self.arguments, positional=1))
 
-    def verdict(self, document: Document, result: Any) -> Verdict:
+    def decision(self, document: Document, result: Any) -> Decision:
         raise NotImplementedError
 
-    def judge(self, job: Job, cleanup: ExitStack) -> Judge:
+    def processor(self, job: Job, cleanup: ExitStack) -> Processor:
         arguments = codec.snapshot(self.arguments or {}, "arguments", cleanup.enter_context(local_inputs(job)))
 
-        def judge(document: Document) -> Verdict:
+        def process(document: Document) -> Decision:
             try:
-                return self.verdict(document, self.function(copy.deepcopy(document.as_dict()), **arguments))
+                return self.decision(document, self.function(copy.deepcopy(document.as_dict()), **arguments))
             except Exception as error:
                 raise MarinError(f"{self.function.__name__} failed on {document.id}: {explain(error)}") from error
 
-        return one_by_one(judge)
+        return per_document(process)
 
 
 @dataclass(frozen=True, kw_only=True)
-class MapDocuments(_Applies):
+class MapDocuments(_CallsFunction):
     def action(self) -> str:
         return f"changed by {self.function.__name__}"
 
-    def verdict(self, document: Document, result: Any) -> Verdict:
-        return Verdict(document.replaced_by(result))
+    def decision(self, document: Document, result: Any) -> Decision:
+        return Decision(document.replaced_by(result))
 
 
 @dataclass(frozen=True, kw_only=True)
-class FilterDocuments(_Applies):
+class FilterDocuments(_CallsFunction):
     def action(self) -> str:
-        return f"as far as {self.function.__name__} keeps them"
+        return f"filtered by {self.function.__name__}"
 
-    def verdict(self, document: Document, result: Any) -> Verdict:
-        return Verdict(document) if result else removed(document, self.function.__name__)
+    def decision(self, document: Document, result: Any) -> Decision:
+        return Decision(document) if result else removed(document, self.function.__name__)
 
 
 def _code_fields(function: Callable[..., Any], arguments: Mapping[str, Any] | None) -> dict[str, Any]:

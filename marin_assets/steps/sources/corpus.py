@@ -14,7 +14,7 @@ from marin_assets.artifacts.graph.pointers import ArtifactPath, ArtifactRef, Poi
 from marin_assets.artifacts.graph.recipe import Job, Recipe
 from marin_assets.artifacts.graph.sources import FileSource, Source, abridge
 from marin_assets.artifacts.store.record import RECORD_FILE
-from marin_assets.data.formats import SUPPORTED, format_of, is_data_file, may_be_data, set_aside_in, split_compression
+from marin_assets.data.formats import SUPPORTED, format_of, is_data_file, may_be_data, rejects_folder, split_compression
 from marin_assets.data.reading import Reading
 from marin_assets.errors import ConfigError, MarinError
 from marin_assets.fields import normalize, reject
@@ -90,7 +90,7 @@ def short_raw_name_of(name: str) -> str:
 
 
 def split_of(part: Part, split: str) -> Part | None:
-    """Of a source that has splits."""
+    """That split of a source, or None if the source has no splits."""
     if isinstance(part, HubSplit):
         return HubSplit(part.download, split)
     has_splits = isinstance(part, ArtifactStep) and isinstance(part.recipe, ReadsCorpus) and part.recipe.has_splits
@@ -152,7 +152,7 @@ def file_sources(parts: Iterable[Part], reading: Reading | None = None) -> list[
 
 
 def resolve_files(parts: Iterable[Part], job: Job, reading: Reading | None = None) -> dict[str, str]:
-    """The files' paths in order, each with a name that says nothing of where the source lies.
+    """The files' paths in order, each with a name that does not depend on the source's location.
 
     One that several parts name is read once. What a step has removed counts only if its folder is named.
     """
@@ -161,7 +161,7 @@ def resolve_files(parts: Iterable[Part], job: Job, reading: Reading | None = Non
     for part in parts:
         root, names = _files_of(part, job, reading)
         written = part if isinstance(part, str) else getattr(part, "relative", "")
-        for name in (name for name in names if set_aside_in(name) in (None, *written.split("/"))):
+        for name in (name for name in names if rejects_folder(name) in (None, *written.split("/"))):
             if (path := storage.join(root, name)) not in files:
                 label = split_compression(name or posixpath.basename(root.partition("?")[0]))[0]
                 seen[label := label.encode(errors="backslashreplace").decode()] += 1

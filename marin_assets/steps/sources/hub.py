@@ -123,7 +123,7 @@ class HubSplits(_Download):
 
     subset: str | None = None
     split: str | None = None
-    """The one that stands in for `train`, if not that."""
+    """The split to train on, if not `train`."""
     use: str = "train"
 
     def __post_init__(self) -> None:

@@ -11,7 +11,7 @@ from marin_assets.artifacts.graph.pointers import Pointer, as_path
 from marin_assets.artifacts.graph.recipe import Job
 from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.artifacts.graph.sources import Source
-from marin_assets.data.curation.documents import Judge, one_by_one
+from marin_assets.data.curation.documents import Processor, per_document
 from marin_assets.data.speech import transcripts
 from marin_assets.errors import MarinError
 from marin_assets.fields import check_integers, check_numbers, check_texts, normalize, suggests_keywords
@@ -56,7 +56,7 @@ class EncodeAudio(Curate):
             raise MarinError(f"codebooks={self.codebooks} is more than the {config['num_quantizers']} of {files.label}")
         return transcripts.audio_tokens(self.codebooks, config["codebook_size"])
 
-    def judge(self, job: Job, cleanup: ExitStack) -> Judge:
+    def processor(self, job: Job, cleanup: ExitStack) -> Processor:
         self._tokens(job)
         from marin_assets.data.speech.clips import ClipEncoder
         from marin_assets.data.speech.mimi import Mimi
@@ -67,7 +67,7 @@ class EncodeAudio(Curate):
         paths, part = list(corpus.resolve_files(self.source, job, self)), self.source[0]
         table = (job.path(as_path(part).artifact), paths[0]) if len(paths) == 1 and isinstance(part, Pointer) else None
         options = (self.codebooks, self.audio_key, self.max_seconds, self.skip_bad_records)
-        return one_by_one(ClipEncoder(Mimi(files.locate, files.label, device, scratch), table, *options).judge)
+        return per_document(ClipEncoder(Mimi(files.locate, files.label, device, scratch), table, *options).process)
 
     def build(self, job: Job) -> dict[str, Any]:
         summary = super().build(job)

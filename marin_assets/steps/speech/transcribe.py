@@ -1,4 +1,4 @@
-"""`transcribe`: what a model hears in held-out clips, and its word error rate."""
+"""`transcribe`: a model's transcripts of held-out clips, and its word error rate."""
 
 import itertools
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from marin_assets.steps.preview import excerpt
 from marin_assets.steps.sources import corpus
 from marin_assets.steps.sources.model import ModelName, check_kind
 
-_GROUP_CLIPS, _EXAMPLES = 256, 5
+_BATCH_CLIPS, _EXAMPLES = 256, 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,9 +51,9 @@ class Transcribe(UsesModel):
         if not (words := sum(len(words_of(row["said"])) for row in rows)):
             raise MarinError(f"there is no clip with a transcript in {self.clips}")
         model, settings = self.load(job, window), SamplingSettings(max_tokens=self.max_tokens, temperature=0)
-        for start in range(0, len(rows), _GROUP_CLIPS):
+        for start in range(0, len(rows), _BATCH_CLIPS):
             job.report(Progress(start, len(rows), "clips"))
-            completions = model.complete(list(itertools.islice(prompts, _GROUP_CLIPS)), settings)
+            completions = model.complete(list(itertools.islice(prompts, _BATCH_CLIPS)), settings)
             for row, text in zip(rows[start:], (each.text for each in completions), strict=False):
                 row |= {"written": text, "errors": word_errors(words_of(row["said"]), words_of(text))}
         errors = sum(row["errors"] for row in rows)

@@ -49,7 +49,7 @@ class Tokenize(WritesTokens, corpus.ReadsCorpus):
         def report(files_done: int, files: int, tokens: int) -> None:
             job.report(Progress(files_done, files, "files", {"tokens": f"{tokens:,}"}))
 
-        # The encoding thread wants Python only for moments, and by default would wait 5 ms for each.
+        # The encoding thread needs the GIL only briefly, and by default would wait 5 ms for it each time.
         sys.setswitchinterval(0.0003)
         splits = {"train": corpus.resolve_files(self.source, job, self)}
         if validation := corpus.resolve_files(self.validation, job, self):
@@ -95,10 +95,10 @@ class Pretokenized(WritesTokens):
         self._import(job, self.load_tokenizer(job))
 
     def build(self, job: Job) -> dict[str, Any]:
-        from marin_assets.data.cache_files import seal
+        from marin_assets.data.cache_files import finalize_cache
 
         tokenizer = self.load_tokenizer(job)
-        return summarize(job.output, seal(job.output, tokenizer, self._import(job, tokenizer)), tokenizer)
+        return summarize(job.output, finalize_cache(job.output, tokenizer, self._import(job, tokenizer)), tokenizer)
 
 
 @suggests_keywords
@@ -120,15 +120,15 @@ def tokenized(
     """
     raw_name = corpus.short_raw_name_of(name)
     fields = corpus.source_fields(source, raw_name, version, reading)
-    brought_along = {
+    own_validation = {
         written: held_out
         for written, part in zip(corpus.as_parts(source, "source"), fields["source"], strict=True)
         if (held_out := corpus.split_of(written, "validation") or corpus.split_of(part, "validation"))
     }
-    wanted = brought_along if validation is None else corpus.as_parts(validation, "validation")
+    wanted = own_validation if validation is None else corpus.as_parts(validation, "validation")
     recipe = Tokenize(**fields, tokenizer=corpus.path_text(tokenizer))
     parts = corpus.with_downloads(
-        (brought_along.get(part) or corpus.split_of(part, "validation") or part for part in wanted),
+        (own_validation.get(part) or corpus.split_of(part, "validation") or part for part in wanted),
         f"{raw_name}-validation",
         version,
         use="validation",

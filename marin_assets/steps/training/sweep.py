@@ -20,8 +20,8 @@ from marin_assets.errors import ConfigError
 from marin_assets.fields import nearest_name, reject, suggests_keywords
 from marin_assets.steps.training.train_lm import TrainLm
 
-MOST_POINTS = 10_000
-_FIGURES = ("validation_loss", "bits_per_byte", "final_loss", "parameters", "tokens")
+MAX_POINTS = 10_000
+_METRICS = ("validation_loss", "bits_per_byte", "final_loss", "parameters", "tokens")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,8 +42,8 @@ class Comparison(Recipe):
         results = []
         for run, point in self.runs.items():
             summary = storage.read_json(job.path(run / RECORD_FILE))["summary"]
-            figures = {name: summary[name] for name in _FIGURES if name in summary}
-            results.append(({"checkpoint": run.name, **point, **figures}, summary["loss_curve"]["series"]["loss"]))
+            metrics = {name: summary[name] for name in _METRICS if name in summary}
+            results.append(({"checkpoint": run.name, **point, **metrics}, summary["loss_curve"]["series"]["loss"]))
         criterion = "bits_per_byte" if all("bits_per_byte" in row for row, _ in results) else "final_loss"
         results.sort(key=lambda result: result[0][criterion])
         rows = [row for row, _ in results]
@@ -123,8 +123,8 @@ def sweep(name: str, base: ArtifactStep[Any], grid: Mapping[str, Any], version: 
     if not isinstance(grid, Mapping) or not grid or not all(isinstance(field, str) for field in grid):
         reject("grid", grid, "a dict from field names to lists of values")
     axes = {field: _labelled(field, grid[field]) for field in sorted(grid)}
-    if (size := math.prod(map(len, axes.values()))) > MOST_POINTS:
-        raise ConfigError(f"grid has {size:,} points, more than the limit of {MOST_POINTS:,}")
+    if (size := math.prod(map(len, axes.values()))) > MAX_POINTS:
+        raise ConfigError(f"grid has {size:,} points, more than the limit of {MAX_POINTS:,}")
     runs: dict[ArtifactRef, dict[str, str]] = {}
     for labels in itertools.product(*axes.values()):
         point = dict(zip(axes, labels, strict=True))

@@ -18,19 +18,19 @@ _NO_DELIMITER = "\udbff"
 _QUOTES_ADVICE = "If quotes are only text in this file, pass quoted=False."
 
 
-def read_table(file: IO[bytes], path: str, reading: Reading) -> Records:
+def read_csv(file: IO[bytes], path: str, reading: Reading) -> Records:
     csv.field_size_limit(records.MAX_DOCUMENT_CHARACTERS)
     lines = split_at(read_blocks(file, path, reading.encoding), "\n")
     start = list(itertools.islice(lines, _HEADER_WITHIN_LINES))
-    if not any(map(_is_filled, start)):
-        start += next(([line] for line in lines if _is_filled(line)), [])
+    if not any(map(_has_content, start)):
+        start += next(([line] for line in lines if _has_content(line)), [])
     is_tsv = reading.format == "tsv" or extension_of(path) in (".tsv", ".tab")
     if (header := _find_header(start, reading.delimiter or ("\t;," if is_tsv else ",;\t|"), reading.text_key)) is None:
         return
     index, delimiter, names = header
     if names.count(key := reading.text_key.casefold()) > 1:
         raise MarinError(f"{path}, line {index + 1}: several columns are named {key!r}")
-    names = [name if name not in names[:place] else f"{name}_{place + 1}" for place, name in enumerate(names)]
+    names = [name if name not in names[:position] else f"{name}_{position + 1}" for position, name in enumerate(names)]
     body = itertools.chain(start[index + 1 :], lines)
     is_spaced = start[index].count(f"{delimiter} ") == len(names) - 1 > 0
     quoting = csv.QUOTE_MINIMAL if reading.quoted else csv.QUOTE_NONE
@@ -43,26 +43,26 @@ def read_table(file: IO[bytes], path: str, reading: Reading) -> Records:
             yield number, _as_record(cells, raw, names, delimiter)
 
 
-def _is_filled(line: str) -> bool:
+def _has_content(line: str) -> bool:
     return bool(line.strip(' \t,;"'))
 
 
 def _names(line: str, delimiter: str) -> list[str]:
     names = [cell.strip().casefold() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
-    return names[: max((place + 1 for place, name in enumerate(names) if name), default=0)]
+    return names[: max((position + 1 for position, name in enumerate(names) if name), default=0)]
 
 
 def _find_header(lines: list[str], delimiters: str, text_key: str) -> tuple[int, str, list[str]] | None:
     """The first row that names the text's column, if only titles stand above it. Otherwise the first row."""
     key, found = text_key.casefold(), []
     for index, line in enumerate(lines):
-        if _is_filled(line) and not line.casefold().strip('"').startswith("sep="):
+        if _has_content(line) and not line.casefold().strip('"').startswith("sep="):
             splits = {delimiter: _names(line[:100_000], delimiter) for delimiter in delimiters}
             best = max(splits, key=lambda each: (key in splits[each], len(splits[each]), each in line))
             found.append((index, best if best in line else _NO_DELIMITER, splits[best]))
-    for place, (index, delimiter, names) in enumerate(found):
-        above = (list(filter(None, _names(lines[each][:100_000], delimiter))) for each, *_ in found[:place])
-        if key in names and (all(len(cells) < len(names) for cells in above) or not _is_filled(lines[index - 1])):
+    for position, (index, delimiter, names) in enumerate(found):
+        above = (list(filter(None, _names(lines[each][:100_000], delimiter))) for each, *_ in found[:position])
+        if key in names and (all(len(cells) < len(names) for cells in above) or not _has_content(lines[index - 1])):
             return index, delimiter, names
     return found[0] if found else None
 
@@ -87,7 +87,7 @@ def _rows(
             return
         except csv.Error as error:
             if "field limit" in str(error):
-                raise MarinError(f"{path}, line {number}: {records.too_long()}") from None
+                raise MarinError(f"{path}, line {number}: {records.too_long_message()}") from None
             cells = f"a cell starts with a quote that does not end with it. {_QUOTES_ADVICE}"
             if len(raw) > 1:  # It has swallowed other rows, and there is no telling where the next one starts.
                 raise MarinError(f"{path}, line {number}: {cells}") from None

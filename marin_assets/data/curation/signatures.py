@@ -1,4 +1,4 @@
-"""What a first pass has noted of every document, for steps that must compare documents with each other."""
+"""Signatures: a few bytes for every document, such as its MinHash or its score, for steps that compare documents."""
 
 import itertools
 import os
@@ -13,20 +13,20 @@ import pyarrow.ipc
 
 from marin_assets import storage
 from marin_assets.data.curation.documents import Batch, Document, Output
-from marin_assets.data.curation.passes import Pass, Process
+from marin_assets.data.curation.passes import BatchFunction, Pass
 from marin_assets.data.readers.columnar import open_parquet
 from marin_assets.data.tasks import PROGRESS_FOLDER
 
-Note = Callable[[Sequence[Document]], dict[str, np.ndarray]]
-"""Gives arrays with a row for each document."""
+Signer = Callable[[Sequence[Document]], dict[str, np.ndarray]]
+"""Computes signatures: arrays with a row for each document."""
 
 
-def _noting(note: Note, folder: str) -> Process:
+def _signing(signer: Signer, folder: str) -> BatchFunction:
     def process(batch: Batch) -> Output:
         if not batch.documents:
             return Output({}, Counter())
         columns = {"id": pyarrow.array([document.id for document in batch.documents], pyarrow.string())}
-        for name, rows in note(batch.documents).items():
+        for name, rows in signer(batch.documents).items():
             kind, buffers = pyarrow.binary(rows[0].nbytes), [None, pyarrow.py_buffer(rows.tobytes())]
             columns[name] = pyarrow.Array.from_buffers(kind, len(rows), buffers)
         return Output({folder: pyarrow.table(columns)}, Counter())
@@ -34,21 +34,21 @@ def _noting(note: Note, folder: str) -> Process:
     return process
 
 
-def take_notes(sweep: Pass, note: Note, index: int = 0, count: int = 1) -> list[list[dict[str, Any]]]:
-    return sweep.run(lambda: _noting(note, f"{PROGRESS_FOLDER}/{sweep.name}"), index, count)
+def write_signatures(corpus_pass: Pass, signer: Signer, index: int = 0, count: int = 1) -> list[list[dict[str, Any]]]:
+    return corpus_pass.run(lambda: _signing(signer, f"{PROGRESS_FOLDER}/{corpus_pass.name}"), index, count)
 
 
 def on_disk(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """An array that the system can drop from memory. Its file goes with the process."""
+    """A memory-mapped array, whose file is deleted when the process ends."""
     with tempfile.TemporaryFile() as file:
         return np.asarray(np.memmap(file, dtype, "w+", shape=shape)) if all(shape) else np.empty(shape, dtype)
 
 
-class Notes:
-    """Of several passes, one after the other. A document's place is its number among them all."""
+class Signatures:
+    """The signatures from several passes, one after the other. A document's index counts through all of them."""
 
-    def __init__(self, passes: Sequence[Pass], note: Note) -> None:
-        tasks = [take_notes(sweep, note) for sweep in passes]
+    def __init__(self, passes: Sequence[Pass], signer: Signer) -> None:
+        tasks = [write_signatures(corpus_pass, signer) for corpus_pass in passes]
         shards = [shard for each in tasks for task in each for shard in task]
         self._paths = [storage.join(passes[0].folder, name) for shard in shards for name in shard["files"]]
         self.count: int = sum(shard["documents"] for shard in shards)
@@ -57,11 +57,11 @@ class Notes:
 
     @property
     def last_start(self) -> int:
-        """The place of the last pass's first document."""
+        """The index of the last pass's first document."""
         return self._starts[0]
 
-    def places(self, batch: Batch) -> range:
-        """Of a batch of the last pass."""
+    def indices(self, batch: Batch) -> range:
+        """The indices of the documents in a batch of the last pass."""
         start = self._starts[batch.task] + batch.start
         return range(start, start + len(batch.documents))
 
@@ -71,7 +71,7 @@ class Notes:
                 yield from parquet.iter_batches(columns=[name], use_threads=False)
 
     def column(self, name: str, dtype: Any, width: int = 1, *, by_column: bool = False) -> np.ndarray:
-        """`by_column` lays it out for reading one column of all documents."""
+        """One array of all signatures. `by_column` stores it in column-major order."""
         array = on_disk((width, self.count), dtype).T if by_column else on_disk((self.count, width), dtype)
         start = 0
         for chunk in self._chunks(name):
