@@ -110,19 +110,43 @@ class TokenStream:
 
 @suggests_keywords
 class TokenizedCache:
-    """One split of a token cache: `len(cache)` documents, and `cache[i]` the ids of one, its BOS and EOS included."""
+    """One split of a built token cache, as a sequence of documents. Get one from `TokenizedCache.open`.
+
+    `len(cache)` is the number of documents, and `cache[i]` the ids of one, as a NumPy array of int32 with its BOS and
+    EOS. Each access reads only that document. As a type, `ArtifactStep[TokenizedCache]` is a handle to a token cache.
+
+    Args:
+        stream: The reader of the split's files, which `open` makes.
+
+    Example:
+        (path,) = StepRunner().run([tokenized("tokenized/notes", "notes.txt", "openai-community/gpt2", "dev")])
+        cache = TokenizedCache.open(path)
+        longest = max(len(ids) for ids in cache)
+    """
 
     def __init__(self, stream: TokenStream) -> None:
         self._stream = stream
 
     @classmethod
     def open(cls, path: str | os.PathLike[str], split: str = "train") -> "TokenizedCache":
+        """Open one split of a built token cache.
+
+        Args:
+            path: The cache's folder or URL, such as a path that `StepRunner.run` returns.
+            split: `"train"` or `"validation"`.
+
+        Example:
+            cache = TokenizedCache.open("local_store/tokenized/stories/2026.06.28", split="validation")
+            print(len(cache), cache[0])
+        """
         return cls(TokenStream(storage.absolute(path), split))
 
     def __len__(self) -> int:
+        """The number of documents."""
         return self._stream.num_documents
 
     def __getitem__(self, index: int) -> np.ndarray:
+        """The ids of one document. A negative index counts from the end."""
         index = operator.index(index if (whole := to_integer(index)) is None else whole)
         if not -len(self) <= index < len(self):
             raise IndexError(f"there is no document {index} in a cache of {len(self)}")
@@ -131,4 +155,5 @@ class TokenizedCache:
         return self._stream.tokens(start, end - start)
 
     def __iter__(self) -> Iterator[np.ndarray]:
+        """The ids of each document, in order."""
         return (self[index] for index in range(len(self)))

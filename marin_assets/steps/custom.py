@@ -68,12 +68,35 @@ def step(*, resume: bool = False, urls: bool = False) -> Callable[[Callable[...,
 
 @suggests_keywords
 def step(function: Callable[..., Any] | None = None, /, *, resume: bool = False, urls: bool = False) -> Any:
-    """Turn `def f(output: str, *, ...)` into a factory of handles, called as `f(name=..., version=..., ...)`.
+    """Turn a function that writes files into a step of your own.
 
-    The function writes its files into the folder `output`; handles among its arguments arrive as paths. `output` starts
-    empty, unless `resume=True` and an attempt with the same recipe and inputs left files in it.
+    The function is `def f(output: str, *, ...)`, at the top level of a `.py` file. It runs in a worker and writes its
+    files into the folder `output`. Its code, the project code that it uses and its arguments make up the fingerprint.
 
-    If the store is a bucket, those paths are local copies. With `urls=True` they are the bucket's own URLs.
+    Arguments may be numbers, strings, paths, lists, dicts, dataclasses, top-level functions and handles. A handle
+    arrives as a path. Pass input files as handles from `adopt`: a change to a file that a plain string names goes
+    unnoticed.
+
+    Args:
+        function: The function to decorate. It cannot have a parameter called `name`, `version` or `resources`.
+        resume: Whether `output` keeps the files of an unfinished attempt with the same fingerprint and inputs.
+            Otherwise it starts empty.
+        urls: Whether the function gets the URLs of a store that is a bucket. Otherwise it gets local copies of its
+            inputs, and a local folder that is uploaded afterwards.
+
+    Returns:
+        A function that makes handles. It takes `name`, `version`, optionally `resources`, and your function's
+        arguments, all by keyword.
+
+    Example:
+        from pathlib import Path
+
+        @step
+        def long_lines(output: str, *, source: str, shortest: int = 20) -> None:
+            lines = Path(source).read_text().splitlines()
+            Path(output, "kept.txt").write_text("\\n".join(line for line in lines if len(line) >= shortest))
+
+        kept = long_lines(name="clean/notes", version="dev", source=adopt("raw/notes", "notes.txt", "dev"))
     """
     if function is None:
         return functools.partial(step, resume=resume, urls=urls)

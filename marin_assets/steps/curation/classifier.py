@@ -96,7 +96,35 @@ def train_classifier(
     resources: ResourceConfig | None = None,
     **reading: Unpack[corpus.Options],
 ) -> ArtifactStep[Any]:
-    """A small model that predicts the number in the field `key`. `results.json` has its metrics on a held-out share."""
+    """Train a small model to predict a document's score from its text.
+
+    It is a ridge regression on the TF-IDF of words and word pairs, and needs the `curation` extra.
+
+    Args:
+        name: The artifact's name in the store, such as `"shop/classifier"`.
+        source: At least 20 documents with scores: a handle from `label_documents`, or a Hub dataset id, a file, folder,
+            glob or URL, a handle, `handle / "glob"`, or a list of those.
+        version: `"dev"`, which is rebuilt when something changes, or a date such as `"2026.06.28"`, which is never
+            overwritten.
+        key: The field with the score to learn.
+        held_out: The fraction of the documents on which the model is tested, above 0 and below 0.6.
+        resources: What to run on, by default the CPU.
+        **reading: How the source is read.
+            - `text_key="text"`: the field or column with the text. `"page.body"` reaches inside a record.
+            - `sample_count`: read only the first N documents of each file.
+            - `format`: "parquet", "arrow", "json", "csv", "tsv", "text", "html" or "warc". By default by extension.
+            - `document`: "line", "paragraph" or "file", for text files. Or `separator`: the text between documents.
+            - `encoding`: of files that are not UTF-8 and have no byte-order mark, such as "cp1252".
+            - `delimiter`: of a CSV file, by default detected. With `quoted=False`, its quotes are only text.
+            - `skip_bad_records=False`: skip and save records that cannot be read, instead of failing.
+            - `subset`, `split`, `revision`: the config, the split and the commit, tag or branch of a Hub dataset.
+
+    Returns:
+        A handle for `score_documents`. Its `results.json` has the held-out error and rank correlation.
+
+    Example:
+        classifier = train_classifier("shop/classifier", "labelled.jsonl", "dev", key="stars")
+    """
     return curation_handle(TrainClassifier, name, source, version, resources, reading, key=key, held_out=held_out)
 
 
@@ -111,5 +139,36 @@ def score_documents(
     resources: ResourceConfig | None = None,
     **reading: Unpack[corpus.Options],
 ) -> ArtifactStep[Any]:
-    """Add the classifier's prediction to each document, as the field `key`."""
+    """Add a classifier's predicted score to every document.
+
+    It needs the `curation` extra.
+
+    Args:
+        name: The artifact's name in the store, such as `"shop/scored"`.
+        source: The documents: a Hub dataset id, a file, folder, glob or URL, a handle, `handle / "glob"`, or a list of
+            those.
+        classifier: A handle from `train_classifier`.
+        version: `"dev"`, which is rebuilt when something changes, or a date such as `"2026.06.28"`, which is never
+            overwritten.
+        key: The field that gets the score.
+        resources: What to run on, by default the CPU. `ResourceConfig.with_cpu(replicas=4)` spreads the files over four
+            workers.
+        **reading: How the source is read.
+            - `text_key="text"`: the field or column with the text. `"page.body"` reaches inside a record.
+            - `sample_count`: read only the first N documents of each file.
+            - `format`: "parquet", "arrow", "json", "csv", "tsv", "text", "html" or "warc". By default by extension.
+            - `document`: "line", "paragraph" or "file", for text files. Or `separator`: the text between documents.
+            - `encoding`: of files that are not UTF-8 and have no byte-order mark, such as "cp1252".
+            - `delimiter`: of a CSV file, by default detected. With `quoted=False`, its quotes are only text.
+            - `skip_bad_records=False`: skip and save records that cannot be read, instead of failing.
+            - `subset`, `split`, `revision`: the config, the split and the commit, tag or branch of a Hub dataset.
+
+    Returns:
+        A handle to the documents, as Parquet files in `data/`.
+
+    Example:
+        classifier = train_classifier("shop/classifier", "labelled.jsonl", "dev")
+        scored = score_documents("shop/scored", "pool.jsonl", classifier, "dev")
+        best = keep_top("shop/best", scored, "dev", share=0.1)
+    """
     return curation_handle(ScoreDocuments, name, source, version, resources, reading, classifier=classifier, key=key)

@@ -123,10 +123,37 @@ def deduplicate(
     resources: ResourceConfig | None = None,
     **reading: Unpack[corpus.Options],
 ) -> ArtifactStep[Any]:
-    """Remove each document that is a copy of an earlier one or, with `against`, of one in that corpus.
+    """Remove documents that duplicate an earlier one or, with `against`, one of another corpus.
 
-    `method="exact"` compares whole texts. `"minhash"` finds documents that share `threshold` of their runs of `ngram`
-    words, and many that share a little less. `against` is read like `source`, with `against_key` for its `text_key`.
+    Args:
+        name: The artifact's name in the store, such as `"curated/distinct"`.
+        source: The documents: a Hub dataset id, a file, folder, glob or URL, a handle, `handle / "glob"`, or a list of
+            those.
+        version: `"dev"`, which is rebuilt when something changes, or a date such as `"2026.06.28"`, which is never
+            overwritten.
+        method: `"minhash"` finds near duplicates, and needs the `curation` extra. `"exact"` compares whole texts.
+        threshold: For MinHash: the Jaccard similarity of two documents' n-grams from which they are duplicates, from
+            0.3 to 1. Many pairs that are a little below it are removed too.
+        ngram: For MinHash: the number of words in an n-gram, at most 100.
+        against: Another corpus, given and read like `source`. Only duplicates of its documents are then removed.
+        against_key: The `text_key` of `against`, if it differs from that of `source`.
+        resources: What to run on, by default the CPU. `ResourceConfig.with_cpu(replicas=4)` spreads the files over four
+            workers.
+        **reading: How the source is read.
+            - `text_key="text"`: the field or column with the text. `"page.body"` reaches inside a record.
+            - `sample_count`: read only the first N documents of each file.
+            - `format`: "parquet", "arrow", "json", "csv", "tsv", "text", "html" or "warc". By default by extension.
+            - `document`: "line", "paragraph" or "file", for text files. Or `separator`: the text between documents.
+            - `encoding`: of files that are not UTF-8 and have no byte-order mark, such as "cp1252".
+            - `delimiter`: of a CSV file, by default detected. With `quoted=False`, its quotes are only text.
+            - `skip_bad_records=False`: skip and save records that cannot be read, instead of failing.
+            - `subset`, `split`, `revision`: the config, the split and the commit, tag or branch of a Hub dataset.
+
+    Returns:
+        A handle to the kept documents, in `data/`. The others are in `removed/`, each with the id of its `match`.
+
+    Example:
+        distinct = deduplicate("curated/distinct", "pages.jsonl", "dev", threshold=0.9)
     """
     given = () if against is None else corpus.as_parts(against, "against")
     others = corpus.with_downloads(given, f"{corpus.raw_name_of(name)}-against", version)
@@ -146,9 +173,35 @@ def decontaminate(
     resources: ResourceConfig | None = None,
     **reading: Unpack[corpus.Options],
 ) -> ArtifactStep[Any]:
-    """Remove each document that shares `ngram` words in a row with an evaluation item, or holds a shorter one whole.
+    """Remove documents that contain the text of an evaluation item.
 
-    Every text in a record of `against` counts, or only those under `against_keys`.
+    Args:
+        name: The artifact's name in the store, such as `"curated/clean"`.
+        source: The documents: a Hub dataset id, a file, folder, glob or URL, a handle, `handle / "glob"`, or a list of
+            those.
+        against: The evaluation items, given like `source`. A Hub id stands for the held-out splits of all its subsets.
+        version: `"dev"`, which is rebuilt when something changes, or a date such as `"2026.06.28"`, which is never
+            overwritten.
+        ngram: How many words in a row a document must share with an item, at most 100. A shorter text must appear
+            whole, and is ignored if it has fewer than 8 words.
+        against_keys: The fields of an item to look for. By default all of its text.
+        resources: What to run on, by default the CPU. `ResourceConfig.with_cpu(replicas=4)` spreads the files over four
+            workers.
+        **reading: How the source is read.
+            - `text_key="text"`: the field or column with the text. `"page.body"` reaches inside a record.
+            - `sample_count`: read only the first N documents of each file.
+            - `format`: "parquet", "arrow", "json", "csv", "tsv", "text", "html" or "warc". By default by extension.
+            - `document`: "line", "paragraph" or "file", for text files. Or `separator`: the text between documents.
+            - `encoding`: of files that are not UTF-8 and have no byte-order mark, such as "cp1252".
+            - `delimiter`: of a CSV file, by default detected. With `quoted=False`, its quotes are only text.
+            - `skip_bad_records=False`: skip and save records that cannot be read, instead of failing.
+            - `subset`, `split`, `revision`: the config, the split and the commit, tag or branch of a Hub dataset.
+
+    Returns:
+        A handle to the kept documents, in `data/`. The others are in `removed/`, each with the item as its `match`.
+
+    Example:
+        clean = decontaminate("curated/clean", "pages.jsonl", "quiz.jsonl", "dev", against_keys="question")
     """
     raw_name = f"{corpus.raw_name_of(name)}-against"
     items = corpus.with_downloads(corpus.as_parts(against, "against"), raw_name, version, use="evaluation")

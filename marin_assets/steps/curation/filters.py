@@ -142,7 +142,39 @@ def split_documents(
     resources: ResourceConfig | None = None,
     **reading: Unpack[corpus.Options],
 ) -> ArtifactStep[Any]:
-    """The folders `train` and `validation`. A document's side depends on its text and the seed, and on nothing else."""
+    """Split documents into a training set and a validation set.
+
+    A document's split depends only on its text and the seed, so exact duplicates stay together. Make it the last
+    curation step.
+
+    Args:
+        name: The artifact's name in the store, such as `"curated/split"`.
+        source: The documents: a Hub dataset id, a file, folder, glob or URL, a handle, `handle / "glob"`, or a list of
+            those.
+        version: `"dev"`, which is rebuilt when something changes, or a date such as `"2026.06.28"`, which is never
+            overwritten.
+        validation: The fraction to hold out, above 0 and below 1. It is each document's probability, so the count is
+            not exact.
+        seed: Another seed gives another split.
+        resources: What to run on, by default the CPU. `ResourceConfig.with_cpu(replicas=4)` spreads the files over four
+            workers.
+        **reading: How the source is read.
+            - `text_key="text"`: the field or column with the text. `"page.body"` reaches inside a record.
+            - `sample_count`: read only the first N documents of each file.
+            - `format`: "parquet", "arrow", "json", "csv", "tsv", "text", "html" or "warc". By default by extension.
+            - `document`: "line", "paragraph" or "file", for text files. Or `separator`: the text between documents.
+            - `encoding`: of files that are not UTF-8 and have no byte-order mark, such as "cp1252".
+            - `delimiter`: of a CSV file, by default detected. With `quoted=False`, its quotes are only text.
+            - `skip_bad_records=False`: skip and save records that cannot be read, instead of failing.
+            - `subset`, `split`, `revision`: the config, the split and the commit, tag or branch of a Hub dataset.
+
+    Returns:
+        A handle with the folders `train` and `validation`. `tokenized` takes both; `handle / "train"` is one.
+
+    Example:
+        splits = split_documents("curated/split", "pages.jsonl", "dev", validation=0.1)
+        cache = tokenized("tokenized/pages", splits, "openai-community/gpt2", "dev")
+    """
     return curation_handle(SplitDocuments, name, source, version, resources, reading, validation=validation, seed=seed)
 
 
@@ -157,7 +189,34 @@ def keep_top(
     resources: ResourceConfig | None = None,
     **reading: Unpack[corpus.Options],
 ) -> ArtifactStep[Any]:
-    """Keep the `share` of the documents whose field `key` is highest."""
+    """Keep the documents with the highest scores.
+
+    Args:
+        name: The artifact's name in the store, such as `"curated/best"`.
+        source: The documents: a Hub dataset id, a file, folder, glob or URL, a handle, `handle / "glob"`, or a list of
+            those.
+        version: `"dev"`, which is rebuilt when something changes, or a date such as `"2026.06.28"`, which is never
+            overwritten.
+        share: The fraction to keep, above 0 and at most 1. The count is rounded up, and a hash of the text breaks ties.
+        key: The field with the score, such as the one that `score_documents` adds. Every document must have it.
+        resources: What to run on, by default the CPU. `ResourceConfig.with_cpu(replicas=4)` spreads the files over four
+            workers.
+        **reading: How the source is read.
+            - `text_key="text"`: the field or column with the text. `"page.body"` reaches inside a record.
+            - `sample_count`: read only the first N documents of each file.
+            - `format`: "parquet", "arrow", "json", "csv", "tsv", "text", "html" or "warc". By default by extension.
+            - `document`: "line", "paragraph" or "file", for text files. Or `separator`: the text between documents.
+            - `encoding`: of files that are not UTF-8 and have no byte-order mark, such as "cp1252".
+            - `delimiter`: of a CSV file, by default detected. With `quoted=False`, its quotes are only text.
+            - `skip_bad_records=False`: skip and save records that cannot be read, instead of failing.
+            - `subset`, `split`, `revision`: the config, the split and the commit, tag or branch of a Hub dataset.
+
+    Returns:
+        A handle to the kept documents, in `data/`. The others are in `removed/`, each with its reason.
+
+    Example:
+        best = keep_top("curated/best", "scored.jsonl", "dev", share=0.25, key="stars")
+    """
     return curation_handle(KeepTop, name, source, version, resources, reading, share=share, key=key)
 
 
@@ -173,9 +232,37 @@ def filter_language(
     resources: ResourceConfig | None = None,
     **reading: Unpack[corpus.Options],
 ) -> ArtifactStep[Any]:
-    """Add the fields `language` and `language_score`, and keep the documents in `languages`, or with None all.
+    """Keep the documents in some languages, and add the fields `language` and `language_score`.
 
-    `model` is a fastText file, such as `lid.176.bin`, to use in the place of the built-in py3langid.
+    It needs the `curation` extra.
+
+    Args:
+        name: The artifact's name in the store, such as `"curated/languages"`.
+        source: The documents: a Hub dataset id, a file, folder, glob or URL, a handle, `handle / "glob"`, or a list of
+            those.
+        version: `"dev"`, which is rebuilt when something changes, or a date such as `"2026.06.28"`, which is never
+            overwritten.
+        languages: The code of a language to keep, such as `"en"`, or several. None keeps every document, whatever its
+            score.
+        min_score: The lowest probability of its language at which a document is kept, from 0 to below 1.
+        model: A fastText model such as `lid.176.bin`, as a path or as `handle / "file"`. By default py3langid.
+        resources: What to run on, by default the CPU. `ResourceConfig.with_cpu(replicas=4)` spreads the files over four
+            workers.
+        **reading: How the source is read.
+            - `text_key="text"`: the field or column with the text. `"page.body"` reaches inside a record.
+            - `sample_count`: read only the first N documents of each file.
+            - `format`: "parquet", "arrow", "json", "csv", "tsv", "text", "html" or "warc". By default by extension.
+            - `document`: "line", "paragraph" or "file", for text files. Or `separator`: the text between documents.
+            - `encoding`: of files that are not UTF-8 and have no byte-order mark, such as "cp1252".
+            - `delimiter`: of a CSV file, by default detected. With `quoted=False`, its quotes are only text.
+            - `skip_bad_records=False`: skip and save records that cannot be read, instead of failing.
+            - `subset`, `split`, `revision`: the config, the split and the commit, tag or branch of a Hub dataset.
+
+    Returns:
+        A handle to the kept documents, in `data/`. The others are in `removed/`, each with its reason.
+
+    Example:
+        kept = filter_language("curated/languages", "pages.jsonl", "dev", languages=["en", "de"])
     """
     file = os.fspath(model) if isinstance(model, os.PathLike) else model
     fields = {"languages": languages, "min_score": min_score, "model": file}
@@ -193,9 +280,38 @@ def filter_quality(
     resources: ResourceConfig | None = None,
     **reading: Unpack[corpus.Options],
 ) -> ArtifactStep[Any]:
-    """Apply the rules `gopher`, `c4` and `fineweb`. By default all apply, as FineWeb itself used them.
+    """Keep the documents that pass the Gopher, C4 and FineWeb quality rules, as datatrove applies them.
 
-    A dict gives the settings of datatrove's filters, as in `{"gopher_quality": {"min_doc_words": 20}}`.
+    C4's rules also drop lines from a document. It needs the `curation` extra.
+
+    Args:
+        name: The artifact's name in the store, such as `"curated/quality"`.
+        source: The documents: a Hub dataset id, a file, folder, glob or URL, a handle, `handle / "glob"`, or a list of
+            those.
+        version: `"dev"`, which is rebuilt when something changes, or a date such as `"2026.06.28"`, which is never
+            overwritten.
+        rules: Any of "gopher_repetition", "gopher_quality", "c4" and "fineweb", where "gopher" stands for the first
+            two. Or a dict from those four names to the settings of datatrove's filters. By default all apply as FineWeb
+            used them, so without C4's rule for terminal punctuation.
+        language: The code of the language by whose rules text is split into words.
+        resources: What to run on, by default the CPU. `ResourceConfig.with_cpu(replicas=4)` spreads the files over four
+            workers.
+        **reading: How the source is read.
+            - `text_key="text"`: the field or column with the text. `"page.body"` reaches inside a record.
+            - `sample_count`: read only the first N documents of each file.
+            - `format`: "parquet", "arrow", "json", "csv", "tsv", "text", "html" or "warc". By default by extension.
+            - `document`: "line", "paragraph" or "file", for text files. Or `separator`: the text between documents.
+            - `encoding`: of files that are not UTF-8 and have no byte-order mark, such as "cp1252".
+            - `delimiter`: of a CSV file, by default detected. With `quoted=False`, its quotes are only text.
+            - `skip_bad_records=False`: skip and save records that cannot be read, instead of failing.
+            - `subset`, `split`, `revision`: the config, the split and the commit, tag or branch of a Hub dataset.
+
+    Returns:
+        A handle to the kept documents, in `data/`. The others are in `removed/`, each with its reason.
+
+    Example:
+        rules = {"gopher_quality": {"min_doc_words": 20}, "fineweb": {}}
+        good = filter_quality("curated/quality", "pages.jsonl", "dev", rules=rules)
     """
     named = _named_rules(_FINEWEB_PIPELINE if rules is None else rules)
     return curation_handle(FilterQuality, name, source, version, resources, reading, rules=named, language=language)

@@ -143,10 +143,47 @@ def label_documents(
     resources: ResourceConfig | None = None,
     **reading: Unpack[corpus.Options],
 ) -> ArtifactStep[Any]:
-    """A sample of `count` documents, each with a model-labelled score from 0 to `max_score` in `key`.
+    """Have a language model score a sample of documents against a rubric.
 
-    `model` is a checkpoint's handle, a Hub id or a folder or, with `endpoint`, the name of a model behind that
-    OpenAI-compatible URL. `request` adds fields to each call. No label is computed or paid for twice in one store.
+    Every answer is kept in the store, so no label is computed or paid for twice there.
+
+    Args:
+        name: The artifact's name in the store, such as `"shop/labels"`.
+        source: The documents: a Hub dataset id, a file, folder, glob or URL, a handle, `handle / "glob"`, or a list of
+            those.
+        rubric: The instructions for the model. The document and the request for a score are added after them.
+        model: A checkpoint's handle, a Hub id or a folder. With `endpoint`, the name of a model that it serves.
+        version: `"dev"`, which is rebuilt when something changes, or a date such as `"2026.06.28"`, which is never
+            overwritten.
+        count: How many documents to sample. A larger sample contains the smaller one.
+        max_score: The top of the scale, which starts at 0. At most 9 without an endpoint.
+        max_characters: How much of the start of each document the model sees.
+        seed: Another seed gives another sample.
+        key: The field that gets the score.
+        endpoint: An OpenAI-compatible URL, such as `"http://localhost:8000/v1"`. Its key is read from `OPENAI_API_KEY`.
+            Without one, the model runs in the step's worker and the score is its expected digit.
+        request: More fields for each request to the endpoint. The temperature is 0 unless it is set here, and None
+            leaves a field out.
+        concurrency: How many requests the endpoint gets at once.
+        resources: What to run on, by default the CPU.
+        **reading: How the source is read.
+            - `text_key="text"`: the field or column with the text. `"page.body"` reaches inside a record.
+            - `sample_count`: read only the first N documents of each file.
+            - `format`: "parquet", "arrow", "json", "csv", "tsv", "text", "html" or "warc". By default by extension.
+            - `document`: "line", "paragraph" or "file", for text files. Or `separator`: the text between documents.
+            - `encoding`: of files that are not UTF-8 and have no byte-order mark, such as "cp1252".
+            - `delimiter`: of a CSV file, by default detected. With `quoted=False`, its quotes are only text.
+            - `skip_bad_records=False`: skip and save records that cannot be read, instead of failing.
+            - `subset`, `split`, `revision`: the config, the split and the commit, tag or branch of a Hub dataset.
+
+    Returns:
+        A handle to the model-labelled sample, for `train_classifier`. Documents that got no score are in `removed/`.
+
+    Example:
+        rubric = "Rate from 0 to 5 how much a schoolchild would learn from this text."
+        labels = label_documents(
+            "shop/labels", "pool.jsonl", rubric, "my-model", "dev", count=200, endpoint="http://localhost:8000/v1"
+        )
     """
     fields = {"rubric": rubric, "count": count, "max_score": max_score, "max_characters": max_characters, "seed": seed}
     fields["key"] = key

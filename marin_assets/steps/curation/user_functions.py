@@ -76,9 +76,38 @@ def map_documents(
     resources: ResourceConfig | None = None,
     **reading: Unpack[corpus.Options],
 ) -> ArtifactStep[Any]:
-    """`function(document, **arguments)` gets a dict with `id`, `text` and the other fields.
+    """Change each document with a function of your own.
 
-    It returns the new text, or the whole dict. A document keeps its id.
+    Args:
+        name: The artifact's name in the store, such as `"curated/short"`.
+        source: The documents: a Hub dataset id, a file, folder, glob or URL, a handle, `handle / "glob"`, or a list of
+            those.
+        function: A top-level function, called as `function(document, **arguments)` with a dict of `id`, `text` and the
+            other fields. It returns the new text, or the whole dict. The id cannot change. Its code is part of the
+            fingerprint.
+        version: `"dev"`, which is rebuilt when something changes, or a date such as `"2026.06.28"`, which is never
+            overwritten.
+        arguments: More keyword arguments for `function`. A handle among them arrives as a path.
+        resources: What to run on, by default the CPU. `ResourceConfig.with_cpu(replicas=4)` spreads the files over four
+            workers.
+        **reading: How the source is read.
+            - `text_key="text"`: the field or column with the text. `"page.body"` reaches inside a record.
+            - `sample_count`: read only the first N documents of each file.
+            - `format`: "parquet", "arrow", "json", "csv", "tsv", "text", "html" or "warc". By default by extension.
+            - `document`: "line", "paragraph" or "file", for text files. Or `separator`: the text between documents.
+            - `encoding`: of files that are not UTF-8 and have no byte-order mark, such as "cp1252".
+            - `delimiter`: of a CSV file, by default detected. With `quoted=False`, its quotes are only text.
+            - `skip_bad_records=False`: skip and save records that cannot be read, instead of failing.
+            - `subset`, `split`, `revision`: the config, the split and the commit, tag or branch of a Hub dataset.
+
+    Returns:
+        A handle to the documents, as Parquet files in `data/`.
+
+    Example:
+        def truncate(document, *, characters):
+            return document["text"][:characters]
+
+        short = map_documents("curated/short", "pages.jsonl", truncate, "dev", arguments={"characters": 2000})
     """
     return curation_handle(MapDocuments, name, source, version, resources, reading, **_code_fields(function, arguments))
 
@@ -94,6 +123,37 @@ def filter_documents(
     resources: ResourceConfig | None = None,
     **reading: Unpack[corpus.Options],
 ) -> ArtifactStep[Any]:
-    """Keep the documents for which `function(document, **arguments)` is true."""
+    """Keep the documents for which a function of your own returns true.
+
+    Args:
+        name: The artifact's name in the store, such as `"curated/long"`.
+        source: The documents: a Hub dataset id, a file, folder, glob or URL, a handle, `handle / "glob"`, or a list of
+            those.
+        function: A top-level function, called as `function(document, **arguments)` with a dict of `id`, `text` and the
+            other fields. Its code is part of the fingerprint.
+        version: `"dev"`, which is rebuilt when something changes, or a date such as `"2026.06.28"`, which is never
+            overwritten.
+        arguments: More keyword arguments for `function`. A handle among them arrives as a path.
+        resources: What to run on, by default the CPU. `ResourceConfig.with_cpu(replicas=4)` spreads the files over four
+            workers.
+        **reading: How the source is read.
+            - `text_key="text"`: the field or column with the text. `"page.body"` reaches inside a record.
+            - `sample_count`: read only the first N documents of each file.
+            - `format`: "parquet", "arrow", "json", "csv", "tsv", "text", "html" or "warc". By default by extension.
+            - `document`: "line", "paragraph" or "file", for text files. Or `separator`: the text between documents.
+            - `encoding`: of files that are not UTF-8 and have no byte-order mark, such as "cp1252".
+            - `delimiter`: of a CSV file, by default detected. With `quoted=False`, its quotes are only text.
+            - `skip_bad_records=False`: skip and save records that cannot be read, instead of failing.
+            - `subset`, `split`, `revision`: the config, the split and the commit, tag or branch of a Hub dataset.
+
+    Returns:
+        A handle to the kept documents, in `data/`. The others are in `removed/`, each with its reason.
+
+    Example:
+        def is_long(document, *, words):
+            return len(document["text"].split()) >= words
+
+        long = filter_documents("curated/long", "pages.jsonl", is_long, "dev", arguments={"words": 50})
+    """
     fields = _code_fields(function, arguments)
     return curation_handle(FilterDocuments, name, source, version, resources, reading, **fields)

@@ -41,6 +41,22 @@ class Adopt(Recipe):
 
 @suggests_keywords
 def adopt(name: str, source: str | os.PathLike[str], version: str) -> ArtifactStep[Any]:
-    """A file or folder as an artifact, without copying it. The store records its hashes, so a change is noticed."""
+    """Make an existing file or folder an artifact, without copying it.
+
+    The store records the hashes of its files, so the steps that read it notice a change.
+
+    Args:
+        name: The artifact's name in the store, such as `"raw/corpus"`.
+        source: The path or URL of a file or a folder. It cannot be a glob.
+        version: `"dev"`, which is rebuilt when something changes, or a date such as `"2026.06.28"`, which is never
+            overwritten.
+
+    Returns:
+        A handle. `handle / "*.jsonl"` picks files inside a folder.
+
+    Example:
+        corpus = adopt("raw/corpus", "./corpus", "dev")
+        cache = tokenized("tokenized/corpus", corpus / "*.jsonl", "openai-community/gpt2", "dev")
+    """
     path = os.fspath(source) if isinstance(source, os.PathLike) else source
     return make_handle(name, version, Adopt(source=path), None)

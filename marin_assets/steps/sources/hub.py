@@ -161,11 +161,30 @@ def hf_download(
     sample_count: int | None = None,
     resources: ResourceConfig | None = None,
 ) -> ArtifactStep[Any]:
-    """A Hub dataset's files, as they are at one commit.
+    """Download files of a Hugging Face dataset, as they are at one commit.
 
-    `revision` is a commit, tag or branch. A calendar version keeps the commit that it first resolved to.
-    `urls_glob` picks files, such as `"data/*.parquet"`; each glob must match at least one.
-    `max_files` keeps the first so many of each glob, and `sample_count` the first so many documents of each file.
+    A step that is given a Hub id downloads it by itself. Use this function to choose the files yourself.
+
+    Args:
+        name: The artifact's name in the store, such as `"raw/stories"`.
+        hf_id: The dataset's id on the Hub, such as `"roneneldan/TinyStories"`. A gated one needs `HF_TOKEN`.
+        revision: A commit, tag or branch, by default the main branch. A dated version keeps the commit that it first
+            resolved to.
+        version: `"dev"`, which is rebuilt when something changes, or a date such as `"2026.06.28"`, which is never
+            overwritten.
+        urls_glob: A glob such as `"data/*.parquet"`, or several. Each must match a file. By default all files but
+            hidden ones.
+        max_files: Keep only the first N files of each glob, in the order of their names.
+        sample_count: Fetch only the first N documents of each Parquet, JSON Lines or text file. Other files come whole.
+        resources: What to run on, by default the CPU. `ResourceConfig.with_cpu(replicas=4)` spreads the files over four
+            workers.
+
+    Returns:
+        A handle to the files, under their names in the repository.
+
+    Example:
+        raw = hf_download("raw/stories", "roneneldan/TinyStories", version="2026.06.28", urls_glob="data/*.parquet")
+        cache = tokenized("tokenized/stories", raw / "data/train-*", "openai-community/gpt2", "2026.06.28")
     """
     globs: Any = urls_glob
     recipe = HubDownload(

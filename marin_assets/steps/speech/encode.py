@@ -88,9 +88,40 @@ def encode_audio(
     resources: ResourceConfig | None = None,
     **reading: Unpack[corpus.Options],
 ) -> ArtifactStep[Any]:
-    """Make each record with audio and a text a document: Mimi's codes frame by frame, `<transcript>`, and that text.
+    """Turn audio clips with transcripts into documents that a language model can learn.
 
-    The text alone stays in the field `transcript`. The file `audio.tokens` is for `train_tokenizer(added_tokens=...)`.
+    A document is the Mimi codec's codes frame by frame, such as `<a0_1049><a1_243>`, then `<transcript>`, then the
+    text. The text alone stays in the field `transcript`. It needs the `speech` extra.
+
+    Args:
+        name: The artifact's name in the store, such as `"speech/clips"`.
+        source: Records with audio and a text: a Hub dataset id, a file, folder, glob or URL, a handle, `handle /
+            "glob"`, or a list of those.
+        version: `"dev"`, which is rebuilt when something changes, or a date such as `"2026.06.28"`, which is never
+            overwritten.
+        model: The Mimi model, as a Hub id, a folder or a handle.
+        codebooks: How many of Mimi's codebooks to use. Each adds 12.5 tokens a second.
+        audio_key: The field with the audio: its bytes, as `datasets` stores them, or a file's name. For names, `source`
+            must be one table inside an artifact that also holds the files.
+        max_seconds: Longer clips are removed.
+        resources: What to run on, by default the CPU. `ResourceConfig.with_gpu()` encodes on a GPU.
+        **reading: How the source is read.
+            - `text_key="text"`: the field or column with the text. `"page.body"` reaches inside a record.
+            - `sample_count`: read only the first N documents of each file.
+            - `format`: "parquet", "arrow", "json", "csv", "tsv", "text", "html" or "warc". By default by extension.
+            - `document`: "line", "paragraph" or "file", for text files. Or `separator`: the text between documents.
+            - `encoding`: of files that are not UTF-8 and have no byte-order mark, such as "cp1252".
+            - `delimiter`: of a CSV file, by default detected. With `quoted=False`, its quotes are only text.
+            - `skip_bad_records=False`: skip and save records that cannot be read, instead of failing.
+            - `subset`, `split`, `revision`: the config, the split and the commit, tag or branch of a Hub dataset.
+
+    Returns:
+        A handle to the documents. Its file `audio.tokens` lists the tokens for `train_tokenizer(added_tokens=...)`.
+
+    Example:
+        clips = encode_audio("speech/clips", adopt("raw/clips", "./clips", "dev") / "metadata.csv", "dev")
+        tokens = clips / "audio.tokens"
+        bpe = train_tokenizer("speech/bpe", clips, 2048, "dev", text_key="transcript", added_tokens=tokens)
     """
     fields = {"model": model, "codebooks": codebooks, "audio_key": audio_key, "max_seconds": max_seconds}
     return curation_handle(EncodeAudio, name, source, version, resources, reading, **fields)

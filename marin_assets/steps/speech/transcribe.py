@@ -79,9 +79,26 @@ def transcribe(
     precision: str = "f32",
     resources: ResourceConfig | None = None,
 ) -> ArtifactStep[Any]:
-    """Decode the first `limit` clips greedily. `results.json` has the word error rate.
+    """Transcribe encoded clips with a model, by greedy decoding, and measure its word error rate.
 
-    Of a step with splits, the validation split is taken.
+    Args:
+        name: The artifact's name in the store, such as `"speech/errors"`.
+        model: A model that was trained on documents from `encode_audio`: a checkpoint's handle, a Hub id or a folder.
+        clips: A handle from `encode_audio`, or from a step after it. Of one from `split_documents`, the validation
+            split is used.
+        version: `"dev"`, which is rebuilt when something changes, or a date such as `"2026.06.28"`, which is never
+            overwritten.
+        limit: Transcribe only the first N clips.
+        max_tokens: The most tokens to generate for each clip.
+        precision: The precision of the computation: `"f32"` or `"bf16"`.
+        resources: What to run on, by default the CPU.
+
+    Returns:
+        A handle with `word_error_rate` in `results.json`, and each clip's transcript in `transcripts.jsonl`.
+
+    Example:
+        clips = encode_audio("speech/held-out", "held-out.parquet", "dev")
+        errors = transcribe("speech/errors", "./speech-model", clips, "dev", limit=100)
     """
     fields: dict[str, Any] = {"limit": limit, "max_tokens": max_tokens, "precision": precision}
     fields["clips"] = corpus.split_of(clips, "validation") or clips

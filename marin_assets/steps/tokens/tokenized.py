@@ -112,11 +112,39 @@ def tokenized(
     resources: ResourceConfig | None = None,
     **reading: Unpack[corpus.Options],
 ) -> "ArtifactStep[TokenizedCache]":
-    """A token cache of `source`, with a validation split if there is `validation`.
+    """Tokenize documents into a token cache, which `train_lm` reads.
 
-    Both may be a Hub dataset id, a path, glob or fsspec URL, a handle, `handle / "glob"`, or a list of those. A Hub id
-    adds the asset `raw/<rest of the name>`. It brings its validation split along, and so does `split_documents`.
-    `reading` takes `text_key`, `sample_count` and the other options of docs/data.md.
+    Each document becomes a BOS, if the tokenizer adds one, its ids, and an EOS. A Hub id as the source adds a download,
+    whose name has `raw` in the place of the first part of `name`.
+
+    Args:
+        name: The artifact's name in the store, such as `"tokenized/stories"`.
+        source: The documents: a Hub dataset id, a file, folder, glob or URL, a handle, `handle / "glob"`, or a list of
+            those.
+        tokenizer: A Hub id with its owner, such as `"openai-community/gpt2"`, a folder with a `tokenizer.json`, or a
+            handle such as one from `train_tokenizer`.
+        version: `"dev"`, which is rebuilt when something changes, or a date such as `"2026.06.28"`, which is never
+            overwritten.
+        validation: Documents for a validation split, given and read like `source`. By default, the validation split of
+            a Hub dataset or of a handle from `split_documents`, if the source has one.
+        resources: What to run on, by default the CPU. `ResourceConfig.with_cpu(replicas=4)` spreads the files over four
+            workers.
+        **reading: How the source is read.
+            - `text_key="text"`: the field or column with the text. `"page.body"` reaches inside a record.
+            - `sample_count`: read only the first N documents of each file.
+            - `format`: "parquet", "arrow", "json", "csv", "tsv", "text", "html" or "warc". By default by extension.
+            - `document`: "line", "paragraph" or "file", for text files. Or `separator`: the text between documents.
+            - `encoding`: of files that are not UTF-8 and have no byte-order mark, such as "cp1252".
+            - `delimiter`: of a CSV file, by default detected. With `quoted=False`, its quotes are only text.
+            - `skip_bad_records=False`: skip and save records that cannot be read, instead of failing.
+            - `subset`, `split`, `revision`: the config, the split and the commit, tag or branch of a Hub dataset.
+
+    Returns:
+        A handle to the cache. Once it is built, `TokenizedCache.open` reads it.
+
+    Example:
+        stories = tokenized("tokenized/stories", "roneneldan/TinyStories", "openai-community/gpt2", "2026.06.28")
+        mine = tokenized("tokenized/mine", "a.csv", marin_tokenizer, "dev", validation="b.csv", text_key="body")
     """
     raw_name = corpus.short_raw_name_of(name)
     fields = corpus.source_fields(source, raw_name, version, reading)
@@ -147,9 +175,24 @@ def pretokenized(
     revision: str | None = None,
     resources: ResourceConfig | None = None,
 ) -> "ArtifactStep[TokenizedCache]":
-    """A copy of one of Levanter's token caches, with the same ids. `tokenizer` is the one that it was made with.
+    """Import a token cache that Levanter or upstream Marin wrote, without tokenizing again.
 
-    `source` is a Hub dataset id, which adds the asset `raw/<rest of the name>`, or a folder, a URL or a handle.
+    Args:
+        name: The artifact's name in the store, such as `"tokenized/fineweb"`.
+        source: Where the cache is: a Hub dataset id, a folder, a URL or a handle. It has a `shard_ledger.json`, itself
+            or in `train/` and `validation/`.
+        tokenizer: The tokenizer that the cache was made with: a Hub id, a folder with a `tokenizer.json`, or a handle.
+        version: `"dev"`, which is rebuilt when something changes, or a date such as `"2026.06.28"`, which is never
+            overwritten.
+        revision: A commit, tag or branch, if the source is a Hub id.
+        resources: What to run on, by default the CPU. `ResourceConfig.with_cpu(replicas=4)` spreads the work over four
+            workers.
+
+    Returns:
+        A handle to a token cache, like one from `tokenized`.
+
+    Example:
+        cache = pretokenized("tokenized/fineweb", "./marin-store/tokenized/fineweb", marin_tokenizer, "dev")
     """
     found = corpus.path_text(source)
     if means_hub(found):

@@ -82,11 +82,37 @@ def train_tokenizer(
     resources: ResourceConfig | None = None,
     **reading: Unpack[corpus.Options],
 ) -> ArtifactStep[Any]:
-    """A byte-level BPE tokenizer that `transformers` loads.
+    """Train a byte-level BPE tokenizer.
 
-    `source` is as for `tokenized`; a Hub id adds the asset `raw/<name>`. Id 0 is the EOS, `<|endoftext|>`, and
-    `special_tokens` follow it. All of them count towards `vocab_size`. `added_tokens`, a list or an artifact's file
-    with one on each line, come after that. Unlike special tokens, they are recognized in text.
+    Args:
+        name: The artifact's name in the store, such as `"tokenizers/notes"`.
+        source: The documents: a Hub dataset id, a file, folder, glob or URL, a handle, `handle / "glob"`, or a list of
+            those.
+        vocab_size: The number of tokens, counting the 256 bytes, the EOS and `special_tokens`. A small corpus may give
+            fewer.
+        version: `"dev"`, which is rebuilt when something changes, or a date such as `"2026.06.28"`, which is never
+            overwritten.
+        special_tokens: Tokens that follow the EOS, `<|endoftext|>`, which has id 0. Their text inside a document stays
+            plain text.
+        added_tokens: Tokens that come after the `vocab_size` others, and are recognized in text: a list, or `handle /
+            "file"` with one on each line.
+        resources: What to run on, by default the CPU.
+        **reading: How the source is read.
+            - `text_key="text"`: the field or column with the text. `"page.body"` reaches inside a record.
+            - `sample_count`: read only the first N documents of each file.
+            - `format`: "parquet", "arrow", "json", "csv", "tsv", "text", "html" or "warc". By default by extension.
+            - `document`: "line", "paragraph" or "file", for text files. Or `separator`: the text between documents.
+            - `encoding`: of files that are not UTF-8 and have no byte-order mark, such as "cp1252".
+            - `delimiter`: of a CSV file, by default detected. With `quoted=False`, its quotes are only text.
+            - `skip_bad_records=False`: skip and save records that cannot be read, instead of failing.
+            - `subset`, `split`, `revision`: the config, the split and the commit, tag or branch of a Hub dataset.
+
+    Returns:
+        A handle to the tokenizer, which `tokenized` takes and `transformers` loads.
+
+    Example:
+        bpe = train_tokenizer("tokenizers/notes", "notes.txt", 1000, "dev", special_tokens=["<sep>"])
+        cache = tokenized("tokenized/notes", "notes.txt", bpe, "dev")
     """
     tokens: dict[str, Any] = {"special_tokens": special_tokens, "added_tokens": added_tokens}
     fields = corpus.source_fields(source, corpus.raw_name_of(name), version, reading)

@@ -113,10 +113,30 @@ def _check_comparable(recipes: Sequence[TrainLm]) -> None:
 
 @suggests_keywords
 def sweep(name: str, base: ArtifactStep[Any], grid: Mapping[str, Any], version: str | None = None) -> ArtifactStep[Any]:
-    """Train `base` once for each point of `grid`, such as `{"optimizer.learning_rate": [1e-3, 3e-3]}`, and compare.
+    """Train one checkpoint for each point of a grid, and compare them.
 
-    The checkpoints are named below `base`, have its version and share its data. `base` itself is not trained. The
-    result is the comparison. A `head_dim` that equals the width over the heads follows them, unless it is in the grid.
+    The checkpoints are named below `base`, as in `checkpoints/tuning/learning_rate-0.001`. They have its version and
+    its resources. `base` itself is not trained. A `head_dim` that equals the width over the heads follows those, unless
+    it is in the grid.
+
+    Args:
+        name: The comparison's name in the store, such as `"sweeps/tuning"`.
+        base: A handle from `train_lm`, with the settings that all runs share.
+        grid: The values to try for each field, in every combination, up to 10,000 points. A field is an argument of
+            `train_lm` or a dotted path into one, such as `"model.num_layers"`. Its values are a list, a NumPy array, or
+            a dict from labels to values.
+        version: The comparison's version, by default that of `base`.
+
+    Returns:
+        A handle to the comparison: `results.csv`, `results.json` and `loss.svg`. Runs are ranked by bits per byte if
+        all have a validation set, and otherwise by their final loss.
+
+    Example:
+        cache = tokenized("tokenized/notes", "notes.txt", "openai-community/gpt2", "dev")
+        base = train_lm(
+            "checkpoints/tuning", "dev", model=llama_nano, datasets={cache: 1}, batch_size=4, num_train_steps=30
+        )
+        best = sweep("sweeps/tuning", base, {"optimizer.learning_rate": [1e-3, 3e-3], "model.num_layers": [2, 4]})
     """
     if not (isinstance(base, ArtifactStep) and isinstance(base.recipe, TrainLm)):
         reject("base", base, "a handle from `train_lm`")
