@@ -20,13 +20,13 @@ MODEL = "HuggingFaceTB/SmolLM2-135M"
 
 
 def _our_backend() -> Any:
-    from marin_assets.lm.allocator import keep_freed_memory
+    from marin_assets.lm.devices import keep_freed_memory
 
     keep_freed_memory()
     from marin_assets.inference.harness.model import HarnessModel
     from marin_assets.inference.language_model import LanguageModel
+    from marin_assets.inference.model_files import ModelFiles
     from marin_assets.lm.sharding import Runtime
-    from marin_assets.steps.sources.model import ModelFiles
 
     return HarnessModel(LanguageModel.load(ModelFiles.on_hub(MODEL, "main"), Runtime()), lambda done, total: None)
 

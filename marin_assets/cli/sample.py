@@ -13,11 +13,11 @@ from marin_assets.artifacts.store.record import RECORD_FILE, size_faults
 from marin_assets.cli.output import built_record, json_option, print_json
 from marin_assets.errors import MarinError
 from marin_assets.inference.config import SamplingSettings
+from marin_assets.inference.model_files import HF_FOLDER, ModelFiles
 from marin_assets.lm.config.models import CustomModel
 from marin_assets.orchestration.display import printable
 from marin_assets.orchestration.settings import open_store
 from marin_assets.steps.sources.hub import HubSource, means_hub
-from marin_assets.steps.sources.model import HF_FOLDER, ModelFiles
 from marin_assets.steps.stored_types import STORED_TYPES
 
 

@@ -1,9 +1,12 @@
-"""How text is sampled."""
+"""How text is scored and sampled. This imports no JAX."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from marin_assets.fields import check_integers, check_numbers, check_seed, check_text_list, reject
+
+LONGEST_SCORED = 8192
+"""The context that evaluations use at most unless they are told otherwise. Memory grows with its square."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from marin_assets.lm.any_model import Model
+from marin_assets.lm.forward import to_logits
 from marin_assets.lm.model import Transformer
 from marin_assets.lm.sharding import Runtime, full_precision
 
@@ -47,9 +48,7 @@ def cache_slots(prompt_tokens: int, new_tokens: int) -> int:
 
 
 def _logits(model: Model, output: Float[Array, "batch width"], runtime: Runtime) -> Logits:
-    if (head := model.output_head) is not None:
-        output = jnp.einsum("bd,vd->bv", output, head.astype(output.dtype), preferred_element_type=jnp.float32)
-    return runtime.constrain(output.astype(jnp.float32), "batch", None)
+    return runtime.constrain(to_logits(output, model.output_head), "batch", None)
 
 
 @partial(jax.jit, static_argnames=("shape", "runtime"))

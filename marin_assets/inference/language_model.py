@@ -4,11 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from marin_assets.data.tokenizer import Tokenizer
 from marin_assets.errors import MarinError
 from marin_assets.inference.config import SamplingSettings
+from marin_assets.inference.model_files import ModelFiles
 from marin_assets.inference.packing import Scored
 from marin_assets.inference.sampling import Continuation, generate
 from marin_assets.inference.scoring import score
@@ -16,10 +18,16 @@ from marin_assets.lm.any_model import Model, model_shapes
 from marin_assets.lm.config.models import CustomModel
 from marin_assets.lm.hf.config import from_hf_config
 from marin_assets.lm.hf.weights import load_weights
-from marin_assets.lm.sharding import Runtime
-from marin_assets.steps.sources.model import ModelFiles
+from marin_assets.lm.sharding import Runtime, make_mesh
 
 OnProgress = Callable[[int, int], None]
+
+
+def inference_runtime(devices: Sequence[Any], slices: int, precision: str) -> Runtime:
+    """Weights and batches are both split over all devices."""
+    if devices[0].platform == "cpu" and jax.process_count() == 1:
+        devices = devices[:1]
+    return Runtime(make_mesh((slices, 1, len(devices) // slices, 1), devices), devices[0].platform, precision)
 
 
 class Completion(NamedTuple):

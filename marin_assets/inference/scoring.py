@@ -14,6 +14,7 @@ from jaxtyping import Array, Int
 from marin_assets.inference.packing import Row, Scored, one_in_each_row, pack
 from marin_assets.lm.any_model import Model
 from marin_assets.lm.attention import tree_attention
+from marin_assets.lm.forward import to_logits
 from marin_assets.lm.model import Transformer
 from marin_assets.lm.sharding import Runtime, full_precision
 
@@ -73,7 +74,7 @@ def _run_rows(model: Model, rows: Iterator[Row], runtime: Runtime) -> Iterator[t
             per_shard = max(tokens // length, 1)
             while batch := list(itertools.islice(same, per_shard * shards)):
                 arrays, places, count = _arrange(batch, shards, per_shard, chunk)
-                placed = jax.tree.map(lambda array: runtime.place_rows(array.shape, array.__getitem__), arrays)
+                placed = jax.tree.map(lambda array: runtime.place_rows(len(array), array.__getitem__), arrays)
                 yield batch, places, _predict(model, placed, np.int32(-(-count // chunk)), chunk, runtime)
 
     # The next pass is packed and queued while the devices work on this one.
@@ -111,10 +112,8 @@ def _predict(model: Model, arrays: _Pass, chunks: Array, chunk: int, runtime: Ru
 
     def predict_chunk(number: Array, results: tuple[Array, Array]) -> tuple[Array, Array]:
         sources, targets = (jax.lax.dynamic_slice_in_dim(x, number * chunk, chunk, 1) for x in arrays[3:])
-        logits = jax.vmap(lambda rows, indices: rows[indices])(output, sources)
-        if head is not None:
-            logits = jnp.einsum("std,vd->stv", logits, head, preferred_element_type=jnp.float32)
-        logits = runtime.constrain(logits.astype(jnp.float32), "batch", None, "vocab")
+        picked = jax.vmap(lambda rows, indices: rows[indices])(output, sources)
+        logits = runtime.constrain(to_logits(picked, head), "batch", None, "vocab")
         chosen, largest = jnp.take_along_axis(logits, targets[..., None], -1)[..., 0], logits.max(axis=-1)
         log_probabilities = chosen - largest - jnp.log(jnp.exp(logits - largest[..., None]).sum(axis=-1))
         write = partial(jax.lax.dynamic_update_slice_in_dim, start_index=number * chunk, axis=1)

@@ -3,7 +3,8 @@
 from typing import Any
 
 import jax
-from jaxtyping import PRNGKeyArray
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
 
 from marin_assets.lm.config.models import CustomModel, ModelConfig
 from marin_assets.lm.custom import UserModel
@@ -31,5 +32,15 @@ def with_shardings(shapes: Any, shardings: Any) -> Any:
     )
 
 
-def weight_name(path: tuple[Any, ...]) -> str:
+def weight_path(path: tuple[Any, ...]) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".").removeprefix("arrays.")
+
+
+def weights_of(model: Model) -> dict[str, Array]:
+    """The floating-point arrays by their paths, such as `dense.mlp.up`."""
+    leaves = jax.tree.leaves_with_path(model)
+    return {weight_path(path): leaf for path, leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.inexact)}
+
+
+def with_weights(model: Model, weights: dict[str, Array]) -> Model:
+    return jax.tree.map_with_path(lambda path, leaf: weights.get(weight_path(path), leaf), model)

@@ -7,8 +7,8 @@ import jax
 from jaxtyping import Array, PRNGKeyArray
 
 from marin_assets.errors import MarinError
+from marin_assets.lm.auxiliary import AfterStep, Auxiliary, no_auxiliary
 from marin_assets.lm.config.models import CustomModel
-from marin_assets.lm.routing import Balance, no_balance
 from marin_assets.lm.sharding import Runtime
 
 
@@ -40,7 +40,7 @@ class UserModel(eqx.Module):
         head = getattr(self.module(), "head", None)
         return head if eqx.is_array(head) else None
 
-    def __call__(self, tokens: Array, segments: Array, runtime: Runtime) -> tuple[Array, Balance]:
+    def __call__(self, tokens: Array, segments: Array, runtime: Runtime) -> tuple[Array, Auxiliary]:
         output, head = self.module(runtime.dtype)(tokens, segments), self.output_head
         expected = (*tokens.shape, self.vocab_size if head is None else head.shape[-1])
         if getattr(output, "shape", None) != expected or (head is not None and head.shape[:-1] != (self.vocab_size,)):
@@ -48,7 +48,10 @@ class UserModel(eqx.Module):
                 f"the model returned {getattr(output, 'shape', type(output).__name__)} where {expected} was expected. "
                 "It must return logits or, if it has a `head` array of shape [vocab, width], hidden states."
             )
-        return runtime.constrain(output, "batch", None, None), no_balance()
+        return runtime.constrain(output, "batch", None, None), no_auxiliary()
+
+    def after_step(self, counts: dict[str, Array]) -> AfterStep:
+        return AfterStep({}, {})
 
 
 class _ByIdentity:

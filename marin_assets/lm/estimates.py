@@ -1,10 +1,8 @@
 """Parameters, FLOPs and memory, from a config alone."""
 
 import math
-from dataclasses import dataclass
 
 from marin_assets.lm.config.models import DeepSeekConfig, TransformerConfig
-from marin_assets.training.config import TrainingSettings
 
 
 def loss_chunk_tokens(platform: str, vocab_size: int) -> int:
@@ -22,7 +20,7 @@ def _attention_weights(model: TransformerConfig) -> int:
     return query + latent + heads * model.value_size * width
 
 
-def _mlp_weights(model: TransformerConfig, *, active: bool) -> int:
+def mlp_weights(model: TransformerConfig, *, active: bool) -> int:
     """Of all layers. A token passes through only the active ones."""
     per_unit = model.hidden_dim * (3 if model.is_gated else 2)
     if not isinstance(model, DeepSeekConfig):
@@ -36,7 +34,7 @@ def _mlp_weights(model: TransformerConfig, *, active: bool) -> int:
 def count_parameters(model: TransformerConfig, vocab_size: int) -> int:
     vectors = 2 * model.hidden_dim + model.has_qk_norm * 2 * model.head_size
     vectors += model.has_qkv_bias * model.head_size * (model.num_heads + 2 * model.num_kv_heads)
-    total = _mlp_weights(model, active=False) + model.hidden_dim
+    total = mlp_weights(model, active=False) + model.hidden_dim
     if isinstance(model, DeepSeekConfig):
         vectors += model.kv_rank + (model.query_rank or 0)
         total += (model.num_layers - model.num_dense_layers) * model.num_experts
@@ -50,45 +48,4 @@ def training_flops_per_token(model: TransformerConfig, vocab_size: int, seq_len:
     if isinstance(model, DeepSeekConfig):
         sizes = model.head_size + model.rope_dim + model.value_size
     attention = 2 * _attention_weights(model) + seq_len * model.num_heads * (2 * sizes + 3)
-    return 3 * (model.num_layers * attention + 2 * _mlp_weights(model, active=True) + 2 * model.hidden_dim * vocab_size)
-
-
-@dataclass(frozen=True)
-class Memory:
-    """Bytes on one device."""
-
-    state: int
-    activations: int
-
-    @property
-    def total(self) -> int:
-        return self.state + self.activations
-
-
-def estimate_memory(
-    settings: TrainingSettings,
-    model: TransformerConfig,
-    vocab_size: int,
-    *,
-    platform: str,
-    mesh_shape: tuple[int, ...],
-    remat: bool,
-) -> Memory:
-    """A rough figure: the compiler decides what really lives at the same time."""
-    *_, fsdp, tensor = mesh_shape
-    shards = math.prod(mesh_shape) // tensor
-    rows = settings.rows_per_pass(platform, shards)
-    # Weights, two moments and the gradient, in f32, and a second gradient while microbatches add up.
-    copies = 4 if rows == settings.batch_size else 5
-    state = 4 * copies * count_parameters(model, vocab_size) // (fsdp * tensor)
-
-    size, tokens = 4 if settings.precision == "f32" else 2, rows // shards * settings.seq_len
-    heads = model.head_size * (2 * model.num_heads + 2 * model.num_kv_heads)
-    mlp = _mlp_weights(model, active=True) // (model.num_layers * model.hidden_dim)
-    layer = size * (6 * model.hidden_dim + (2 * heads + 2 * mlp) // tensor)
-    if platform == "cpu" or (platform == "gpu" and settings.precision == "f32"):
-        layer += 6 * model.num_heads * settings.seq_len // tensor  # Without a fused kernel, the scores are kept.
-    layers = model.num_layers * size * model.hidden_dim + 2 * layer if remat else (model.num_layers + 1) * layer
-    vocab = vocab_size // tensor
-    head = vocab * (8 * min(loss_chunk_tokens(platform, vocab), tokens) + (4 + size) * model.hidden_dim)
-    return Memory(state, tokens * layers + head)
+    return 3 * (model.num_layers * attention + 2 * mlp_weights(model, active=True) + 2 * model.hidden_dim * vocab_size)

@@ -1,16 +1,19 @@
-"""Cross-entropy through the output head, a chunk of tokens at a time.
+"""Log-probabilities and cross-entropy through the output head, a chunk of tokens at a time.
 
-The head is most of a small model's work, and full logits can take tens of gigabytes. Each chunk's loss and both its
-gradients are computed in one pass, so logits are neither stored nor computed twice. Each device works on its own tokens
-and its own part of the vocabulary, and exchanges only a few numbers for each token.
+The head is most of a small model's work, and full logits can take tens of gigabytes. Each device works on its own
+tokens and its own part of the vocabulary, and exchanges only a few numbers for each token.
+
+`cross_entropy` knows each token's weight in advance, so it computes a chunk's loss and gradients in one pass.
+`log_probs` learns the weights only from what is done with its result, so its backward pass computes the logits again.
 """
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
@@ -18,11 +21,26 @@ from marin_assets.lm.estimates import loss_chunk_tokens
 from marin_assets.lm.sharding import SHARDING, Runtime
 
 Scalar = Float[Array, ""]
+PerToken = Float[Array, " tokens"]
+Targets = Int[Array, " tokens"]
+Hidden = Float[Array, "tokens width"]
+Head = Float[Array, "vocab width"]
 
 # Past this, dividing by a sum of exponentials would leave too little of float32's range for the gradients.
 _LARGEST_TOTAL = 1e20
+_BY_TOKEN, _BY_VOCABULARY = PartitionSpec(SHARDING["batch"]), PartitionSpec(SHARDING["vocab"])
 
 _einsum = partial(jnp.einsum, preferred_element_type=jnp.float32)
+
+
+class Terms(NamedTuple):
+    """A token's loss is `z_loss * logsumexp(logits) ** 2` plus `likelihood` times its negative log-likelihood."""
+
+    z_loss: float = 0.0
+    likelihood: float = 1.0
+
+    def total(self, target_logits: PerToken, log_total: PerToken, weights: PerToken) -> Scalar:
+        return jnp.sum(weights * (self.likelihood * (log_total - target_logits) + self.z_loss * log_total**2))
 
 
 @dataclass(frozen=True)
@@ -31,7 +49,6 @@ class _Shard:
 
     runtime: Runtime
     vocab_size: int
-    z_loss_weight: float
 
     def _own_rows(self, head: Array, targets: Array) -> tuple[Array, Array]:
         """The targets as rows of this device's part of the head, and 1 where they are in that part."""
@@ -40,51 +57,54 @@ class _Shard:
         rows = targets - jax.lax.axis_index(SHARDING["vocab"]) * len(head)
         return jnp.clip(rows, 0, len(head) - 1), ((rows >= 0) & (rows < len(head))).astype(jnp.float32)
 
-    def _chunks(self, head: Array, hidden: Array, targets: Array, weights: Array) -> tuple[Array, ...]:
-        """Hidden states, target logits and weights, padded with tokens of weight zero and split."""
+    def _chunks(self, head: Array, hidden: Array, targets: Array, *more: Array) -> tuple[Array, ...]:
+        """Hidden states, target logits and any `more` values for each token, padded with zeros and split."""
         rows, is_own = self._own_rows(head, targets)
         target_logits = self.runtime.sum_over("vocab", is_own * _einsum("td,td->t", hidden, head[rows]))
         size = min(loss_chunk_tokens(self.runtime.platform, len(head)), len(hidden))
         padding = -len(hidden) % size
-        padded = (jnp.pad(x, [(0, padding)] + [(0, 0)] * (x.ndim - 1)) for x in (hidden, target_logits, weights))
+        padded = (jnp.pad(x, [(0, padding)] + [(0, 0)] * (x.ndim - 1)) for x in (hidden, target_logits, *more))
         return tuple(x.reshape(-1, size, *x.shape[1:]) for x in padded)
 
-    def _softmax(self, head: Array, chunk: tuple[Array, ...], is_safe: bool) -> tuple[Scalar, Array, Array, Array]:
-        """Shifting by the target's logit spares a pass to find the largest, but overflows on a hopeless prediction."""
-        hidden, target_logits, weights = chunk
+    def _softmax(self, head: Array, hidden: Array, shift: Array | None) -> tuple[Array, Array, Array]:
+        """The exponentials, their total and the logsumexp. Without a `shift`, the largest logit is subtracted."""
         logits, shards = _einsum("td,vd->tv", hidden, head), self.runtime.shards("vocab")
         if len(head) * shards > self.vocab_size:
             ids = jax.lax.axis_index(SHARDING["vocab"]) * len(head) + jnp.arange(len(head))
             logits = jnp.where(ids[None] < self.vocab_size, logits, -jnp.inf)
-        shift = logits.max(axis=-1) if is_safe else target_logits
+        shift = logits.max(axis=-1) if shift is None else shift
         shift = shift if shards == 1 else jax.lax.pmax(shift, SHARDING["vocab"])
         exponentials = jnp.exp(logits - shift[:, None])
         total = self.runtime.sum_over("vocab", exponentials.sum(axis=-1))
-        log_total = shift + jnp.log(total)
-        loss = jnp.sum(weights * (log_total - target_logits + self.z_loss_weight * log_total**2))
-        return loss, exponentials, total, log_total
+        return exponentials, total, shift + jnp.log(total)
 
-    def loss(self, hidden: Array, head: Array, targets: Array, weights: Array) -> Scalar:
-        chunks = self._chunks(head, hidden, targets, weights)
-        losses = jax.lax.map(lambda chunk: self._softmax(head, chunk, is_safe=True)[0], chunks)
-        return self.runtime.sum_over("batch", losses.sum())
+    def forward(self, hidden: Array, head: Array, targets: Array) -> tuple[Array, Array]:
+        """Each token's target logit and logsumexp."""
+        chunks, target_logits = self._chunks(head, hidden, targets)
+        log_totals = jax.lax.map(lambda chunk: self._softmax(head, chunk, None)[2], chunks)
+        return target_logits.ravel()[: len(hidden)], log_totals.ravel()[: len(hidden)]
 
-    def loss_and_gradients(self, hidden: Array, head: Array, targets: Array, weights: Array) -> tuple[Array, ...]:
-        def chunk_step(head_gradient: Array, chunk: tuple[Array, ...], is_safe: bool) -> Any:
-            hidden, _, weights = chunk
-            loss, exponentials, total, log_total = self._softmax(head, chunk, is_safe)
+    def loss_and_gradients(
+        self, hidden: Array, head: Array, targets: Array, weights: Array, *, terms: Terms, trains_head: bool
+    ) -> tuple[Scalar, Array, Array | None]:
+        def chunk_step(head_gradient: Array | None, chunk: tuple[Array, ...], is_safe: bool) -> Any:
+            hidden, target_logits, weights = chunk
+            # Shifting by the target's logit spares a pass to find the largest, but overflows on a hopeless prediction.
+            exponentials, total, log_total = self._softmax(head, hidden, None if is_safe else target_logits)
+            loss = terms.total(target_logits, log_total, weights)
             # Scaling the narrow operands instead of the exponentials saves a pass over the widest array.
-            scale = (weights * (1 + 2 * self.z_loss_weight * log_total) / total)[:, None]
+            scale = (weights * (terms.likelihood + 2 * terms.z_loss * log_total) / total)[:, None]
             exponentials = exponentials.astype(hidden.dtype)
-            head_gradient += _einsum("tv,td->vd", exponentials, (scale * hidden).astype(hidden.dtype))
+            if head_gradient is not None:
+                head_gradient += _einsum("tv,td->vd", exponentials, (scale * hidden).astype(hidden.dtype))
             return head_gradient, (loss, scale * _einsum("tv,vd->td", exponentials, head), total)
 
         # The targets' own terms are sparse, so they stay out of the loop.
         rows, is_own = self._own_rows(head, targets)
-        pull, chunks = -(weights * is_own)[:, None], self._chunks(head, hidden, targets, weights)
+        pull, chunks = -(terms.likelihood * weights * is_own)[:, None], self._chunks(head, hidden, targets, weights)
 
         def all_chunks(is_safe: bool) -> Any:
-            start = jnp.zeros(head.shape, jnp.float32).at[rows].add(pull * hidden)
+            start = jnp.zeros(head.shape, jnp.float32).at[rows].add(pull * hidden) if trains_head else None
             return jax.lax.scan(partial(chunk_step, is_safe=is_safe), start, chunks)
 
         if self.runtime.platform == "cpu" and self.runtime.shards("vocab") == 1:
@@ -102,49 +122,59 @@ class _Shard:
         return loss, self.runtime.sum_over("vocab", hidden_gradient).astype(hidden.dtype), head_gradient
 
 
-def _on_devices(with_gradients: bool, arrays: tuple[Array, ...], z_loss_weight: float, runtime: Runtime) -> Any:
-    hidden, head, targets, weights = arrays
-    shard = _Shard(runtime, len(head), z_loss_weight)
+def _on_devices(method: Any, outputs: Any, runtime: Runtime, hidden: Array, head: Array, *per_token: Array) -> Any:
+    function = partial(method, _Shard(runtime, len(head)))
     head = jnp.pad(head.astype(hidden.dtype), [(0, -len(head) % runtime.shards("vocab")), (0, 0)])
-    tokens, vocabulary = PartitionSpec(SHARDING["batch"]), PartitionSpec(SHARDING["vocab"])
-    function = shard.loss_and_gradients if with_gradients else shard.loss
-    outputs = (PartitionSpec(), tokens, vocabulary) if with_gradients else PartitionSpec()
-    return runtime.per_device(function, (tokens, vocabulary, tokens, tokens), outputs)(hidden, head, targets, weights)
+    inputs = (_BY_TOKEN, _BY_VOCABULARY, *[_BY_TOKEN] * len(per_token))
+    return runtime.per_device(function, inputs, outputs)(hidden, head, *per_token)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(4, 5))
-def cross_entropy(
-    hidden: Float[Array, "tokens width"],
-    head: Float[Array, "vocab width"],
-    targets: Int[Array, " tokens"],
-    weights: Float[Array, " tokens"],
-    z_loss_weight: float,
-    runtime: Runtime,
-) -> Scalar:
-    """The weighted sum over tokens of the negative log-likelihood, plus `z_loss_weight * logsumexp(logits) ** 2`."""
-    return _on_devices(False, (hidden, head, targets, weights), z_loss_weight, runtime)
-
-
-def _forward(
-    hidden: Array, head: Array, targets: Array, weights: Array, z_loss_weight: float, runtime: Runtime
-) -> tuple[Scalar, tuple[Array, Array]]:
-    loss, hidden_gradient, head_gradient = _on_devices(True, (hidden, head, targets, weights), z_loss_weight, runtime)
-    head_gradient = runtime.constrain(head_gradient[: len(head)].astype(head.dtype), "vocab", "width")
+def _loss_and_gradients(arrays: tuple[Array, ...], terms: Terms, runtime: Runtime, trains_head: bool) -> Any:
+    method, head = partial(_Shard.loss_and_gradients, terms=terms, trains_head=trains_head), arrays[1]
+    outputs = (PartitionSpec(), _BY_TOKEN, _BY_VOCABULARY if trains_head else None)
+    loss, hidden_gradient, head_gradient = _on_devices(method, outputs, runtime, *arrays)
+    if trains_head:
+        head_gradient = runtime.constrain(head_gradient[: len(head)].astype(head.dtype), "vocab", "width")
     return loss, (hidden_gradient, head_gradient)
 
 
-def _backward(_: float, __: Runtime, gradients: tuple[Array, Array], upstream: Scalar) -> tuple[Array | None, ...]:
-    return *(upstream.astype(gradient.dtype) * gradient for gradient in gradients), None, None
-
-
-cross_entropy.defvjp(_forward, _backward)
-
-
-def cross_entropy_of_logits(
-    logits: Float[Array, "tokens vocab"], targets: Array, weights: Array, z_loss_weight: float
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def cross_entropy(
+    terms: Terms, runtime: Runtime, hidden: Hidden, head: Head, targets: Targets, weights: PerToken
 ) -> Scalar:
-    """The same, for a model that computes its own logits."""
-    logits = logits.astype(jnp.float32)
-    log_total = jax.nn.logsumexp(logits, axis=-1)
-    target_logits = jnp.take_along_axis(logits, targets[:, None], axis=-1)[:, 0]
-    return jnp.sum(weights * (log_total - target_logits + z_loss_weight * log_total**2))
+    """The weighted sum of the tokens' losses."""
+    target_logits, log_total = _on_devices(_Shard.forward, _BY_TOKEN, runtime, hidden, head, targets)
+    return terms.total(target_logits, log_total, weights)
+
+
+def _cross_entropy_forward(terms: Terms, runtime: Runtime, *arguments: Any) -> Any:
+    return _loss_and_gradients(tuple(each.value for each in arguments), terms, runtime, arguments[1].perturbed)
+
+
+def _cross_entropy_backward(_: Terms, __: Runtime, gradients: Any, upstream: Any) -> tuple[Array | None, ...]:
+    if isinstance(upstream, SymbolicZero):
+        return None, None, None, None
+    return *jax.tree.map(lambda gradient: upstream.astype(gradient.dtype) * gradient, gradients), None, None
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def log_probs(runtime: Runtime, hidden: Hidden, head: Head, targets: Targets) -> PerToken:
+    """The log-probability of each target."""
+    return jnp.subtract(*_on_devices(_Shard.forward, _BY_TOKEN, runtime, hidden, head, targets))
+
+
+def _log_probs_forward(runtime: Runtime, *arguments: Any) -> Any:
+    arrays = tuple(each.value for each in arguments)
+    # Only arrays can reach the backward pass, so whether the head is trained travels as the presence of a key.
+    return log_probs(runtime, *arrays), (arrays, {"head": None} if arguments[1].perturbed else {})
+
+
+def _log_probs_backward(runtime: Runtime, saved: Any, upstream: Any) -> tuple[Array | None, ...]:
+    if isinstance(upstream, SymbolicZero):
+        return None, None, None
+    arrays, trained = saved
+    return *_loss_and_gradients((*arrays, -upstream), Terms(), runtime, "head" in trained)[1], None
+
+
+cross_entropy.defvjp(_cross_entropy_forward, _cross_entropy_backward, symbolic_zeros=True)
+log_probs.defvjp(_log_probs_forward, _log_probs_backward, symbolic_zeros=True)

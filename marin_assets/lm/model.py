@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from marin_assets.lm.attention import Segments, attend
+from marin_assets.lm.auxiliary import AfterStep, Auxiliary, no_auxiliary
 from marin_assets.lm.config.models import DeepSeekConfig, TransformerConfig
 from marin_assets.lm.rope import Heads, Positions, rotate
-from marin_assets.lm.routing import Balance, apply_experts, no_balance, route
+from marin_assets.lm.routing import apply_experts, rebalance, route
 from marin_assets.lm.sharding import Runtime
 
 Hidden = Float[Array, "batch seq width"]
@@ -134,10 +135,10 @@ class Mlp(eqx.Module):
         self.gate = linear(*copies, config.hidden_dim, size) if config.is_gated else None
         self.up, self.down = linear(*copies, config.hidden_dim, size), linear(*copies, size, config.hidden_dim)
 
-    def __call__(self, x: Hidden, runtime: Runtime) -> tuple[Hidden, Balance]:
+    def __call__(self, x: Hidden, runtime: Runtime) -> tuple[Hidden, Auxiliary]:
         up = project(x, self.up)
         hidden = jax.nn.relu(up) if self.gate is None else jax.nn.silu(project(x, self.gate)) * up
-        return project(runtime.constrain(hidden, "batch", None, "mlp"), self.down), no_balance()
+        return project(runtime.constrain(hidden, "batch", None, "mlp"), self.down), no_auxiliary()
 
 
 class Experts(eqx.Module):
@@ -153,7 +154,7 @@ class Experts(eqx.Module):
         self.routed = Mlp(config, linear, config.expert_dim, copies=(config.num_experts,))
         self.shared = Mlp(config, linear, config.expert_dim * config.num_shared_experts)
 
-    def __call__(self, x: Hidden, runtime: Runtime) -> tuple[Hidden, Balance]:
+    def __call__(self, x: Hidden, runtime: Runtime) -> tuple[Hidden, Auxiliary]:
         assert self.routed.gate is not None
         logits = jnp.matmul(x.astype(jnp.float32), self.router, precision="highest")
         chosen, weights, balance = route(logits, self.router_bias, self.config)
@@ -176,7 +177,9 @@ class Block(eqx.Module):
         else:
             self.attention, self.mlp = Attention(config, linear), Mlp(config, linear, config.intermediate_dim)
 
-    def __call__(self, x: Hidden, positions: Positions, mix: Mix, memory: Any, runtime: Runtime) -> tuple[Any, Balance]:
+    def __call__(
+        self, x: Hidden, positions: Positions, mix: Mix, memory: Any, runtime: Runtime
+    ) -> tuple[Any, Auxiliary]:
         epsilon = self.attention.config.layer_norm_epsilon
         mixed, memory = mix(*self.attention.heads(rms_norm(x, self.attention_norm, epsilon), positions), memory)
         x += project(mixed.reshape(*x.shape[:2], -1), self.attention.output)
@@ -212,7 +215,9 @@ class Transformer(eqx.Module):
     def output_head(self) -> Float[Array, "vocab width"]:
         return self.embedding if self.head is None else self.head
 
-    def __call__(self, tokens: Int[Array, "batch seq"], segments: Segments, runtime: Runtime) -> tuple[Hidden, Balance]:
+    def __call__(
+        self, tokens: Int[Array, "batch seq"], segments: Segments, runtime: Runtime
+    ) -> tuple[Hidden, Auxiliary]:
         """The final hidden states. The loss applies the head itself, so that full logits never exist."""
 
         def mix(query: Heads, key: Heads, value: Heads, _: None) -> tuple[Heads, None]:
@@ -222,21 +227,24 @@ class Transformer(eqx.Module):
 
     def run(
         self, tokens: Int[Array, "batch seq"], positions: Positions, mix: Mix, memory: Any, runtime: Runtime
-    ) -> tuple[Hidden, Balance, Any]:
+    ) -> tuple[Hidden, Auxiliary, Any]:
         """The layers, with the caller's own attention. `memory` passes through `mix` from each layer to the next."""
 
-        def layer(carried: tuple[Hidden, Any], block: Block) -> tuple[Any, Balance]:
+        def layer(carried: tuple[Hidden, Any], block: Block) -> tuple[Any, Auxiliary]:
             return block(carried[0], positions, mix, carried[1], runtime)
 
         x = runtime.constrain(self.embedding, "vocab", None)[tokens]
-        x, balance = runtime.constrain(x.astype(runtime.dtype), "batch", None, None), no_balance()
+        x, balance = runtime.constrain(x.astype(runtime.dtype), "batch", None, None), no_auxiliary()
         unroll = self.config.num_layers <= _UNROLLED_LAYERS and not runtime.remat
         for blocks in (self.dense, self.sparse):
             if blocks is not None:
                 body = jax.checkpoint(layer, prevent_cse=False) if runtime.remat else layer
                 (x, memory), balances = jax.lax.scan(body, (x, memory), blocks, unroll=unroll)
-                balance = jax.tree.map(lambda total, each: total + each.sum(), balance, balances)
+                balance = Auxiliary(balance.loss + balances.loss.sum(), balances.counts)
         return rms_norm(x, self.final_norm, self.config.layer_norm_epsilon), balance, memory
+
+    def after_step(self, counts: dict[str, Array]) -> AfterStep:
+        return rebalance(counts, self.config) if isinstance(self.config, DeepSeekConfig) else AfterStep({}, {})
 
     def logits(self, tokens: Int[Array, "batch seq"]) -> Float[Array, "batch seq vocab"]:
         """For one document in each row."""

@@ -1,34 +1,17 @@
 """Sending each token to its experts, and keeping their loads even. No token is ever dropped."""
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from marin_assets.lm.auxiliary import AfterStep, Auxiliary
 from marin_assets.lm.config.models import DeepSeekConfig
 from marin_assets.lm.sharding import Runtime
 
 
-class Balance(NamedTuple):
-    """What a layer adds to the training objective."""
-
-    penalty: Float[Array, ""]
-    """The loss for uneven routing, summed over sequences."""
-    load_probe: Float[Array, ""]
-    """Always zero, but its gradient for an expert's routing bias is that expert's number of tokens.
-
-    As a gradient, the count adds up over microbatches and devices by itself.
-    """
-
-
-def no_balance() -> Balance:
-    return Balance(jnp.zeros(()), jnp.zeros(()))
-
-
 def route(
     logits: Float[Array, "batch seq experts"], bias: Float[Array, " experts"], config: DeepSeekConfig
-) -> tuple[Int[Array, "batch seq chosen"], Float[Array, "batch seq chosen"], Balance]:
+) -> tuple[Int[Array, "batch seq chosen"], Float[Array, "batch seq chosen"], Auxiliary]:
     """Each token's experts and their weights. The bias sways the choice, and never the weights."""
     scores = jax.nn.sigmoid(logits)
     preferences = scores + bias[None, None]
@@ -46,8 +29,14 @@ def route(
     relative_load = counts / counts.mean(axis=-1, keepdims=True)
     mean_score = jnp.mean(scores / (scores.sum(axis=-1, keepdims=True) + 1e-20), axis=1)
     penalty = config.balance_loss_weight * jnp.sum(relative_load * mean_score)
-    probe = jnp.sum((bias - jax.lax.stop_gradient(bias)) * counts.sum(axis=0))
-    return chosen, config.routed_scale * weights, Balance(penalty, probe)
+    return chosen, config.routed_scale * weights, Auxiliary(penalty, {"expert_loads": counts.sum(axis=0)})
+
+
+def rebalance(counts: dict[str, Array], config: DeepSeekConfig) -> AfterStep:
+    loads = counts["expert_loads"]
+    mean = loads.mean(axis=-1, keepdims=True)
+    update = config.balance_rate * jnp.sign(mean - loads)
+    return AfterStep({"sparse.mlp.router_bias": update}, {"expert_overload": jnp.max(loads / mean)})
 
 
 def apply_experts(

@@ -97,17 +97,20 @@ class Runtime:
 
         return jax.tree.map_with_path(of_weight, model)
 
-    def place_rows(self, shape: tuple[int, int], read: Callable[[list[int]], Any]) -> Any:
-        """A tree of arrays that are split by batch. `read` is asked only for the rows of this process's devices."""
-        sharding, every_row = self.sharding(shape, "batch", None), range(shape[0])
-        indices = sharding.addressable_devices_indices_map(shape).values()
+    def by_rows(self, shape: Sequence[int]) -> NamedSharding:
+        return self.sharding(shape, "batch", *[None] * (len(shape) - 1))
+
+    def place_rows(self, count: int, read: Callable[[list[int]], Any]) -> Any:
+        """A tree of arrays with `count` rows, split by batch. `read` is asked only for this process's rows."""
+        indices, every_row = self.by_rows((count,)).addressable_devices_indices_map((count,)).values(), range(count)
         rows = sorted({row for index in indices if index for row in every_row[index[0]]})
 
         def place(local: np.ndarray) -> jax.Array:
             def part(index: Any) -> np.ndarray:
                 return local[np.searchsorted(rows, every_row[index[0]])]
 
-            return jax.make_array_from_callback(shape, sharding, part)
+            shape = (count, *local.shape[1:])
+            return jax.make_array_from_callback(shape, self.by_rows(shape), part)
 
         return jax.tree.map(place, read(rows))
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from marin_assets.errors import ConfigError
 from marin_assets.fields import check_choice, check_integers, check_numbers, check_seed, operational, reject
+from marin_assets.inference.config import LONGEST_SCORED
 from marin_assets.lm.config.models import ModelConfig, TransformerConfig
 from marin_assets.training.optimizer_config import OptimizerConfig
 
@@ -71,7 +72,7 @@ class TrainingSettings:
         if isinstance(model, TransformerConfig) and self.seq_len > model.max_seq_len:
             raise ConfigError(f"seq_len={self.seq_len} is more than the model's max_seq_len={model.max_seq_len}")
 
-    def rows_per_pass(self, platform: str, shards: int) -> int:
+    def microbatch_rows(self, platform: str, shards: int) -> int:
         """The microbatch. On a CPU a small one stays in the cache, which is faster and keeps memory flat."""
         name = "microbatch_size" if self.microbatch_size else "batch_size"
         if (rows := getattr(self, name)) % shards:
@@ -95,3 +96,8 @@ class TrainerConfig(TrainingSettings):
         super().__post_init__()
         self.check_model(self.model)
         check_integers(self, "vocab_size", "num_train_steps")
+
+    @property
+    def evaluation_window(self) -> int:
+        """The context of tasks and samples, which may be longer than a training sequence."""
+        return max(min(getattr(self.model, "max_seq_len", 0), LONGEST_SCORED), self.seq_len)

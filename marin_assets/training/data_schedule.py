@@ -1,15 +1,80 @@
 """How long a run is and how it draws from its caches, once their sizes are known. This imports no JAX."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from marin_assets.data.batches import count_windows
 from marin_assets.data.mixture import Mixture
-from marin_assets.steps.training.train_lm import TrainLm
+from marin_assets.errors import ConfigError
+from marin_assets.fields import as_number, check_integers, check_numbers, check_steps_or_share, normalize, reject
+from marin_assets.training.config import TrainingSettings
 
 # Past about four epochs, more of the same text helps little (Muennighoff and others, 2023).
 MANY_EPOCHS = 4
+
+Cache = Any
+"""A token cache's path, or anything else that names it as a string, such as a handle."""
+
+
+def _checked_weights(datasets: object) -> dict[Cache, float]:
+    """In the order of their names, so that the order in which they are written changes nothing."""
+    if not isinstance(datasets, Mapping) or not datasets:
+        reject("datasets", datasets, "a dict from token caches to weights, or a list of (start, dict) stages")
+    weights = {}
+    for cache in sorted(datasets, key=str):
+        weights[cache] = as_number(f"datasets: the weight of {cache}", datasets[cache], zero=True)
+    if not any(weights.values()) or len(set(map(str, weights))) < len(weights):
+        reject("datasets", datasets, "distinct caches with at least one weight above zero")
+    return weights
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A later mixture, which takes over after `start` steps or, below 1, that share of the run."""
+
+    start: float
+    datasets: dict[Cache, float]
+
+    def __post_init__(self) -> None:
+        check_steps_or_share(self, "start")
+        normalize(self, "datasets", _checked_weights(self.datasets))
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings:
+    datasets: dict[Cache, float]
+    stages: tuple[Stage, ...] = ()
+    num_train_steps: int | None = None
+    num_train_epochs: float | None = None
+
+    def __post_init__(self) -> None:
+        if (self.num_train_steps is None) == (self.num_train_epochs is None):
+            raise ConfigError("give the run's length as either num_train_steps or num_train_epochs")
+        check_integers(self, "num_train_steps", optional=True)
+        check_numbers(self, "num_train_epochs", optional=True)
+        normalize(self, "datasets", _checked_weights(self.datasets))
+        normalize(self, "stages", tuple(self.stages))
+        if self.num_train_steps:
+            self.stage_starts(self.num_train_steps)
+
+    def stage_starts(self, steps: int) -> list[int]:
+        starts = [0, *(round(stage.start * (1 if stage.start >= 1 else steps)) for stage in self.stages)]
+        if any(earlier >= later for earlier, later in itertools.pairwise([*starts, steps])):
+            reject("datasets: the steps at which stages start", starts, f"rising, and below the run's {steps} steps")
+        return starts
+
+    @property
+    def mixtures(self) -> list[dict[Cache, float]]:
+        return [self.datasets, *(stage.datasets for stage in self.stages)]
+
+    @property
+    def caches(self) -> list[Cache]:
+        """Those of every stage, each once."""
+        by_name = {str(cache): cache for mixture in self.mixtures for cache in mixture}
+        return [by_name[name] for name in sorted(by_name)]
 
 
 @dataclass(frozen=True)
@@ -25,16 +90,14 @@ class DataSchedule:
         ]
 
 
-def schedule_data(recipe: TrainLm, tokens: Sequence[int]) -> DataSchedule:
-    """`tokens` has the size of each of the recipe's caches. An epoch is the tokens of all that are in use."""
-    names = [str(cache) for cache in recipe.caches]
-    weights = [
-        [{str(c): w for c, w in mixture.items()}.get(name, 0.0) for name in names] for mixture in recipe.mixtures
-    ]
-    sizes = [count_windows(count, recipe.seq_len) for count in tokens]
+def schedule_data(data: DataSettings, settings: TrainingSettings, tokens: Sequence[int]) -> DataSchedule:
+    """`tokens` has the size of each of the caches. An epoch is the tokens of all that are in use."""
+    names = [str(cache) for cache in data.caches]
+    weights = [[{str(c): w for c, w in mixture.items()}.get(name, 0.0) for name in names] for mixture in data.mixtures]
+    sizes = [count_windows(count, settings.seq_len) for count in tokens]
     in_use = sum(size for size, *shares in zip(sizes, *weights, strict=True) if any(shares))
-    steps = recipe.num_train_steps or math.ceil((recipe.num_train_epochs or 0) * in_use / recipe.batch_size)
-    starts = [start * recipe.batch_size for start in recipe.stage_starts(steps)]
-    mixture = Mixture(sizes, list(zip(starts, weights, strict=True)), recipe.seed)
-    draws = mixture.counts(steps * recipe.batch_size)
+    steps = data.num_train_steps or math.ceil((data.num_train_epochs or 0) * in_use / settings.batch_size)
+    starts = [start * settings.batch_size for start in data.stage_starts(steps)]
+    mixture = Mixture(sizes, list(zip(starts, weights, strict=True)), settings.seed)
+    draws = mixture.counts(steps * settings.batch_size)
     return DataSchedule(steps, mixture, {name: n / size for name, n, size in zip(names, draws, sizes, strict=True)})

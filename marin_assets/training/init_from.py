@@ -2,44 +2,31 @@
 
 import dataclasses
 from collections.abc import Callable
-from dataclasses import dataclass
 
-from marin_assets.artifacts.graph.recipe import Job
 from marin_assets.data.tokenizer import Tokenizer
 from marin_assets.errors import MarinError
+from marin_assets.inference.model_files import ModelFiles
 from marin_assets.lm.config.models import CustomModel, ModelConfig, TransformerConfig
 from marin_assets.lm.hf.config import CUSTOM_TYPE, from_hf_config
-from marin_assets.lm.hf.tensors import Locate
-from marin_assets.steps.sources.model import ModelFiles
-from marin_assets.steps.training.train_lm import TrainLm
 
-# These may differ from the origin's on purpose, as when a context is extended.
+# These may differ from the starting model's on purpose, as when a context is extended.
 _ADJUSTABLE = ("rope_theta", "rope_scaling", "layer_norm_epsilon")
 _TRAINING_ONLY = ("max_seq_len", "balance_rate", "balance_loss_weight")
 
 
-@dataclass(frozen=True)
-class Origin:
-    label: str
-    locate: Locate
-    model: ModelConfig
-    vocab_size: int
-    """The origin's own, which may be padded past its tokenizer's."""
-
-
-def open_origin(recipe: TrainLm, job: Job, tokenizer: Tokenizer, log: Callable[[str], None]) -> Origin:
-    assert recipe.init_from is not None
-    files = ModelFiles.of(recipe.init_from, job)
+def model_to_train(
+    files: ModelFiles, model: ModelConfig | None, tokenizer: Tokenizer, log: Callable[[str], None]
+) -> ModelConfig:
+    """The user's `model` if it suits the weights in `files`, or without one the model that those describe."""
     label, stored = files.label, files.config()
     files.check_fits(tokenizer, "the data")
-    model = recipe.model
+    if isinstance(model, CustomModel):
+        return model
     if model is None and stored.get("model_type") == CUSTOM_TYPE:
         raise MarinError(f"{label} is a custom model. Pass the same CustomModel as model=.")
-    if not isinstance(model, CustomModel):
-        theirs = from_hf_config(stored, label)
-        model = model or theirs
-        _compare(model, theirs, label, log)
-    return Origin(label, files.locate, model, stored["vocab_size"])
+    theirs = from_hf_config(stored, label)
+    _compare(model or theirs, theirs, label, log)
+    return model or theirs
 
 
 def _compare(ours: TransformerConfig, theirs: TransformerConfig, label: str, log: Callable[[str], None]) -> None:

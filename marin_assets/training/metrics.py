@@ -7,9 +7,12 @@ from marin_assets import storage
 from marin_assets.storage.growing import GrowingFile
 
 METRICS_FILE = "metrics.jsonl"
+TASK_PREFIX = "eval/"
+
+Row = dict[str, Any]
 
 
-def read_metrics(folder: str) -> list[dict[str, Any]]:
+def read_metrics(folder: str) -> list[Row]:
     """The complete lines. The last one may have been cut short by a kill."""
     path = storage.join(folder, METRICS_FILE)
     lines = storage.read_bytes(path).split(b"\n")[:-1] if storage.exists(path) else []
@@ -22,5 +25,5 @@ def reopen_metrics(folder: str, after_step: int) -> GrowingFile:
     return GrowingFile(storage.join(folder, METRICS_FILE), kept)
 
 
-def metrics_line(row: dict[str, Any]) -> bytes:
+def metrics_line(row: Row) -> bytes:
     return json.dumps(row, allow_nan=False).encode() + b"\n"

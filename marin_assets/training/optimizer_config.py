@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from marin_assets.fields import check_call, check_choice, check_integers, check_numbers, check_steps_or_share, reject
 
@@ -15,6 +15,8 @@ def in_steps(steps_or_share: float, total: int) -> int:
 @dataclass(frozen=True, kw_only=True)
 class AdamConfig:
     """AdamW. Norms, biases and embeddings get no weight decay."""
+
+    name: ClassVar[str] = "AdamW"
 
     learning_rate: float = 6e-4
     weight_decay: float = 0.1
@@ -48,6 +50,8 @@ class AdamConfig:
 class MuonConfig(AdamConfig):
     """Muon for the layers' matrices, and AdamW at `adam_lr` for everything else. Both follow one schedule."""
 
+    name = "Muon"
+
     learning_rate: float = 0.02
     adam_lr: float = 6e-4
     momentum: float = 0.95
@@ -72,6 +76,10 @@ class CustomOptimizer:
 
     def __post_init__(self) -> None:
         check_call(self, supplied="num_train_steps")
+
+    @property
+    def name(self) -> str:
+        return self.build.__name__
 
 
 OptimizerConfig = AdamConfig | CustomOptimizer

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from marin_assets.accelerators import chip_of_kind
 from marin_assets.lm.attention import choose_attention, compile_kernel
 from marin_assets.lm.config.models import DeepSeekConfig, TransformerConfig
-from marin_assets.lm.estimates import estimate_memory
 from marin_assets.lm.sharding import Runtime, make_mesh
 from marin_assets.training.config import MeshConfig, TrainerConfig
+from marin_assets.training.memory import estimate_memory
 
 _MEMORY_SHARE_WITHOUT_REMAT = 0.6
 
@@ -29,7 +29,7 @@ def choose_runtime(
         devices = devices[: math.gcd(config.microbatch_size or config.batch_size, len(devices))]
     shape = (config.mesh or MeshConfig()).shape(len(devices), slices)
     runtime = Runtime(make_mesh(shape, devices), platform, config.precision, remat=bool(config.remat))
-    rows = config.rows_per_pass(platform, runtime.shards("batch"))
+    rows = config.microbatch_rows(platform, runtime.shards("batch"))
     attention = "the model's own"
     if isinstance(model, TransformerConfig):
         sizes = (model.head_size, model.head_size)
@@ -50,13 +50,6 @@ def choose_runtime(
     remat = ", rematerialized" if runtime.remat else ""
     log(f"{describe_devices(runtime)}{axes}, {config.precision}, microbatch {rows}{remat}, attention {attention}")
     return runtime
-
-
-def inference_runtime(devices: Sequence[Any], slices: int, precision: str) -> Runtime:
-    """Weights and batches are both split over all devices."""
-    if devices[0].platform == "cpu" and jax.process_count() == 1:
-        devices = devices[:1]
-    return Runtime(make_mesh(MeshConfig().shape(len(devices), slices), devices), devices[0].platform, precision)
 
 
 def describe_devices(runtime: Runtime) -> str:

@@ -34,7 +34,7 @@ class _OrbaxStates:
         return self._manager.restore(step, args=ocp.args.StandardRestore(wanted))
 
 
-class Checkpoints:
+class SavedStates:
     def __init__(self, states: _OrbaxStates | BucketStates) -> None:
         self._states = states
 
@@ -53,18 +53,18 @@ class Checkpoints:
 
 
 @contextlib.contextmanager
-def open_checkpoints(folder: str, keep_every: int | None) -> Iterator[Checkpoints]:
+def open_states(folder: str, keep_every: int | None) -> Iterator[SavedStates]:
     """Keeps the newest state and that of every `keep_every`th step. Waits for a save in flight on the way out."""
     # A run that was copied from a bucket to a disk goes on in the bucket's format.
     if not storage.is_local(folder) or holds_bucket_states(folder):
         with BucketStates(folder, keep_every) as states:
-            yield Checkpoints(states)
+            yield SavedStates(states)
         return
     options = ocp.CheckpointManagerOptions(
         max_to_keep=1, keep_period=keep_every, cleanup_tmp_directories=True, save_root_metadata=False
     )
     with _plain_path(folder) as path, ocp.CheckpointManager(path, options=options) as manager:
-        yield Checkpoints(_OrbaxStates(manager))
+        yield SavedStates(_OrbaxStates(manager))
 
 
 @contextlib.contextmanager

@@ -1,28 +1,20 @@
-"""The training state, and one step of training."""
+"""The training state, and one step of training for any objective."""
 
-from functools import partial
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
-from marin_assets.lm.any_model import Model, create_model, model_shapes, weight_name, with_shardings
-from marin_assets.lm.loss import Scalar, cross_entropy, cross_entropy_of_logits
-from marin_assets.lm.routing import Balance
+from marin_assets.lm.any_model import Model, create_model, model_shapes, weights_of, with_shardings, with_weights
+from marin_assets.lm.loss import Scalar
 from marin_assets.lm.sharding import Runtime, full_precision
 from marin_assets.training.config import TrainerConfig
+from marin_assets.training.objective import Loss, Objective
 from marin_assets.training.optimizer import build_optimizer, learning_rate_schedule
 from marin_assets.training.optimizer_config import AdamConfig
-
-
-class Batch(NamedTuple):
-    inputs: Int[Array, "batch seq"]
-    targets: Int[Array, "batch seq"]
-    segments: Int[Array, "batch seq"]
-    """Attention stays among positions with the same number."""
-    weights: Float[Array, "batch seq"]
 
 
 class TrainState(NamedTuple):
@@ -31,112 +23,96 @@ class TrainState(NamedTuple):
     optimizer: Any
 
 
-def _trainable(model: Model) -> dict[str, Array]:
-    """The weights by path. Optax gets a plain dict, because it takes a callable tree of labels for a function."""
-    leaves = jax.tree.leaves_with_path(model)
-    return {weight_name(path): leaf for path, leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.inexact)}
-
-
-def _with_weights(model: Model, weights: dict[str, Array]) -> Model:
-    return jax.tree.map_with_path(lambda path, leaf: weights.get(weight_name(path), leaf), model)
-
-
-def _start(config: TrainerConfig, model: Model | None = None) -> TrainState:
-    if model is None:
-        model = create_model(config.model, config.vocab_size, jax.random.key(config.seed))
-    optimizer = build_optimizer(config.optimizer, config.num_train_steps)
-    return TrainState(jnp.zeros((), jnp.int32), model, optimizer.init(_trainable(model)))
-
-
-def state_shapes(config: TrainerConfig, runtime: Runtime) -> TrainState:
-    """The state's shapes and shardings. Whatever an optimizer keeps for each weight is split like that weight."""
-    model = model_shapes(config.model, config.vocab_size, runtime)
-    state, weights = jax.eval_shape(partial(_start, config)), _trainable(model)
-
-    def sharding(path: tuple[Any, ...], leaf: Any) -> Any:
-        weight = weights.get(getattr(path[-1], "key", "")) if path else None
-        return weight.sharding if weight is not None and weight.shape == leaf.shape else runtime.sharding()
-
-    return with_shardings(state, jax.tree.map_with_path(sharding, state))._replace(model=model)
-
-
 def _shardings(shapes: Any) -> Any:
     return jax.tree.map(lambda shape: shape.sharding, shapes)
 
 
-def initial_state(config: TrainerConfig, shapes: TrainState, model: Model | None = None) -> TrainState:
-    """Each device creates only its own part."""
-    return jax.jit(partial(_start, config), out_shardings=_shardings(shapes), donate_argnums=0)(model)
+@dataclass(frozen=True)
+class Trainer:
+    config: TrainerConfig
+    objective: Objective
+    runtime: Runtime
 
+    def trained_weights(self, model: Model) -> dict[str, Array]:
+        """By path. Optax gets a plain dict, because it takes a callable tree of labels for a function."""
+        weights = weights_of(model)
+        return {path: weights[path] for path in self.objective.trained(list(weights))}
 
-def summed_loss(model: Model, batch: Batch, runtime: Runtime, z_loss_weight: float = 0.0) -> tuple[Scalar, Balance]:
-    output, balance = model(batch.inputs, batch.segments, runtime)
-    output, targets, weights = output.reshape(-1, output.shape[-1]), batch.targets.ravel(), batch.weights.ravel()
-    if (head := model.output_head) is None:
-        return cross_entropy_of_logits(output, targets, weights, z_loss_weight), balance
-    return cross_entropy(output, head, targets, weights, z_loss_weight, runtime), balance
+    def _start(self, model: Model | None = None) -> TrainState:
+        config = self.config
+        if model is None:
+            model = create_model(config.model, config.vocab_size, jax.random.key(config.seed))
+        optimizer = build_optimizer(config.optimizer, config.num_train_steps)
+        return TrainState(jnp.zeros((), jnp.int32), model, optimizer.init(self.trained_weights(model)))
 
+    def state_shapes(self) -> TrainState:
+        """With their shardings. Whatever an optimizer keeps for each weight is split like that weight."""
+        model = model_shapes(self.config.model, self.config.vocab_size, self.runtime)
+        state, weights = jax.eval_shape(lambda: self._start()), weights_of(model)
 
-def loss_and_gradient(
-    model: Model, batch: Batch, config: TrainerConfig, runtime: Runtime
-) -> tuple[Scalar, dict[str, Array]]:
-    """The mean over the whole batch's scored tokens, however they fall into microbatches."""
-    batch = batch._replace(weights=batch.weights / jnp.maximum(batch.weights.sum(), 1))
+        def sharding(path: tuple[Any, ...], leaf: Any) -> Any:
+            weight = weights.get(getattr(path[-1], "key", "")) if path else None
+            return weight.sharding if weight is not None and weight.shape == leaf.shape else self.runtime.sharding()
 
-    def objective(weights: dict[str, Array], part: Batch) -> tuple[Scalar, Scalar]:
-        loss, balance = summed_loss(_with_weights(model, weights), part, runtime, config.z_loss_weight or 0.0)
-        return loss + balance.penalty / config.batch_size + balance.load_probe, loss
+        return with_shardings(state, jax.tree.map_with_path(sharding, state))._replace(model=model)
 
-    def of_part(part: Batch) -> tuple[Scalar, dict[str, Array]]:
-        gradient, loss = jax.grad(objective, has_aux=True)(_trainable(model), part)
-        return loss, gradient
+    def initial_state(self, shapes: TrainState, model: Model | None = None) -> TrainState:
+        """Each device creates only its own part."""
+        return jax.jit(lambda model: self._start(model), out_shardings=_shardings(shapes), donate_argnums=0)(model)
 
-    rows = config.rows_per_pass(runtime.platform, runtime.shards("batch"))
-    if rows == config.batch_size:
-        return of_part(batch)
+    def loss_and_gradient(self, model: Model, batch: Any, constants: Any) -> tuple[Loss, dict[str, Array]]:
+        """The weighted mean over the whole batch, however its weights fall into microbatches."""
+        config, runtime = self.config, self.runtime
+        whole = batch, batch.weights / jnp.maximum(batch.weights.sum(), 1)
 
-    def split(array: Array) -> Array:
-        """A microbatch takes every so-manyth row, so that no row has to move to another device."""
-        return runtime.constrain(array.reshape(rows, -1, array.shape[1]).swapaxes(0, 1), "batch", None)
+        def total_loss(weights: dict[str, Array], part: tuple[Any, Array]) -> tuple[Scalar, Loss]:
+            loss = self.objective.loss(with_weights(model, weights), *part, constants, runtime)
+            return loss.value + loss.auxiliary.loss / config.batch_size, loss
 
-    def accumulate(total: Any, part: Batch) -> tuple[Any, None]:
-        return jax.tree.map(jnp.add, total, of_part(part)), None
+        @jax.jit
+        def of_part(part: tuple[Any, Array]) -> tuple[Loss, dict[str, Array]]:
+            return jax.grad(total_loss, has_aux=True)(self.trained_weights(model), part)[::-1]
 
-    zero = jnp.zeros(()), jax.tree.map(jnp.zeros_like, _trainable(model))
-    return jax.lax.scan(accumulate, zero, jax.tree.map(split, batch))[0]
+        rows = config.microbatch_rows(runtime.platform, runtime.shards("batch"))
+        if rows == config.batch_size:
+            return of_part(whole)
 
+        def split(array: Array) -> Array:
+            """A microbatch takes every nth row, so that no row has to move to another device."""
+            parts = array.reshape(rows, -1, *array.shape[1:]).swapaxes(0, 1)
+            return runtime.constrain(parts, "batch", *[None] * (array.ndim - 1))
 
-_ROUTER_BIAS = "sparse.mlp.router_bias"
+        def accumulate(total: Any, part: tuple[Any, Array]) -> tuple[Any, None]:
+            return jax.tree.map(jnp.add, total, of_part(part)), None
 
+        parts = jax.tree.map(split, whole)
+        zero = jax.tree.map(jnp.zeros_like, of_part.eval_shape(jax.tree.map(lambda array: array[0], parts)))
+        return jax.lax.scan(accumulate, zero, parts)[0]
 
-def train_step(
-    state: TrainState, batch: Batch, config: TrainerConfig, runtime: Runtime
-) -> tuple[TrainState, dict[str, Scalar]]:
-    with full_precision(runtime):
-        loss, gradient = loss_and_gradient(state.model, batch, config, runtime)
-    metrics, weights = {"loss": loss}, _trainable(state.model)
-    # The routing bias is steered by the experts' loads, which arrive in the place of its gradient.
-    loads = gradient.get(_ROUTER_BIAS)
-    if loads is not None:
-        gradient[_ROUTER_BIAS] = jnp.zeros_like(loads)
-    optimizer = build_optimizer(config.optimizer, config.num_train_steps)
-    updates, optimizer_state = optimizer.update(gradient, state.optimizer, weights)
-    if loads is not None:
-        mean = loads.mean(axis=-1, keepdims=True)
-        updates[_ROUTER_BIAS] = state.model.config.balance_rate * jnp.sign(mean - loads)  # type: ignore[union-attr]
-        metrics["expert_overload"] = jnp.max(loads / mean)
-    metrics["grad_norm"] = optax.tree.norm(gradient)
-    if isinstance(config.optimizer, AdamConfig):
-        metrics["learning_rate"] = learning_rate_schedule(config.optimizer, config.num_train_steps)(state.step)
-    model = _with_weights(state.model, optax.apply_updates(weights, updates))
-    return TrainState(state.step + 1, model, optimizer_state), metrics
+    def step(self, state: TrainState, batch: Any, constants: Any) -> tuple[TrainState, dict[str, Scalar]]:
+        config, weights = self.config, self.trained_weights(state.model)
+        with full_precision(self.runtime):
+            loss, gradient = self.loss_and_gradient(state.model, batch, constants)
+        optimizer = build_optimizer(config.optimizer, config.num_train_steps)
+        updates, optimizer_state = optimizer.update(gradient, state.optimizer, weights)
+        own = state.model.after_step(loss.auxiliary.counts)
+        updates = {path: own.updates.get(path, update) for path, update in updates.items()}
+        metrics = {**loss.metrics, **own.metrics, "loss": loss.value, "grad_norm": optax.tree.norm(gradient)}
+        if isinstance(config.optimizer, AdamConfig):
+            metrics["learning_rate"] = learning_rate_schedule(config.optimizer, config.num_train_steps)(state.step)
+        model = with_weights(state.model, optax.apply_updates(weights, updates))
+        return TrainState(state.step + 1, model, optimizer_state), metrics
 
+    def lower(self, shapes: TrainState) -> jax.stages.Lowered:
+        """`step` for the runtime's platform, from shapes alone: this allocates nothing."""
 
-def lower_step(config: TrainerConfig, runtime: Runtime, shapes: TrainState) -> jax.stages.Lowered:
-    """From shapes alone: this allocates nothing."""
-    shape = (config.batch_size, config.seq_len)
-    sharding = runtime.sharding(shape, "batch", None)
-    batch: list[Any] = [jax.ShapeDtypeStruct(shape, dtype, sharding=sharding) for dtype in ["int32"] * 3 + ["float32"]]
-    step = partial(train_step, config=config, runtime=runtime)
-    traced = jax.jit(step, donate_argnums=0, out_shardings=(_shardings(shapes), runtime.sharding()))
-    return traced.trace(shapes, Batch(*batch)).lower(lowering_platforms=(runtime.platform.replace("gpu", "cuda"),))
+        def of_batch(row: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            shape = (self.config.batch_size, *row.shape)
+            return jax.ShapeDtypeStruct(shape, row.dtype, sharding=self.runtime.by_rows(shape))
+
+        def train_step(*arguments: Any) -> Any:
+            return self.step(*arguments)
+
+        step = jax.jit(train_step, donate_argnums=0, out_shardings=(_shardings(shapes), self.runtime.sharding()))
+        traced = step.trace(shapes, jax.tree.map(of_batch, self.objective.row_shapes()), self.objective.constants)
+        return traced.lower(lowering_platforms=(self.runtime.platform.replace("gpu", "cuda"),))

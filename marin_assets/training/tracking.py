@@ -7,17 +7,22 @@ import threading
 import urllib.parse
 import uuid
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from marin_assets import storage
-from marin_assets.artifacts.graph.diff import flatten_values
-from marin_assets.artifacts.graph.recipe import Job
-from marin_assets.artifacts.redaction import redact
-from marin_assets.steps.training.train_lm import TrainLm
 from marin_assets.training.metrics import read_metrics
 
 _RUN_FILE = "wandb.json"
-_PATIENCE_SECONDS = 30
+_TIMEOUT_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class WandbRun:
+    name: str
+    config: dict[str, Any]
+    run_id: str | None = None
+    tags: Sequence[str] = ()
 
 
 def _has_key() -> bool:
@@ -70,7 +75,7 @@ class Tracker:
 
     def finish(self, exit_code: int) -> None:
         if self._run is not None:
-            self._attempt(lambda: _within(_PATIENCE_SECONDS, lambda: self._run.finish(exit_code)))
+            self._attempt(lambda: _within(_TIMEOUT_SECONDS, lambda: self._run.finish(exit_code)))
 
     def _attempt(self, action: Callable[[], Any]) -> None:
         try:
@@ -80,49 +85,50 @@ class Tracker:
             self._run = None
 
 
-def _start(job: Job, mode: str, run_id: str, tags: Sequence[str], facts: dict[str, Any]) -> Any:
+def _start(run: WandbRun, mode: str, run_id: str, totals: dict[str, Any]) -> Any:
     import wandb
 
-    timeout = float(os.environ.get("WANDB_INIT_TIMEOUT") or _PATIENCE_SECONDS)
+    timeout = float(os.environ.get("WANDB_INIT_TIMEOUT") or _TIMEOUT_SECONDS)
     options: dict[str, Any] = {
         "project": os.environ.get("WANDB_PROJECT") or "marin",
-        "name": f"{job.name}@{job.version}",
+        "name": run.name,
         "id": run_id,
         "resume": "allow" if mode == "online" else None,
         "mode": mode,
-        "tags": list(tags) or None,
-        "config": {**flatten_values(redact(job.config)), **facts},
+        "tags": list(run.tags) or None,
+        "config": run.config | totals,
         "reinit": "create_new",
         "settings": wandb.Settings(silent=True, console="off", init_timeout=timeout),
     }
     try:
-        return _within(timeout + _PATIENCE_SECONDS / 2, lambda: wandb.init(**options))
+        return _within(timeout + _TIMEOUT_SECONDS / 2, lambda: wandb.init(**options))
     except Exception:
         # Otherwise the client holds on to the id, and refuses to log under it offline.
         with contextlib.suppress(Exception):
-            _within(_PATIENCE_SECONDS, wandb.teardown)
+            _within(_TIMEOUT_SECONDS, wandb.teardown)
         raise
 
 
-def _run_id(job: Job) -> str:
+def _run_id(folder: str) -> str:
     """A random id is nobody else's. It is kept with the training state, so a resumed run goes on under it."""
-    path = storage.join(job.output, _RUN_FILE)
+    path = storage.join(folder, _RUN_FILE)
     if not storage.exists(path):
         storage.write_json(path, {"id": uuid.uuid4().hex[:16]})
     return storage.read_json(path)["id"]
 
 
 @contextlib.contextmanager
-def track(job: Job, recipe: TrainLm, facts: dict[str, Any]) -> Iterator[Tracker]:
-    tracker, mode = Tracker(), _mode() if recipe.wandb and job.rank.index == 0 else "disabled"
+def track(run: WandbRun | None, folder: str, totals: dict[str, Any]) -> Iterator[Tracker]:
+    tracker, mode = Tracker(), _mode() if run else "disabled"
     for attempt in {"disabled": [], "online": ["online", "offline"]}.get(mode, [mode]):
+        assert run is not None
         try:
-            tracker = Tracker(_start(job, attempt, recipe.run_id or _run_id(job), recipe.tags, facts))
+            tracker = Tracker(_start(run, attempt, run.run_id or _run_id(folder), totals))
         except Exception as error:
             cause = str(error).strip().partition("\n")[0][:200]
             print(f"W&B did not start {attempt} ({cause}); {'trying offline' if attempt == 'online' else 'going on'}")
             continue
-        if tracker.next_step > 1 and not read_metrics(job.output):
+        if tracker.next_step > 1 and not read_metrics(folder):
             print(
                 f"warning: W&B keeps the {tracker.next_step - 1} steps that it has under this run_id. Give a new one."
             )

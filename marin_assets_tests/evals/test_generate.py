@@ -59,8 +59,8 @@ def test_prompts_and_conversations_become_a_dataset_that_can_be_tokenized(projec
 def test_a_special_token_can_be_a_stop_string(model):
     from marin_assets.inference.config import SamplingSettings
     from marin_assets.inference.language_model import LanguageModel
+    from marin_assets.inference.model_files import ModelFiles
     from marin_assets.lm.sharding import Runtime
-    from marin_assets.steps.sources.model import ModelFiles
 
     loaded = LanguageModel.load(ModelFiles.in_folder(str(model), "model"), Runtime())
     loaded.tokenizer.stop_ids.clear()  # Its only special token is then no end by itself.

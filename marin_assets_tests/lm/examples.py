@@ -1,4 +1,5 @@
 import dataclasses
+from functools import partial
 
 import equinox as eqx
 import jax
@@ -15,9 +16,11 @@ from marin_assets import (
     Qwen3Config,
 )
 from marin_assets.lm.any_model import model_shapes
+from marin_assets.lm.forward import Batch
 from marin_assets.lm.sharding import Runtime
 from marin_assets.training.config import TrainerConfig
-from marin_assets.training.step import Batch, initial_state, lower_step, state_shapes
+from marin_assets.training.objective import NextToken
+from marin_assets.training.step import Trainer
 
 VOCAB = 97
 SHAPE = {
@@ -87,13 +90,23 @@ def random_model(config, scale=0.4):
     return jax.tree.map_with_path(fill, model_shapes(config, VOCAB, Runtime()))
 
 
+def make_trainer(config, runtime=None, batches=random_batch):
+    return Trainer(config, NextToken(batches, config.seq_len, config.z_loss_weight or 0.0), runtime or Runtime())
+
+
+def lowered_step(config, runtime):
+    trainer = make_trainer(config, runtime)
+    return trainer.lower(trainer.state_shapes())
+
+
 def run_steps(config, runtime, batches=random_batch, model=None):
     """The final state and each step's metrics, without the loop's files."""
-    shapes = state_shapes(config, runtime)
-    state, step, rows = initial_state(config, shapes, model), lower_step(config, runtime, shapes).compile(), []
+    trainer = make_trainer(config, runtime, batches)
+    shapes = trainer.state_shapes()
+    state, step, rows = trainer.initial_state(shapes, model), trainer.lower(shapes).compile(), []
     for number in range(config.num_train_steps):
-        shape = (config.batch_size, config.seq_len)
-        state, metrics = step(state, runtime.place_rows(shape, lambda rows, number=number: batches(number, rows)))
+        batch = runtime.place_rows(config.batch_size, partial(batches, number))
+        state, metrics = step(state, batch, trainer.objective.constants)
         rows.append({name: float(value) for name, value in metrics.items()})
     return state, rows
 

@@ -7,11 +7,10 @@ import sys
 import jax
 
 from marin_assets import CustomModel, MeshConfig, MuonConfig, llama_8b
-from marin_assets.lm.estimates import estimate_memory
+from marin_assets.training.memory import estimate_memory
 from marin_assets.training.runtime import choose_runtime
-from marin_assets.training.step import lower_step, state_shapes
 from marin_assets_tests.lm import examples
-from marin_assets_tests.lm.examples import FAMILIES, run_steps, trainer_config
+from marin_assets_tests.lm.examples import FAMILIES, lowered_step, run_steps, trainer_config
 
 MESHES = {
     "one": (MeshConfig(), 1, 1),
@@ -55,7 +54,7 @@ def large_model():
         mesh=MeshConfig(tensor=4),
     )
     runtime = choose_runtime(config, log=lambda text: None)
-    memory = lower_step(config, runtime, state_shapes(config, runtime)).compile().memory_analysis()
+    memory = lowered_step(config, runtime).compile().memory_analysis()
     estimate = estimate_memory(config, llama_8b, 128_256, platform="cpu", mesh_shape=(1, 1, 16, 4), remat=True)
     tpu = dataclasses.replace(runtime, platform="tpu", attention="splash")
     return {
@@ -63,7 +62,7 @@ def large_model():
         "temporary": memory.temp_size_in_bytes,
         "estimate": estimate.total,
         "allocated": sum(array.nbytes for array in jax.live_arrays()),
-        "tpu_kernels": lower_step(config, tpu, state_shapes(config, tpu)).as_text().count("tpu_custom_call"),
+        "tpu_kernels": lowered_step(config, tpu).as_text().count("tpu_custom_call"),
     }
 
 

@@ -10,8 +10,7 @@ import pytest
 from marin_assets import llama_150m
 from marin_assets.lm.attention import choose_attention, compile_kernel, cudnn_attention, splash_attention, xla_attention
 from marin_assets.lm.sharding import Runtime
-from marin_assets.training.step import lower_step, state_shapes
-from marin_assets_tests.lm.examples import assert_trees_close, trainer_config
+from marin_assets_tests.lm.examples import assert_trees_close, lowered_step, trainer_config
 
 on_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU and TEST_JAX_PLATFORMS=cuda,cpu")
 
@@ -44,7 +43,7 @@ def test_a_whole_step_with_splash_attention_lowers_for_a_tpu():
     config = trainer_config(model=llama_150m, seq_len=1024, precision="bf16")
     runtime = Runtime(platform="tpu", precision="bf16", attention="splash", remat=True)
     with jax.numpy_rank_promotion("allow"):
-        program = lower_step(config, runtime, state_shapes(config, runtime)).as_text()
+        program = lowered_step(config, runtime).as_text()
     assert program.count("tpu_custom_call") >= 3
 
 

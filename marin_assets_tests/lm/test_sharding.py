@@ -47,4 +47,4 @@ def test_a_mesh_or_a_batch_that_does_not_fit_the_devices_is_explained():
     with pytest.raises(MarinError, match="multiply to the 8 devices"):
         MeshConfig(tensor=3).shape(8)
     with pytest.raises(MarinError, match="batch_size=4 cannot be split over 8 devices"):
-        trainer_config().rows_per_pass("gpu", shards=8)
+        trainer_config().microbatch_rows("gpu", shards=8)

@@ -5,10 +5,9 @@ import numpy as np
 import pytest
 
 from marin_assets.errors import Interrupted, MarinError
-from marin_assets.lm.sharding import Runtime
 from marin_assets.training.loop import Hooks, train
 from marin_assets.training.metrics import read_metrics
-from marin_assets_tests.lm.examples import assert_trees_close, random_batch, trainer_config
+from marin_assets_tests.lm.examples import assert_trees_close, make_trainer, random_batch, trainer_config
 
 CONFIG = trainer_config()
 
@@ -19,8 +18,8 @@ class Crash(Exception):
 
 def run(folder, batches=random_batch, checkpoint_every=None, keep_checkpoint_every=None, **hooks):
     config = dataclasses.replace(CONFIG, checkpoint_every=checkpoint_every, keep_checkpoint_every=keep_checkpoint_every)
-    hooks = Hooks(more_figures=lambda row, model: {"check": 1.0} if row["step"] == 8 else {}, **hooks)
-    return train(config, batches, str(folder), Runtime(), hooks)
+    hooks = Hooks(more_metrics=lambda row, model: {"check": 1.0} if row["step"] == 8 else {}, **hooks)
+    return train(make_trainer(config, batches=batches), str(folder), hooks)
 
 
 def curve(folder):

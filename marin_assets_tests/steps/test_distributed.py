@@ -88,7 +88,7 @@ def test_each_process_is_asked_only_for_its_own_rows(project):
         options = {"cluster_detection_method": "deactivate", "coordinator_bind_address": sys.argv[1]}
         jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), **options)
         runtime = Runtime(make_mesh((1, 1, 2, 2), jax.devices()))
-        runtime.place_rows((8, 3), lambda rows: print("rows", *rows) or np.zeros((len(rows), 3)))
+        runtime.place_rows(8, lambda rows: print("rows", *rows) or np.zeros((len(rows), 3)))
     """
     address, script = f"127.0.0.1:{free_port()}", project.write("rank.py", code)
     ranks = [project.start("python", script, address, rank) for rank in range(2)]

@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from marin_assets import storage
 from marin_assets.errors import MarinError, Unavailable
 from marin_assets.fields import texts_in
 
@@ -43,6 +44,10 @@ def harness_folder() -> Path:
     if spec is None or spec.origin is None:
         raise Unavailable("task evaluations need the `eval` extra. Install it.")
     return Path(spec.origin).parent / "tasks"
+
+
+def definition_hash(files: set[Path]) -> str:
+    return storage.hash_json(sorted([path.name, storage.sha256(str(path))] for path in files))
 
 
 def _as_list(value: Any) -> list[Any]:

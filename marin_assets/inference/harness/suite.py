@@ -6,8 +6,9 @@ import json
 import logging
 import os
 import random
+import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,15 +17,10 @@ from unittest import mock
 import numpy as np
 
 from marin_assets import storage
-from marin_assets.artifacts.graph.pointers import Pointer
-from marin_assets.artifacts.graph.recipe import Job
 from marin_assets.data.items import read_items
 from marin_assets.errors import MarinError
-from marin_assets.inference.harness.definitions import define, harness_folder
+from marin_assets.inference.harness.definitions import define, definition_hash, harness_folder
 from marin_assets.inference.harness.generation_kwargs import sampling_settings
-from marin_assets.steps.sources import corpus
-from marin_assets.steps.sources.eval_config import EvalConfig, is_items, label_of, source_of
-from marin_assets.steps.sources.harness_task import commits_of, definition_hash, is_task_file
 
 if TYPE_CHECKING:
     from marin_assets.inference.language_model import LanguageModel, OnProgress
@@ -35,10 +31,41 @@ _BOOTSTRAP_DRAWS = 1000
 
 
 @dataclass(frozen=True)
+class ItemsTask:
+    """A file of multiple-choice or cloze items."""
+
+    name: str
+    path: str
+
+
+@dataclass(frozen=True)
+class DefinedTask:
+    """A task of the harness's own, or a user's YAML file, with what it read when it was observed."""
+
+    name: str
+    commits: Mapping[str, str]
+    """Of its datasets on the Hub."""
+    identity: str
+    """For one of the harness's own, the hash of its definition."""
+    location: str
+    files: Mapping[str, Mapping[str, Any]]
+    """A user's files below `location`. The YAML file's entry has `paths`: the files that each path in it means."""
+
+
+@dataclass(frozen=True)
 class Outcome:
     results: dict[str, dict[str, Any]]
     """For each task and group: its metrics, each with a `_stderr` where there is one, and its number of `items`."""
     items: dict[str, list[dict[str, Any]]]
+
+    def rows(self) -> list[tuple[Any, ...]]:
+        """Each task's metrics, as task, metric, value, standard error and number of items."""
+        return [
+            (task, metric, value, found.get(re.sub(r"(?=,)|$", "_stderr", metric, count=1)), found.get("items"))
+            for task, found in self.results.items()
+            for metric, value in found.items()
+            if metric != "items" and not metric.partition(",")[0].endswith("_stderr")
+        ]
 
 
 @contextlib.contextmanager
@@ -65,14 +92,16 @@ def _seed() -> None:
 class Suite:
     """Making one reads and checks every task, and needs no model."""
 
-    def __init__(self, config: EvalConfig, job: Job, window: int) -> None:
+    def __init__(
+        self, tasks: Sequence[ItemsTask | DefinedTask], window: int, num_fewshot: int | None, limit: int | None
+    ) -> None:
         harness_folder()
-        self._config, self._scratch = config, tempfile.TemporaryDirectory()
+        self._num_fewshot, self._limit, self._scratch = num_fewshot, limit, tempfile.TemporaryDirectory()
         self._loaded: dict[str, dict[str, Any]] = {"tasks": {}, "groups": {}}
-        for task in config.tasks:
-            with _harness(f"load the task {task}"):
+        for task in tasks:
+            with _harness(f"load the task {task.name}"):
                 _seed()
-                loaded = _load_items(task, job) if is_items(task) else self._load_defined(task, job)
+                loaded = _load_items(task) if isinstance(task, ItemsTask) else self._load_defined(task)
                 for name, each in loaded["tasks"].items():
                     self._prepare(name, each, window)
             for kind, known in self._loaded.items():
@@ -84,7 +113,7 @@ class Suite:
         if not len(task.eval_docs):
             raise MarinError(f"the task {name} has no items")
         # As in the harness, a task that says it takes no examples never gets any.
-        own, wanted = task.get_config("num_fewshot"), self._config.num_fewshot
+        own, wanted = task.get_config("num_fewshot"), self._num_fewshot
         task.set_config("num_fewshot", (own or 0) if wanted is None or own == 0 else wanted)
         try:
             task.build_all_requests(limit=1)
@@ -96,30 +125,30 @@ class Suite:
             if (count := sampling_settings(request.args[1]).max_tokens) >= window:
                 raise MarinError(f"the task {name} asks for {count} new tokens, and the model sees only {window}")
 
-    def _load_defined(self, task: str, job: Job) -> dict[str, Any]:
+    def _load_defined(self, task: DefinedTask) -> dict[str, Any]:
         from lm_eval.tasks import TaskManager
         from lm_eval.tasks._index import TaskIndex
 
-        state, paths, own = job.source(source_of(task)), {}, None
-        if is_task_file(task):
-            root = state.location
+        paths, own = {}, None
+        if task.files:
+            root = task.location
             if not storage.is_local(root):
-                storage.copy_files(state.location, root := tempfile.mkdtemp(dir=self._scratch.name), state.files)
-            name, entry = next((name, entry) for name, entry in state.files.items() if "paths" in entry)
+                storage.copy_files(task.location, root := tempfile.mkdtemp(dir=self._scratch.name), task.files)
+            name, entry = next((name, entry) for name, entry in task.files.items() if "paths" in entry)
             own = Path(root, name)
             paths = {written: [os.path.join(root, each) for each in names] for written, names in entry["paths"].items()}
-        definition = define(own or task)
-        if not own and definition_hash(definition.files) != state.identity.split()[0]:
+        definition = define(own or task.name)
+        if not own and definition_hash(definition.files) != task.identity:
             raise MarinError(
-                f"this worker's harness defines {task} otherwise than the coordinator's. Install one version."
+                f"this worker's harness defines {task.name} otherwise than the coordinator's. Install one version."
             )
         # Left to index whole folders, the harness could pick another file of the same name than the one observed.
         manager = TaskManager(include_defaults=False)
         for path, config in definition.entries.items():
             TaskIndex.process_cfg(config, path, manager.task_index)
-        with self._pinned_datasets(commits_of(state), paths):
+        with self._pinned_datasets(task.commits, paths):
             return manager.load(
-                [definition.entries[own].get("group") or definition.entries[own]["task"] if own else task]
+                [definition.entries[own].get("group") or definition.entries[own]["task"] if own else task.name]
             )
 
     @contextlib.contextmanager
@@ -154,20 +183,17 @@ class Suite:
             _seed()
             for task in self._loaded["tasks"].values():
                 task.set_fewshot_seed(_SEED)
-            options = {"limit": self._config.limit, "bootstrap_iters": _BOOTSTRAP_DRAWS}
+            options = {"limit": self._limit, "bootstrap_iters": _BOOTSTRAP_DRAWS}
             found = evaluate(lm=HarnessModel(model, on_progress), task_dict=self._loaded, **options)
         results = {name: _metrics(values) for name, values in found["results"].items()}
         return Outcome(results, {name: list(map(_item, samples)) for name, samples in found["samples"].items()})
 
 
-def _load_items(task: str | Pointer, job: Job) -> dict[str, Any]:
+def _load_items(task: ItemsTask) -> dict[str, Any]:
     import datasets
     from lm_eval.api.task import ConfigurableTask
 
-    paths = job.source(source_of(task)).paths() if isinstance(task, str) else list(corpus.resolve_files([task], job))
-    if len(paths) > 1:
-        raise MarinError(f"the task {task} matches {len(paths)} files. Name one for each task.")
-    items = read_items(paths[0])
+    items = read_items(task.path)
     # Functions and not templates, which would take an item's "1" for a number and its "[a]" for a list.
     config: dict[str, Any] = {
         "output_type": "multiple_choice",
@@ -186,12 +212,12 @@ def _load_items(task: str | Pointer, job: Job) -> dict[str, Any]:
         }
     splits = datasets.DatasetDict(test=datasets.Dataset.from_list(items))
     config |= {
-        "task": label_of(task),
+        "task": task.name,
         "test_split": "test",
         "fewshot_split": "test",
         "custom_dataset": lambda **_: splits,
     }
-    return {"tasks": {label_of(task): ConfigurableTask(config=config)}}
+    return {"tasks": {task.name: ConfigurableTask(config=config)}}
 
 
 def _needs_space(context: str, continuation: str) -> bool:
@@ -208,8 +234,8 @@ def _plain(value: Any) -> Any:
 
 
 def _metrics(values: Mapping[str, Any]) -> dict[str, Any]:
-    figures = {key.removesuffix(",none"): value for key, value in _plain(values).items() if "," in key}
-    kept = {key: value if isinstance(value, int | float) else None for key, value in figures.items()}
+    metrics = {key.removesuffix(",none"): value for key, value in _plain(values).items() if "," in key}
+    kept = {key: value if isinstance(value, int | float) else None for key, value in metrics.items()}
     return kept | ({"items": values["sample_len"]} if "sample_len" in values else {})
 
 

@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from marin_assets import storage
 from marin_assets.errors import MarinError
-from marin_assets.lm.any_model import Model, model_shapes, weight_name
+from marin_assets.lm.any_model import Model, model_shapes, weight_path
 from marin_assets.lm.hf.config import CUSTOM_TYPE, from_hf_config, to_hf_config
 from marin_assets.lm.hf.tensors import Locate, TensorReader, write_tensors
 from marin_assets.lm.model import Transformer
@@ -44,7 +44,7 @@ _LAYER_NAMES = {
 
 def _pieces(model: Model, path: tuple[Any, ...], shape: tuple[int, ...]) -> Iterator[tuple[str, tuple[int, ...]]]:
     """The tensors that make up one of our arrays, each with its index there. One with an index is also transposed."""
-    name = weight_name(path)
+    name = weight_path(path)
     if not isinstance(model, Transformer) or name in _OUTER_NAMES:
         yield _OUTER_NAMES[name] if isinstance(model, Transformer) else name, ()
         return

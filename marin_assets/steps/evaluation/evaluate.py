@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,28 +36,17 @@ class Evaluate(UsesModel):
         return [*self.suite.sources(), *super().sources()]
 
     def use(self, job: Job) -> dict[str, Any]:
-        from marin_assets.inference.harness.suite import Suite
-
         self.files(job).tokenizer()
-        suite = Suite(self.suite, job, window := self.scoring_window(job))
+        suite = self.suite.load(job, window := self.scoring_window(job))
         outcome = suite.run(self.load(job, window), lambda done, total: job.report(Progress(done, total, "requests")))
         if job.rank.index == 0:
             storage.write_json(storage.join(job.output, RESULTS_FILE), outcome.results)
             for task, items in outcome.items.items():
                 name = re.sub(r"^\.|[^\w.-]", lambda found: f"%{ord(found[0]):02X}", task)
                 storage.write_json_lines(storage.join(job.output, "items", f"{name}.jsonl"), items)
-        rows = result_rows(outcome.results)
-        figures = {f"{task}/{metric}": value for task, metric, value, _, _ in rows if value is not None}
-        return {"results": visuals.table(["task", "metric", "value", "stderr", "items"], rows), **figures}
-
-
-def result_rows(results: Mapping[str, Mapping[str, Any]]) -> list[tuple[Any, ...]]:
-    return [
-        (task, metric, value, found.get(re.sub(r"(?=,)|$", "_stderr", metric, count=1)), found.get("items"))
-        for task, found in results.items()
-        for metric, value in found.items()
-        if metric != "items" and not metric.partition(",")[0].endswith("_stderr")
-    ]
+        rows = outcome.rows()
+        scores = {f"{task}/{metric}": value for task, metric, value, _, _ in rows if value is not None}
+        return {"results": visuals.table(["task", "metric", "value", "stderr", "items"], rows), **scores}
 
 
 def evaluate(

@@ -13,8 +13,9 @@ from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.artifacts.graph.sources import abridge
 from marin_assets.errors import MarinError
 from marin_assets.fields import normalize, reject
-from marin_assets.steps.evaluation.recipe import UsesModel, model_fields, training_of
+from marin_assets.steps.evaluation.recipe import UsesModel, model_fields
 from marin_assets.steps.sources.model import ModelName, check_kind
+from marin_assets.steps.training.recipe import training_of
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,21 +5,19 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from marin_assets.artifacts.graph import codec
-from marin_assets.artifacts.graph.handle import ArtifactStep
-from marin_assets.artifacts.graph.pointers import Pointer, as_path
+from marin_assets.artifacts.graph.pointers import Pointer
 from marin_assets.artifacts.graph.recipe import Job, Recipe
 from marin_assets.artifacts.graph.sources import Source
 from marin_assets.fields import check_choice, check_integers, normalize
+from marin_assets.inference.config import LONGEST_SCORED
+from marin_assets.inference.model_files import ModelFiles
 from marin_assets.lm.config.models import CustomModel
 from marin_assets.steps.devices import claim_devices, release_devices
-from marin_assets.steps.sources.model import ModelFiles, checked_model, model_sources
-from marin_assets.steps.training.train_lm import TrainLm
+from marin_assets.steps.sources.model import checked_model, model_sources, open_model
+from marin_assets.steps.training.recipe import training_of
 
 if TYPE_CHECKING:
     from marin_assets.inference.language_model import LanguageModel
-
-LONGEST_SCORED = 8192
-"""The context that evaluations use at most unless they are told otherwise. Memory grows with its square."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +40,7 @@ class UsesModel(Recipe):
         return model_sources(self.model)
 
     def files(self, job: Job) -> ModelFiles:
-        return ModelFiles.of(self.model, job)
+        return open_model(self.model, job)
 
     def scoring_window(self, job: Job) -> int:
         return self.seq_len or min(self.files(job).window(), LONGEST_SCORED)
@@ -58,17 +56,11 @@ class UsesModel(Recipe):
 
     def load(self, job: Job, window: int, *, with_tokenizer: bool = True) -> "LanguageModel":
         devices = claim_devices(job)
-        from marin_assets.inference.language_model import LanguageModel
-        from marin_assets.training.runtime import inference_runtime
+        from marin_assets.inference.language_model import LanguageModel, inference_runtime
 
         runtime = inference_runtime(devices, job.resources.slice_count, self.precision)
         architecture = codec.snapshot(self.architecture, "model", replace=job.path)
         return LanguageModel.load(self.files(job), runtime, architecture, window, with_tokenizer=with_tokenizer)
-
-
-def training_of(model: object) -> TrainLm | None:
-    handle = as_path(model).artifact if isinstance(model, Pointer) else None
-    return handle.recipe if isinstance(handle, ArtifactStep) and isinstance(handle.recipe, TrainLm) else None
 
 
 def model_fields(model: Any, seq_len: int | None = None) -> dict[str, Any]:

@@ -14,8 +14,8 @@ from marin_assets.artifacts.store.record import RECORD_FILE
 from marin_assets.errors import MarinError
 from marin_assets.fields import reject
 from marin_assets.steps.evaluation.perplexity import Perplexity, window_fields
-from marin_assets.steps.evaluation.recipe import training_of
 from marin_assets.steps.sources.model import check_kind
+from marin_assets.steps.training.recipe import training_of
 
 _FROM_TRAINING = ("hardware_flops", "training_seconds", "devices", "optimizer", "parameters", "tokens")
 _COLUMNS = ("bits_per_byte", "hardware_flops", "model_flops", "parameters", "tokens", "optimizer", "devices")

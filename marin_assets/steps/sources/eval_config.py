@@ -4,14 +4,19 @@ import os
 import posixpath
 import re
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from marin_assets.artifacts.graph.pointers import Pointer, as_path
+from marin_assets.artifacts.graph.recipe import Job
 from marin_assets.artifacts.graph.sources import FileSource, Source
 from marin_assets.data.formats import is_data_file, split_compression
-from marin_assets.errors import ConfigError
+from marin_assets.errors import ConfigError, MarinError
 from marin_assets.fields import check_integers, normalize, reject
-from marin_assets.steps.sources.harness_task import TaskSource, is_task_file
+from marin_assets.steps.sources import corpus
+from marin_assets.steps.sources.harness_task import TaskSource, commits_of, is_task_file
+
+if TYPE_CHECKING:
+    from marin_assets.inference.harness.suite import Suite
 
 _TASKS = "harness names, harness .yaml files or .jsonl files of items"
 
@@ -40,6 +45,20 @@ class EvalConfig:
 
     def sources(self) -> list[Source]:
         return [source_of(task) for task in self.tasks if isinstance(task, str)]
+
+    def load(self, job: Job, window: int) -> "Suite":
+        from marin_assets.inference.harness.suite import DefinedTask, ItemsTask, Suite
+
+        def locate(task: str | Pointer) -> ItemsTask | DefinedTask:
+            if not is_items(task):
+                state = job.source(source_of(name := str(task)))
+                return DefinedTask(name, commits_of(state), state.identity.split()[0], state.location, state.files)
+            paths = job.source(source_of(task)).paths() if isinstance(task, str) else corpus.resolve_files([task], job)
+            if len(paths) > 1:
+                raise MarinError(f"the task {task} matches {len(paths)} files. Name one for each task.")
+            return ItemsTask(label_of(task), next(iter(paths)))
+
+        return Suite(list(map(locate, self.tasks)), window, self.num_fewshot, self.limit)
 
 
 def _is_task(task: object) -> bool:

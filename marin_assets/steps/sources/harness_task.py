@@ -14,7 +14,7 @@ from marin_assets import storage
 from marin_assets.artifacts.graph.sources import SourceState, observe_files
 from marin_assets.errors import MarinError, Unavailable
 from marin_assets.fields import texts_in
-from marin_assets.inference.harness.definitions import define, harness_folder
+from marin_assets.inference.harness.definitions import define, definition_hash, harness_folder
 
 _FILE_LOADERS = ("json", "csv", "parquet", "text", "arrow")
 
@@ -25,10 +25,6 @@ def is_task_file(task: str) -> bool:
 
 def commits_of(state: SourceState | None) -> dict[str, str]:
     return dict(part.split("@") for part in state.identity.split()[1:]) if state else {}
-
-
-def definition_hash(files: set[Path]) -> str:
-    return storage.hash_json(sorted([path.name, storage.sha256(str(path))] for path in files))
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from marin_assets.errors import MarinError
 from marin_assets.fields import check_integers, check_numbers, check_texts, normalize, suggests_keywords
 from marin_assets.steps.curation.recipe import Curate, curation_handle
 from marin_assets.steps.sources import corpus
-from marin_assets.steps.sources.model import ModelFiles, ModelName, checked_model, model_sources
+from marin_assets.steps.sources.model import ModelName, checked_model, model_sources, open_model
 
 _MIMI_DEFAULTS: dict[str, Any] = {"num_quantizers": 32, "codebook_size": 2048}
 
@@ -48,7 +48,7 @@ class EncodeAudio(Curate):
         return 1 if job.resources.platform == "gpu" else super().processes(job)
 
     def _tokens(self, job: Job) -> list[str]:
-        files = ModelFiles.of(self.model, job)
+        files = open_model(self.model, job)
         config = _MIMI_DEFAULTS | (storage.read_json(path) if (path := files.locate("config.json")) else {})
         if config.get("model_type") != "mimi":
             raise MarinError(f"{files.label} has no config.json of a Mimi model")
@@ -61,7 +61,7 @@ class EncodeAudio(Curate):
         from marin_assets.data.speech.clips import ClipEncoder
         from marin_assets.data.speech.mimi import Mimi
 
-        files, scratch = ModelFiles.of(self.model, job), cleanup.enter_context(tempfile.TemporaryDirectory())
+        files, scratch = open_model(self.model, job), cleanup.enter_context(tempfile.TemporaryDirectory())
         device = f"cuda:{job.rank.on_machine}" if job.resources.platform == "gpu" else "cpu"
         # Files are read only from inside an artifact, so that a change to one is noticed.
         paths, part = list(corpus.resolve_files(self.source, job, self)), self.source[0]

@@ -1,7 +1,7 @@
 """What a training run would take, for `plan`. This imports no JAX and uses no network."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import psutil
@@ -12,50 +12,59 @@ from marin_assets.artifacts.graph.recipe import Estimate
 from marin_assets.artifacts.graph.resources import ResourceConfig, requested_devices, size_bytes
 from marin_assets.data.token_cache import read_manifest
 from marin_assets.errors import MarinError
+from marin_assets.inference.model_files import HF_FOLDER
 from marin_assets.lm.config.models import ModelConfig, TransformerConfig
-from marin_assets.lm.estimates import count_parameters, estimate_memory, training_flops_per_token
+from marin_assets.lm.estimates import count_parameters, training_flops_per_token
 from marin_assets.lm.hf.config import from_hf_config
 from marin_assets.steps.sources.hub import means_hub
-from marin_assets.steps.training.train_lm import HF_FOLDER, TrainLm
-from marin_assets.training.config import MeshConfig
-from marin_assets.training.data_schedule import schedule_data
+from marin_assets.training.config import MeshConfig, TrainingSettings
+from marin_assets.training.data_schedule import DataSettings, schedule_data
+from marin_assets.training.memory import estimate_memory
 
 _ASSUMED_VOCAB_SIZE = 128_256
 
 
-def forecast(recipe: TrainLm, resources: ResourceConfig, inputs: Mapping[str, str]) -> Estimate:
-    figures: dict[str, Any] = {}
+def estimate_run(
+    data: DataSettings,
+    settings: TrainingSettings,
+    find_model: Callable[[], ModelConfig | None],
+    resources: ResourceConfig,
+    inputs: Mapping[str, str],
+) -> Estimate:
+    values: dict[str, Any] = {}
     lines: list[str] = []
     warnings: list[str] = []
-    manifests = [_manifest(cache, inputs) for cache in recipe.caches]
-    steps = recipe.num_train_steps
+    manifests = [_manifest(cache, inputs) for cache in data.caches]
+    steps = data.num_train_steps
     try:
         if all(manifests):
-            data = schedule_data(recipe, [sum(shard["tokens"] for shard in m["splits"]["train"]) for m in manifests])
-            steps, figures["epochs"] = data.steps, data.epochs
-            lines += [f"{epochs:,.2f} epochs of {name}" for name, epochs in data.epochs.items()]
-            warnings += data.warnings
+            schedule = schedule_data(
+                data, settings, [sum(shard["tokens"] for shard in m["splits"]["train"]) for m in manifests]
+            )
+            steps, values["epochs"] = schedule.steps, schedule.epochs
+            lines += [f"{epochs:,.2f} epochs of {name}" for name, epochs in schedule.epochs.items()]
+            warnings += schedule.warnings
         else:
             lines.append("epochs: known once its token caches are built")
-        if isinstance(model := _model(recipe, inputs), TransformerConfig):
-            vocab_size = next((m["vocab_size"] for m in manifests if m), None) or _planned_vocab_size(recipe.caches[0])
+        if isinstance(model := find_model(), TransformerConfig):
+            vocab_size = next((m["vocab_size"] for m in manifests if m), None) or _planned_vocab_size(data.caches[0])
             assumption = "" if vocab_size else f", if the vocabulary has {_ASSUMED_VOCAB_SIZE:,} tokens"
             vocab_size = vocab_size or _ASSUMED_VOCAB_SIZE
-            figures["parameters"] = count_parameters(model, vocab_size)
-            size = f"{figures['parameters']:,} parameters"
+            values["parameters"] = count_parameters(model, vocab_size)
+            size = f"{values['parameters']:,} parameters"
             if steps:
-                figures["tokens"] = steps * recipe.batch_size * recipe.seq_len
-                figures["flops"] = float(
-                    figures["tokens"] * training_flops_per_token(model, vocab_size, recipe.seq_len)
+                values["tokens"] = steps * settings.batch_size * settings.seq_len
+                values["flops"] = float(
+                    values["tokens"] * training_flops_per_token(model, vocab_size, settings.seq_len)
                 )
-                size += f", {figures['tokens']:,} tokens, {figures['flops']:.3g} FLOPs"
+                size += f", {values['tokens']:,} tokens, {values['flops']:.3g} FLOPs"
             lines.insert(0, size + assumption)
-            figures["memory_per_device"], line, too_much = _memory(recipe, model, vocab_size, resources)
+            values["memory_per_device"], line, too_much = _memory(settings, model, vocab_size, resources)
             lines.insert(1, line)
             warnings += too_much
     except MarinError as error:
         warnings.append(str(error))
-    return Estimate(figures, tuple(lines), tuple(warnings))
+    return Estimate(values, tuple(lines), tuple(warnings))
 
 
 def _path(pointer: Pointer, inputs: Mapping[str, str]) -> str | None:
@@ -85,29 +94,27 @@ def _planned_vocab_size(cache: Pointer) -> int | None:
     return None
 
 
-def _model(recipe: TrainLm, inputs: Mapping[str, str]) -> ModelConfig | None:
-    origin = recipe.init_from
-    if recipe.model is not None or origin is None or means_hub(origin):
-        return recipe.model
-    if isinstance(earlier := _recipe_of(origin), TrainLm):
-        return _model(earlier, inputs)
-    folder = storage.absolute(origin) if isinstance(origin, str) else _path(origin, inputs)
+def stored_model(model: str | Pointer, inputs: Mapping[str, str]) -> ModelConfig | None:
+    """The config in a model's folder, if that is at hand."""
+    if means_hub(model):
+        return None
+    folder = storage.absolute(model) if isinstance(model, str) else _path(model, inputs)
     file = folder and (storage.locate(folder, "config.json") or storage.locate(folder, f"{HF_FOLDER}/config.json"))
     with contextlib.suppress(ValueError):
-        return from_hf_config(storage.read_json(file), str(origin)) if file else None
+        return from_hf_config(storage.read_json(file), str(model)) if file else None
     return None
 
 
 def _memory(
-    recipe: TrainLm, model: TransformerConfig, vocab_size: int, resources: ResourceConfig
+    settings: TrainingSettings, model: TransformerConfig, vocab_size: int, resources: ResourceConfig
 ) -> tuple[int, str, list[str]]:
     """The bytes on each device, a line that says so, and a warning if they do not fit."""
     chip, devices = requested_devices(resources)
-    shape = (recipe.mesh or MeshConfig()).shape(devices, resources.slice_count)
+    shape = (settings.mesh or MeshConfig()).shape(devices, resources.slice_count)
     is_cpu = resources.platform == "cpu"
     # Left to itself, a run on an accelerator rematerializes once memory is tight.
-    remat = not is_cpu if recipe.remat is None else recipe.remat
-    memory = estimate_memory(recipe, model, vocab_size, platform=resources.platform, mesh_shape=shape, remat=remat)
+    remat = not is_cpu if settings.remat is None else settings.remat
+    memory = estimate_memory(settings, model, vocab_size, platform=resources.platform, mesh_shape=shape, remat=remat)
     limit = (size_bytes(resources.ram) or psutil.virtual_memory().total // devices) if is_cpu else chip and chip.memory
     line = f"about {memory.total / 2**30:,.2f} GiB on each of {devices} {resources.platform.upper()} device(s)"
     if not limit or memory.total <= limit:

@@ -4,17 +4,16 @@ import statistics
 from typing import Any
 
 from marin_assets import visuals
-from marin_assets.training.loop import Row
-from marin_assets.training.validation import TASK_PREFIX
+from marin_assets.training.metrics import TASK_PREFIX, Row
 
 _MOST_TASK_CURVES = 12
 
 
-def summarize(rows: list[Row], tokens: int, flops: float) -> dict[str, Any]:
+def summarize(rows: list[Row], totals: dict[str, Any]) -> dict[str, Any]:
     def curves(names: list[str]) -> dict[str, list[tuple[int, float]]]:
         return {name: [(row["step"], row[name]) for row in rows if name in row] for name in names}
 
-    last = rows[-1]
+    last, tokens, flops = rows[-1], totals["tokens"], totals["flops"]
     summary = {
         "loss_curve": visuals.chart(curves(["loss"]), x="step", y="training loss"),
         "first_loss": rows[0]["loss"],
@@ -34,4 +33,4 @@ def summarize(rows: list[Row], tokens: int, flops: float) -> dict[str, Any]:
         series = curves(names[:_MOST_TASK_CURVES])
         if any(len(points) > 1 for points in series.values()):
             summary[key] = visuals.chart(series, x="step", y=title)
-    return summary
+    return summary | totals

@@ -18,7 +18,7 @@ from marin_assets.artifacts.graph.recipe import RESULTS_FILE, Job, Recipe
 from marin_assets.artifacts.store.record import RECORD_FILE
 from marin_assets.errors import ConfigError
 from marin_assets.fields import nearest_name, reject, suggests_keywords
-from marin_assets.steps.training.train_lm import TrainLm
+from marin_assets.steps.training.recipe import TrainLm
 
 MAX_POINTS = 10_000
 _METRICS = ("validation_loss", "bits_per_byte", "final_loss", "parameters", "tokens")

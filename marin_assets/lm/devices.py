@@ -1,0 +1,80 @@
+"""Starting JAX on exactly the devices that were asked for. A missing one is an error: there is no fallback."""
+
+import ctypes
+import os
+import platform
+from typing import Any
+
+from marin_assets.accelerators import Chip
+from marin_assets.errors import MarinError
+
+_COMPILE_CACHE_BYTES = 2 << 30
+_JAX_PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}
+_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
+
+
+def start_jax(kind: str, address: str, processes: int, index: int, own_gpus: list[int] | None) -> None:
+    """This must be the first use of JAX. Several processes meet at `address`, where the first one listens."""
+    if kind == "cpu":
+        keep_freed_memory()
+    import jax
+
+    jax.config.update("jax_platforms", _JAX_PLATFORMS[kind])
+    _cache_compilations()
+    if processes > 1:
+        jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM away from the trainer.
+        options: dict[str, Any] = {"cluster_detection_method": "deactivate", "coordinator_bind_address": address}
+        jax.distributed.initialize(address, processes, index, local_device_ids=own_gpus, **options)
+
+
+def find_devices(kind: str, variant: str, chip: Chip | None, count: int) -> list[Any]:
+    """All CPU devices, or `count` accelerators. `variant` is the user's name for `chip`."""
+    import jax
+
+    try:
+        devices = jax.devices(kind)
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0][:200]
+        raise MarinError(
+            f"it asks for a {kind.upper()}, and JAX finds none ({cause}). Is the `{kind}` extra installed?"
+        ) from error
+    if kind == "cpu":
+        return devices
+    if len(devices) < count or (chip and not chip.is_kind(devices[0].device_kind)):
+        found = f"{len(devices)} x {devices[0].device_kind}"
+        raise MarinError(f"it asks for {count} x {variant} {kind.upper()}, and there are {found}")
+    return devices[:count]
+
+
+def stop_jax() -> None:
+    """Every process waits here for the others."""
+    import jax
+
+    jax.distributed.shutdown()
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing a step's buffers back to the kernel, only to fault them in again for the next step.
+
+    This affects the whole process, and must come before JAX starts its threads.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in ((_TRIM_THRESHOLD, 2**31 - 1), (_MMAP_MAX, 0), (_ARENA_MAX, 1)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+def _cache_compilations() -> None:
+    """So that a resumed run reuses its compiled step. The user's own JAX settings win."""
+    import jax
+
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        folder = os.path.join(home, "marin-assets", "jax")
+        try:
+            os.makedirs(folder, exist_ok=True)
+        except OSError:
+            return
+        jax.config.update("jax_compilation_cache_dir", folder)
+        jax.config.update("jax_compilation_cache_max_size", _COMPILE_CACHE_BYTES)
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

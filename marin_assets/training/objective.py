@@ -1,0 +1,72 @@
+"""What the loop is told to learn. Microbatches, sharding, saving, resuming and metrics are the same for all."""
+
+import abc
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+from jaxtyping import Array
+
+from marin_assets.lm.any_model import Model
+from marin_assets.lm.auxiliary import Auxiliary
+from marin_assets.lm.forward import Batch, ForwardPass
+from marin_assets.lm.loss import Scalar, Terms
+from marin_assets.lm.sharding import Runtime
+
+
+class Loss(NamedTuple):
+    """A microbatch's part of the step's means. The loop adds the parts up."""
+
+    value: Scalar
+    metrics: dict[str, Scalar]
+    auxiliary: Auxiliary
+
+
+class Objective(abc.ABC):
+    """A batch is a named tuple of arrays with one row for each example, such as a sequence or a pair of them.
+
+    Its `weights` say how much each token or example counts.
+    """
+
+    constants: Any = None
+    """Arrays that `loss` needs and nothing trains, such as a reference model. They are not saved with the state."""
+
+    @abc.abstractmethod
+    def row_shapes(self) -> Any:
+        """A batch with the shape and type of one row in the place of each array."""
+
+    @abc.abstractmethod
+    def read(self, number: int, rows: list[int]) -> Any:
+        """Some rows of the data of step `number + 1`, as NumPy arrays. It runs ahead, in the background."""
+
+    def prepare(self, number: int, data: Any, model: Model) -> tuple[Any, dict[str, float]]:
+        """The batch for that data, and metrics. An objective that samples from the current weights does it here."""
+        return data, {}
+
+    def trained(self, paths: Sequence[str]) -> Sequence[str]:
+        """Which of the model's weights are trained."""
+        return paths
+
+    @abc.abstractmethod
+    def loss(self, model: Model, batch: Any, shares: Array, constants: Any, runtime: Runtime) -> Loss:
+        """Of one microbatch. `shares` are its weights divided by the sum of the whole batch's."""
+
+
+@dataclass(eq=False)
+class NextToken(Objective):
+    """Cross-entropy on each next token."""
+
+    batches: Callable[[int, list[int]], Batch]
+    seq_len: int
+    z_loss_weight: float = 0.0
+
+    def row_shapes(self) -> Batch:
+        return Batch._make(jax.ShapeDtypeStruct((self.seq_len,), dtype) for dtype in ["int32"] * 3 + ["float32"])
+
+    def read(self, number: int, rows: list[int]) -> Batch:
+        return self.batches(number, rows)
+
+    def loss(self, model: Model, batch: Batch, shares: Array, constants: Any, runtime: Runtime) -> Loss:
+        forward = ForwardPass(model, batch.inputs, batch.segments, runtime)
+        return Loss(forward.cross_entropy(batch.targets, shares, Terms(self.z_loss_weight)), {}, forward.auxiliary)
