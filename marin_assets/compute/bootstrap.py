@@ -47,7 +47,10 @@ def main() -> None:
         sys.path.insert(0, os.path.join(folder, manifest["library"]))
         importlib.import_module("marin_assets")
         del sys.path[0]
-        sys.exit(importlib.import_module("marin_assets.compute.host").serve(folder, manifest))
+        try:
+            sys.exit(importlib.import_module("marin_assets.compute.host").serve(folder, manifest))
+        except ModuleNotFoundError as error:
+            sys.exit(f"the image lacks {error.name}, which this release of marin-assets needs. Build the image again.")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import time
 import urllib.parse
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,25 +13,19 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, paginate
 
 from marin_assets.errors import MarinError, OutOfReach, Unavailable
+from marin_assets.retries import RETRYABLE_STATUSES, retrying
 
 Result = TypeVar("Result")
 
 _TIMEOUT = httpx2.Timeout(60, connect=4)
 _FIRST_CONTACT_SECONDS = 4
-_RETRY_PAUSES = (0.2, 1, 2, 4, 8)
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
-class _ShortFile(OSError):
-    pass
-
-
-def _may_pass(error: Exception) -> bool:
+def _is_retryable(error: Exception) -> bool:
     if isinstance(error, errors.HfHubHTTPError):
-        return error.response.status_code in _PASSING_STATUSES
+        return error.response.status_code in RETRYABLE_STATUSES
     # A listing that was cut off fails to parse, and the client reports a download of the wrong size as an OSError.
-    is_short = isinstance(error, _ShortFile) or "Consistency check failed" in str(error)
-    return is_short or isinstance(error, httpx2.TransportError | ValueError)
+    return isinstance(error, httpx2.TransportError | ValueError) or "Consistency check failed" in str(error)
 
 
 @dataclass(frozen=True)
@@ -62,26 +55,21 @@ class Repository:
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         return OutOfReach(f"{start}: {cause}. Check the network and HF_ENDPOINT, then run again. {local}")
 
-    def _retry(self, what: str, call: Callable[[], Result], pauses: tuple[float, ...] = _RETRY_PAUSES) -> Result:
-        remaining = iter(pauses)
-        while True:
-            try:
-                return call()
-            except (httpx2.HTTPError, errors.HfHubHTTPError, errors.OfflineModeIsEnabled, ValueError, OSError) as error:
-                is_local = isinstance(error, OSError) and error.errno is not None
-                if is_local:
-                    raise
-                if not _may_pass(error) or (pause := next(remaining, None)) is None:
-                    raise self._explain(error, what) from error
-                time.sleep(pause)
+    def _retry(self, what: str, call: Callable[[], Result], attempts: int = 6) -> Result:
+        try:
+            return retrying(_is_retryable, attempts=attempts)(call)
+        except (httpx2.HTTPError, errors.HfHubHTTPError, errors.OfflineModeIsEnabled, ValueError, OSError) as error:
+            if isinstance(error, OSError) and error.errno is not None:
+                raise  # The local disk failed, and not the Hub.
+            raise self._explain(error, what) from error
 
     def info(self) -> Any:
-        """The commit and the card. This is the first contact, so it gives up within seconds."""
+        """The commit and the card. This is the first request, so it fails within seconds if nothing answers."""
         api = huggingface_hub.HfApi()
         return self._retry(
             "the",
             lambda: api.repo_info(self.id, repo_type=self.type, revision=self.revision, timeout=_FIRST_CONTACT_SECONDS),
-            pauses=(0.5,),
+            attempts=2,
         )
 
     def files(self) -> list[HubFile]:
@@ -91,7 +79,7 @@ class Repository:
         entries = self._retry(
             "the file list of the",
             lambda: list(paginate(url, {"recursive": True, "expand": False}, build_hf_headers(), _TIMEOUT.read)),
-            pauses=_RETRY_PAUSES[:2],
+            attempts=3,
         )
         files = [HubFile(e["path"], e["size"], (e.get("lfs") or {}).get("oid")) for e in entries if e["type"] == "file"]
         for file in files:
@@ -131,7 +119,7 @@ class Repository:
                 if position == began:
                     raise
             if position == began:
-                raise _ShortFile(f"only {position:,} of its {file.size:,} bytes arrived")
+                raise httpx2.ReadError(f"only {position:,} of its {file.size:,} bytes arrived")
 
         while position < end:
             self._retry(f"{file.name} of the", transfer)

@@ -20,7 +20,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from marin_assets.errors import MarinError
-from marin_assets.storage.retries import with_retries
+from marin_assets.storage.remote_calls import call_remote
 
 BLOCK_BYTES = 1 << 20
 Item = TypeVar("Item")
@@ -68,7 +68,7 @@ def request(path: str, method: str, *arguments: Any, **options: Any) -> Any:
         return getattr(fs, method)(path, *arguments, **options)
 
     fs = filesystem(path)
-    return call() if is_local(path) else with_retries(path, call)
+    return call() if is_local(path) else call_remote(path, call)
 
 
 def in_parallel(path: str, action: Callable[[Item], Value], items: Iterable[Item]) -> list[Value]:
@@ -226,7 +226,7 @@ def copy_file(source: str, target: str) -> None:
     if not is_local(source) and source.split("/")[:3] == target.split("/")[:3]:
         request(source, "cp_file", target)
     elif is_local(source) and not is_local(target):
-        with_retries(target, lambda: filesystem(target).put_file(source, target))
+        call_remote(target, lambda: filesystem(target).put_file(source, target))
     else:
         with open_file(source) as original, create(target) as copy:
             shutil.copyfileobj(original, copy, BLOCK_BYTES)
@@ -276,7 +276,7 @@ def sha256(path: str) -> str:
                 digest.update(block)
         return digest.hexdigest()
 
-    return read_through() if is_local(path) else with_retries(path, read_through)
+    return read_through() if is_local(path) else call_remote(path, read_through)
 
 
 def hash_json(value: Any) -> str:

@@ -1,8 +1,7 @@
-"""One namespace of a Kubernetes API server: plain JSON, patience with passing errors, and short messages."""
+"""One namespace of a Kubernetes API server: plain JSON, retries, and short messages."""
 
 import json
 import os
-import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,10 +9,10 @@ import urllib3
 from kubernetes import client, config
 
 from marin_assets.errors import MarinError, Unavailable
+from marin_assets.retries import retrying
 
 _NAMESPACE_FILE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
 _TIMEOUT_SECONDS = 30
-_TRIES = 4
 
 
 def is_in_pod() -> bool:
@@ -61,21 +60,24 @@ class Namespace:
 
     def _call(self, verb: str, kind: str, *arguments: Any, tolerate: int = 0, **options: Any) -> dict[str, Any]:
         method: Callable[..., Any] = getattr(self._apis[kind], f"{verb}_namespaced_{kind}")
-        for number in range(_TRIES):
-            time.sleep(number**2 / 2)
-            try:
-                return json.loads(
-                    method(*arguments, **options, _preload_content=False, _request_timeout=_TIMEOUT_SECONDS).data
-                )
-            except client.ApiException as error:
-                if tolerate and error.status == tolerate:
-                    return {}
-                cause = _explain(error)
-                if error.status and error.status < 500 and error.status != 429:
-                    raise MarinError(f"Kubernetes refused to {verb} a {kind} in {self.name}: {cause}") from None
-            except urllib3.exceptions.HTTPError as error:
-                cause = str(error).rpartition(": ")[2]
+        options |= {"_preload_content": False, "_request_timeout": _TIMEOUT_SECONDS}
+        try:
+            return retrying(_is_retryable, attempts=5)(lambda: json.loads(method(*arguments, **options).data))
+        except urllib3.exceptions.HTTPError as error:
+            cause = str(error).rpartition(": ")[2]
+        except client.ApiException as error:
+            if tolerate and error.status == tolerate:
+                return {}
+            cause = _explain(error)
+            if not _is_retryable(error):
+                raise MarinError(f"Kubernetes refused to {verb} a {kind} in {self.name}: {cause}") from None
         raise Unavailable(f"cannot reach Kubernetes at {self._host}: {cause}")
+
+
+def _is_retryable(error: Any) -> bool:
+    """Anything but a refusal. An error of the connection has no status."""
+    status = getattr(error, "status", None) or 500
+    return isinstance(error, client.ApiException | urllib3.exceptions.HTTPError) and (status >= 500 or status == 429)
 
 
 def _explain(error: Any) -> str:

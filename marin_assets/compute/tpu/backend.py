@@ -9,7 +9,7 @@ from marin_assets.artifacts.graph.resources import ResourceConfig, size_bytes
 from marin_assets.compute.backend import OWNER, OWNER_LABEL, Launch, Owned, Probe
 from marin_assets.compute.clusters import Cluster
 from marin_assets.compute.tpu import request
-from marin_assets.compute.tpu.service import PATIENTLY, Service, explained
+from marin_assets.compute.tpu.service import RPC_OPTIONS, Service, explained
 from marin_assets.compute.tpu.slices import Slices
 from marin_assets.errors import MarinError
 
@@ -68,7 +68,7 @@ class TpuVms:
             nodes = {
                 resource.name: resource.tpu.node_spec[0].node
                 for zone in self._zones_in(list(self._cluster.regions))
-                for resource in self._service.tpu.list_queued_resources(parent=self._service.zone(zone), **PATIENTLY)
+                for resource in self._service.tpu.list_queued_resources(parent=self._service.zone(zone), **RPC_OPTIONS)
                 if resource.tpu.node_spec and resource.state.state.name != "DELETING"
             }
         return [

@@ -7,37 +7,36 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
-import google.auth.exceptions
 import requests
-from google.api_core import exceptions, retry
+from google.api_core import exceptions
+from google.auth import exceptions as auth_errors
 from google.auth.credentials import AnonymousCredentials
 from google.cloud import secretmanager_v1, tpu_v2
 
 from marin_assets.compute.backend import OWNER, OWNER_LABEL
 from marin_assets.compute.clusters import Cluster
 from marin_assets.errors import MarinError, Unavailable
+from marin_assets.retries import retrying
 
 _ENDPOINTS = {"tpu": "https://tpu.googleapis.com", "secrets": "https://secretmanager.googleapis.com"}
-_PASSING = (exceptions.ServerError, requests.ConnectionError, requests.Timeout, google.auth.exceptions.TransportError)
-
+# Without status 429, which here means that the project lacks the quota.
+_RETRYABLE = (exceptions.ServerError, requests.ConnectionError, requests.Timeout, auth_errors.TransportError)
+_RETRY = retrying(lambda error: isinstance(error, _RETRYABLE), seconds=90)
 # The clients have no timeout of their own. Every request that changes something is safe to repeat.
-PATIENTLY: dict[str, Any] = {
-    "timeout": 60,
-    "retry": retry.Retry(retry.if_exception_type(*_PASSING), 0.5, 10, timeout=90),
-}
+RPC_OPTIONS: dict[str, Any] = {"timeout": 60, "retry": _RETRY.wraps}
 
 
 @contextlib.contextmanager
 def explained(action: str) -> Iterator[None]:
     try:
         yield
-    except google.auth.exceptions.DefaultCredentialsError:
+    except auth_errors.DefaultCredentialsError:
         raise MarinError(
             "no Google Cloud credentials were found. Run `gcloud auth application-default login`."
         ) from None
-    except (exceptions.RetryError, exceptions.TooManyRequests, *_PASSING) as error:
+    except (exceptions.RetryError, exceptions.TooManyRequests, *_RETRYABLE) as error:
         raise Unavailable(f"cannot {action}: {cause_of(getattr(error, 'cause', error))}") from error
-    except (exceptions.GoogleAPICallError, google.auth.exceptions.GoogleAuthError) as error:
+    except (exceptions.GoogleAPICallError, auth_errors.GoogleAuthError) as error:
         raise MarinError(f"cannot {action}: {cause_of(error)}") from error
 
 
@@ -78,7 +77,7 @@ class Service:
         names, token = [], ""
         with explained("list the zones that have TPUs"):
             while True:
-                page = self.tpu.list_locations({"name": self.project, "page_token": token}, **PATIENTLY)
+                page = self.tpu.list_locations({"name": self.project, "page_token": token}, **RPC_OPTIONS)
                 names += [location.location_id for location in page.locations]
                 if not (token := page.next_page_token):
                     return sorted(names)
@@ -86,21 +85,21 @@ class Service:
     def offers(self, zone: str, accelerator: str) -> bool:
         with explained(f"look up {accelerator} in {zone}"):
             try:
-                self.tpu.get_accelerator_type(name=f"{self.zone(zone)}/acceleratorTypes/{accelerator}", **PATIENTLY)
+                self.tpu.get_accelerator_type(name=f"{self.zone(zone)}/acceleratorTypes/{accelerator}", **RPC_OPTIONS)
             except exceptions.NotFound:
                 return False
         return True
 
     def resource(self, name: str) -> tpu_v2.QueuedResource | None:
         with explained(f"look up {name}"), contextlib.suppress(exceptions.NotFound):
-            return self.tpu.get_queued_resource(name=name, **PATIENTLY)
+            return self.tpu.get_queued_resource(name=name, **RPC_OPTIONS)
         return None
 
     def delete_resource(self, name: str) -> bool:
         """False if the service will not yet, as it does while the slice is being provisioned."""
         with explained(f"delete {name}"), contextlib.suppress(exceptions.NotFound):
             try:
-                self.tpu.delete_queued_resource(request={"name": name, "force": True}, **PATIENTLY)
+                self.tpu.delete_queued_resource(request={"name": name, "force": True}, **RPC_OPTIONS)
             except (exceptions.BadRequest, exceptions.Conflict):
                 return False
         return True
@@ -108,7 +107,7 @@ class Service:
     def start_up_error(self, node: str) -> str | None:
         """What the start-up script of one of the node's VMs has reported."""
         with explained(f"look up {node}"), contextlib.suppress(exceptions.ClientError):
-            found = self.tpu.get_guest_attributes({"name": node, "query_path": "marin/"}, **PATIENTLY)
+            found = self.tpu.get_guest_attributes({"name": node, "query_path": "marin/"}, **RPC_OPTIONS)
             return next((item.value for each in found.guest_attributes for item in each.query_value.items), None)
         return None
 
@@ -117,19 +116,18 @@ class Service:
 
     def put_secret(self, name: str, values: Mapping[str, str], lifetime: datetime.timedelta) -> None:
         """It expires by itself, in case nobody lives to delete it."""
-        secret = {"replication": {"automatic": {}}, "labels": {OWNER_LABEL: OWNER}, "ttl": lifetime}
+        secret = secretmanager_v1.Secret(replication={"automatic": {}}, labels={OWNER_LABEL: OWNER}, ttl=lifetime)
         with explained("keep the job's variables in Secret Manager"):
             with contextlib.suppress(exceptions.Conflict):
-                self._secrets.create_secret({"parent": self.project, "secret_id": name, "secret": secret}, **PATIENTLY)
+                self._secrets.create_secret(parent=self.project, secret_id=name, secret=secret, **RPC_OPTIONS)
             version = {"parent": f"{self.project}/secrets/{name}", "payload": {"data": json.dumps(values).encode()}}
-            self._secrets.add_secret_version(version, **PATIENTLY)
+            self._secrets.add_secret_version(version, **RPC_OPTIONS)
 
     def read_secret(self, name: str) -> dict[str, str]:
         with explained(f"read the secret {name}"):
-            return json.loads(
-                self._secrets.access_secret_version(name=self.secret_version(name), **PATIENTLY).payload.data
-            )
+            version = self._secrets.access_secret_version(name=self.secret_version(name), **RPC_OPTIONS)
+            return json.loads(version.payload.data)
 
     def delete_secret(self, name: str) -> None:
         with explained(f"delete the secret {name}"), contextlib.suppress(exceptions.NotFound):
-            self._secrets.delete_secret(name=f"{self.project}/secrets/{name}", **PATIENTLY)
+            self._secrets.delete_secret(name=f"{self.project}/secrets/{name}", **RPC_OPTIONS)

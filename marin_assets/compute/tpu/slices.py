@@ -13,7 +13,7 @@ from marin_assets.compute.backend import Launch
 from marin_assets.compute.clusters import Cluster
 from marin_assets.compute.order import WorkerLost
 from marin_assets.compute.tpu.request import node_names, queued_resource
-from marin_assets.compute.tpu.service import PATIENTLY, Service, cause_of, explained
+from marin_assets.compute.tpu.service import RPC_OPTIONS, Service, cause_of, explained
 from marin_assets.errors import Interrupted, MarinError, Unavailable
 
 _ZONE_SECONDS = 600
@@ -83,7 +83,7 @@ class Slices:
         with explained(f"create a TPU in {zone}"):
             try:
                 operation = self._service.tpu.create_queued_resource(
-                    request | {"request_id": str(uuid.uuid4())}, **PATIENTLY
+                    request | {"request_id": str(uuid.uuid4())}, **RPC_OPTIONS
                 )
             except exceptions.TooManyRequests as error:
                 self.name = None
@@ -133,7 +133,7 @@ class Slices:
         for node in node_names(self.name, self._order.handle.resources.slice_count):
             with explained(f"look up {node}"):
                 try:
-                    state = tpu_v2.Node.State(self._service.tpu.get_node(name=node, **PATIENTLY).state).name
+                    state = tpu_v2.Node.State(self._service.tpu.get_node(name=node, **RPC_OPTIONS).state).name
                 except exceptions.NotFound:
                     state = "TERMINATED"
             if state in _TAKEN_NODES:

@@ -1,5 +1,6 @@
 """Asking a language model behind an OpenAI-compatible endpoint, and keeping every answer."""
 
+import itertools
 import os
 import re
 import threading
@@ -12,11 +13,12 @@ import httpx2
 
 from marin_assets import storage
 from marin_assets.errors import MarinError
+from marin_assets.retries import RETRYABLE_STATUSES, retrying
 
 Answer = dict[str, Any]
 
-RETRY_PAUSES = (0.5, 1, 2, 4, 8, 16, 30, 60)
-_PASSING_STATUSES, _REFUSALS = (408, 409, 429, 500, 502, 503, 504, 529), (400, 413, 422)
+_ATTEMPTS = 16  # The waits between them come to two minutes.
+_REFUSALS = (400, 413, 422)
 _TIMEOUT = httpx2.Timeout(600, connect=5)
 _NUMBER = r"(-?\d+(?:\.\d+)?)"
 _SCORE = re.compile(rf"score\b(?:\s*\([^)]{{0,20}}\))?(?:\s+(?:is|of))?[ \t*_\"':=]*{_NUMBER}", re.IGNORECASE)
@@ -56,12 +58,6 @@ class AnswerCache:
         storage.write_json(self._path(question), answer)
 
 
-class _Passing(Exception):
-    def __init__(self, cause: str, seconds: float = 0) -> None:
-        super().__init__(cause)
-        self.seconds = seconds
-
-
 class Endpoint:
     def __init__(self, url: str, concurrency: int) -> None:
         self.url = url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
@@ -99,27 +95,26 @@ class Endpoint:
             raise MarinError(f"{self.url} refuses every request: {answer['refused']}. The labels so far are kept.")
 
     def _ask(self, client: httpx2.Client, body: Mapping[str, Any]) -> Answer | None:
-        pauses, pause = iter(RETRY_PAUSES), 0.0
-        while not self._stopping.wait(pause):
-            try:
-                return self._answer(client.post(self.url, json=body))
-            except (_Passing, httpx2.TransportError) as error:
-                # An address at which nothing has ever answered is more likely wrong than busy.
-                is_wrong = isinstance(error, httpx2.ConnectError) and not self._has_answered and pause >= 1
-                if is_wrong or not (pause := next(pauses, 0)):
-                    cause = str(error) or type(error).__name__
-                    raise MarinError(
-                        f"{self.url} keeps failing: {cause}. Run again; the labels so far are kept."
-                    ) from error
-                pause = max(pause, min(getattr(error, "seconds", 0), 120))
-        return None
+        """None if it was told to stop."""
+        failed_connections = itertools.count(1)
+
+        def is_retryable(error: Exception) -> bool:
+            if isinstance(error, httpx2.ConnectError) and not self._has_answered:
+                return next(failed_connections) < 3  # An address that never answered is more likely wrong than busy.
+            return isinstance(error, httpx2.HTTPStatusError | httpx2.TransportError)
+
+        policy = retrying(is_retryable, attempts=_ATTEMPTS, sleep=self._stopping.wait)
+        try:
+            return policy(lambda: None if self._stopping.is_set() else self._answer(client.post(self.url, json=body)))
+        except (httpx2.HTTPStatusError, httpx2.TransportError) as error:
+            cause = str(error) or type(error).__name__
+            raise MarinError(f"{self.url} keeps failing: {cause}. Run again; the labels so far are kept.") from error
 
     def _answer(self, response: httpx2.Response) -> Answer:
         self._has_answered = True
         status, cause = response.status_code, f"status {response.status_code}, {' '.join(response.text.split())[:300]}"
-        if status in _PASSING_STATUSES and "insufficient_quota" not in cause:
-            wait = response.headers.get("Retry-After", "")
-            raise _Passing(cause, float(wait) if wait.isdecimal() else 0)
+        if status in {409, *RETRYABLE_STATUSES} and "insufficient_quota" not in cause:
+            raise httpx2.HTTPStatusError(cause, request=response.request, response=response)
         if status in _REFUSALS:
             return {"refused": cause}
         if status != 200:

@@ -1,0 +1,72 @@
+"""The retry policy, and how its callers use it."""
+
+import socket
+
+import httpx2
+import pytest
+
+from marin_assets import MarinError
+from marin_assets.data.curation.labels import Endpoint
+from marin_assets.retries import retrying
+from marin_assets.storage.remote_calls import call_remote
+
+
+def failing(*errors):
+    """A function that raises each error in turn, and then returns "done"."""
+    remaining = list(errors)
+
+    def call():
+        if remaining:
+            raise remaining.pop(0)
+        return "done"
+
+    return call
+
+
+def rate_limit(retry_after):
+    response = httpx2.Response(429, headers={"Retry-After": retry_after})
+    return httpx2.HTTPStatusError("busy", request=None, response=response)
+
+
+def test_waits_double_up_to_a_limit_and_the_last_error_is_raised():
+    waits = []
+    with pytest.raises(OSError, match="7"):
+        retrying(lambda error: True, attempts=8, sleep=waits.append)(failing(*map(OSError, range(20))))
+    assert [wait - 0.125 for wait in waits] == pytest.approx([0.5, 1, 2, 4, 8, 10, 10], abs=0.125)
+
+
+@pytest.mark.parametrize(("header", "seconds"), [("30", 30), ("9999", 120), ("soon", 0.5), ("0", 0.5)])
+def test_retry_after_lengthens_a_wait(header, seconds):
+    waits = []
+    assert retrying(lambda error: True, sleep=waits.append)(failing(rate_limit(header))) == "done"
+    assert waits == [pytest.approx(seconds, abs=0.25)]
+
+
+@pytest.mark.parametrize("error", [KeyError(), KeyboardInterrupt(), rate_limit("100")])
+def test_a_final_error_an_interrupt_and_a_wait_past_the_deadline_are_not_retried(error):
+    with pytest.raises(type(error)):
+        retrying(lambda error: not isinstance(error, KeyError), seconds=90)(failing(error))
+
+
+def test_a_bucket_is_retried_only_once_it_has_answered():
+    url = "s3://user:password@only-in-this-test/file"
+    with pytest.raises(OSError, match=r"^s3://only-in-this-test/file: reset$"):
+        call_remote(url, failing(ConnectionError("reset")))
+    with pytest.raises(FileNotFoundError):
+        call_remote(url, failing(FileNotFoundError()))
+    assert call_remote(url, failing(ConnectionError("reset"))) == "done"
+
+
+@pytest.fixture
+def refusing_url():
+    with socket.socket() as bound:
+        bound.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{bound.getsockname()[1]}"
+
+
+def test_a_label_endpoint_that_never_answered_gets_three_attempts(refusing_url, monkeypatch):
+    endpoint, waits = Endpoint(refusing_url, 1), []
+    monkeypatch.setattr(endpoint._stopping, "wait", waits.append)
+    with pytest.raises(MarinError, match="keeps failing"):
+        endpoint.ask_all([{}], print)
+    assert len(waits) == 2
