@@ -95,35 +95,47 @@ class Resolver:
         off_index = set(map(canonicalize_name, settings.get("tool", {}).get("uv", {}).get("sources", {})))
         lines = [*project.get("dependencies", ()), *project.get("optional-dependencies", {}).get(self._platform, ())]
         if "dependencies" not in project and os.path.isfile(path := os.path.join(root, "requirements.txt")):
-            self._add_listing(path)
+            self._add_requirements_file(path)
         for line in lines:
-            self._add_line(line, root, off_index)
+            self._add_entry("", line, root, off_index)
 
     def add_module(self, module: str) -> None:
         """Add the installed package that a module belongs to."""
         for name in importlib.metadata.packages_distributions().get(module.partition(".")[0], ()):
             self._add(Requirement(name))
 
-    def _add_listing(self, path: str) -> None:
-        if path not in self._seen:
-            self._seen.add(path)
-            for line in _read_text(path).replace("\\\n", " ").splitlines():
-                # Hashes go too: pip takes them for all lines or for none.
-                self._add_line(re.sub(r"(^|\s)#.*|\s--hash=\S+", "", line).strip(), os.path.dirname(path))
+    def _add_requirements_file(self, path: str) -> None:
+        import pip_requirements_parser as parser
 
-    def _add_line(self, line: str, folder: str, off_index: Collection[str] = ()) -> None:
-        option = "".join(re.findall(r"^(?:--[a-z-]+|-[a-z])", line))
-        written = re.sub(r"^[\s=]*(file:(//)?)?|\[.*\]$", "", line.removeprefix(option))
+        self._seen.add(path)
+        try:
+            entries = list(parser.parse_requirements(path, include_nested=False))
+        except (parser.InstallationError, UnicodeError) as error:
+            raise MarinError(f"cannot read {path}, which must be UTF-8 or UTF-16 text: {error}") from None
+        for entry in entries:
+            if isinstance(entry, parser.ParsedRequirement):  # Without its hashes: pip takes them for all or for none.
+                self._add_entry("--editable" * entry.is_editable, entry.requirement_string, os.path.dirname(path))
+            elif isinstance(entry, parser.OptionLine):
+                for name, given in entry.options.items():
+                    for value in given if isinstance(given, list) else ["" if given is True else given]:
+                        self._add_entry(parser.OPT_BY_OPTIONS_DEST[name], value, os.path.dirname(path))
+            elif type(entry) is parser.InvalidRequirementLine:
+                self.needs.lines.append(entry.line)  # A newer pip may know its option, or says what is wrong.
+
+    def _add_entry(self, option: str, value: str, folder: str, off_index: Collection[str] = ()) -> None:
+        written = re.sub(r"^file:(//)?|\[.*\]$", "", value)
         path = os.path.normpath(os.path.join(folder, written))
         is_path = bool(written) and os.path.exists(path) and bool(option or re.search(r"^\.|/|\.whl$", written))
+        if option == "--require-hashes" or (option == "--requirement" and path in self._seen):
+            return
         if not is_path:
             try:
-                self._add(Requirement(line), off_index)
+                self._add(Requirement(line := f"{option} {value}".strip()), off_index)
             except InvalidRequirement:
-                self.needs.lines += filter(None, [line])
-        elif option in ("-r", "--requirement"):
-            self._add_listing(path)
-        elif os.path.isdir(path) and option in ("", "-e", "--editable"):
+                self.needs.lines.append(line)
+        elif option == "--requirement":
+            self._add_requirements_file(path)
+        elif os.path.isdir(path) and option in ("", "--editable"):
             self._add_folder(path)
         else:
             self.needs.files += [os.path.join(path, name).rstrip("/") for name in storage.list_files(path) or [""]]
@@ -164,15 +176,8 @@ class Resolver:
 
 
 def _read_pyproject(root: str) -> dict[str, Any]:
-    path = os.path.join(root, "pyproject.toml")
+    path = pathlib.Path(root, "pyproject.toml")
     try:
-        return tomllib.loads(_read_text(path)) if os.path.isfile(path) else {}
-    except tomllib.TOMLDecodeError as error:
+        return tomllib.loads(path.read_text("utf-8-sig")) if path.is_file() else {}
+    except ValueError as error:
         raise MarinError(f"{path}: {error}") from None
-
-
-def _read_text(path: str) -> str:
-    with open(path, "rb") as file:
-        raw = file.read()
-    text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
-    return text.replace("\r\n", "\n")

@@ -106,9 +106,43 @@ def test_a_failed_install_names_its_cause(tmp_path):
     assert len(str(error.value).splitlines()) < 60
 
 
+def test_a_requirements_files_options_reach_pip_and_its_local_files_travel(project):
+    wheel, pins = project.write("wheels/a-1-py3-none-any.whl", ""), project.write("my pins.txt", "")
+    project.write("more.txt", "second ; python_version < '3'")
+    lines = [
+        "--require-hashes",
+        "--no-index --find-links=wheels",
+        "--extra-index-url https://${LOGIN}@packages.invalid/simple",
+        '-c "my pins.txt"',
+        "first[extra] \\\n  >=1 --hash sha256:ab \\\n  --hash=sha256:cd",
+        "-rmore.txt",
+        "-e git+https://git.invalid/third.git#egg=third  # why",
+        "fourth --config-settings=a=b",
+    ]
+    project.write("requirements.txt", "\n".join(lines))
+    needs = needs_of(project)
+    assert needs.lines == [
+        "--no-index",
+        f"--find-links {wheel.parent.as_uri()}",
+        lines[2],
+        f"--constraint {pins.as_uri()}",
+        "first[extra]>=1",
+        'second; python_version < "3"',
+        "--editable git+https://git.invalid/third.git#egg=third",
+        lines[7],
+    ]
+    assert needs.files == [str(wheel), str(pins)]
+
+
+def test_a_requirements_file_that_pip_could_not_decode_is_named(project):
+    project.write("requirements.txt", "absent  # für später".encode("cp1252"))
+    with pytest.raises(MarinError, match=r"requirements\.txt, which must be UTF-8"):
+        needs_of(project)
+
+
 def test_a_tpu_vm_installs_jax_for_tpus_and_no_dagster():
     lines = list(map(str, own_requirements(["tpu", "gcs"])))
-    assert "jax[tpu]" in lines
+    assert {"jax[tpu]", "tenacity>=9"} <= set(lines)
     assert not [line for line in lines if "dagster" in line or "cuda" in line]
 
 
