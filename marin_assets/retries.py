@@ -18,7 +18,7 @@ def _retry_after(state: "RetryCallState") -> float:
 
 
 def retrying(
-    is_retryable: Callable[[Any], bool], *, attempts: int = 100, seconds: float = math.inf, sleep: Any = time.sleep
+    is_retryable: Callable[[Any], bool], *, attempts: int = 1000, seconds: float = math.inf, sleep: Any = time.sleep
 ) -> "Retrying":
     """`retrying(...)(function)` calls it until it succeeds, or raises its error once attempts or seconds run out."""
     import tenacity  # Not at the top: a cached run on a local store sends no request.

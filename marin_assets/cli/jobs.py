@@ -18,6 +18,7 @@ from marin_assets.orchestration.display import format_duration, format_table, pr
 from marin_assets.orchestration.experiments import load_experiments
 from marin_assets.orchestration.plans import plan_on
 from marin_assets.orchestration.settings import open_settings
+from marin_assets.retries import retrying
 
 _POLL_SECONDS = 1
 _OUTAGE_SECONDS = 60
@@ -107,19 +108,14 @@ def describe(run_id: str, as_json: bool) -> None:
 def logs(run_id: str, follow: bool) -> None:
     """Print a run's log, with its workers' output."""
     deployment = _deployment()
-    run, cursor, last_answer = deployment.run(run_id), None, time.monotonic()
+    run, cursor = deployment.run(run_id), None
+    retry = retrying(lambda error: follow and isinstance(error, Unavailable), seconds=_OUTAGE_SECONDS)
     while True:
-        try:
-            run = deployment.run(run.id)
-            entries, cursor = deployment.log(run.id, cursor)
-        except Unavailable:
-            if not follow or time.monotonic() - last_answer > _OUTAGE_SECONDS:
-                raise
-        else:
-            last_answer = time.monotonic()
-            _print_entries(entries)
-            if run.has_ended or not follow:
-                sys.exit(follow and run.status != "success")
+        run = retry(deployment.run, run.id)
+        entries, cursor = retry(deployment.log, run.id, cursor)
+        _print_entries(entries)
+        if run.has_ended or not follow:
+            sys.exit(follow and run.status != "success")
         time.sleep(_POLL_SECONDS)
 
 

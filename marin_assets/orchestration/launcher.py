@@ -19,16 +19,15 @@ from dagster._core.launcher.base import CheckRunHealthResult, LaunchRunContext, 
 from dagster._grpc.types import ExecuteRunArgs
 from dagster._serdes import ConfigurableClass, ConfigurableClassData
 
-from marin_assets.artifacts.store.bucket_lease import lease_seconds
 from marin_assets.compute.config_file import find_config
 from marin_assets.compute.order import STOP_GRACE_SECONDS
 from marin_assets.compute.placement import Compute
 from marin_assets.errors import MarinError
 from marin_assets.fields import suggests_keywords
 from marin_assets.orchestration.settings import load_dotenv
+from marin_assets.retries import retrying
 
 _PROCESS_TAG = "marin/coordinator"
-_FREEING_TRIES = 360
 
 
 @suggests_keywords
@@ -116,22 +115,18 @@ class TpuVmRunLauncher(RunLauncher, ConfigurableClass):
     def _in_background(self, wait_for_end: Callable[[], object], run: dg.DagsterRun) -> None:
         def free_afterwards() -> None:
             wait_for_end()
-            self._free_slices(run)
+            with contextlib.suppress(MarinError):  # A slice cannot be deleted while it is being provisioned.
+                retrying(lambda error: isinstance(error, MarinError), seconds=1800)(self._free_slices, run)
 
         thread = threading.Thread(target=free_afterwards, daemon=True)
         self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
         thread.start()
 
     def _free_slices(self, run: dg.DagsterRun) -> None:
-        """A slice that is being provisioned cannot be deleted, so this goes on trying for half an hour."""
-        for _ in range(_FREEING_TRIES):
-            with contextlib.suppress(MarinError):
-                backend = self._settings()[0].backend
-                for owned in (each for each in backend.owned() if each.run == run.run_id):
-                    backend.delete(owned)
-                    self._instance.report_engine_event(f"Deleted the TPU {owned.name}.", run, cls=type(self))
-                return
-            time.sleep(lease_seconds() / 12)
+        backend = self._settings()[0].backend
+        for owned in (each for each in backend.owned() if each.run == run.run_id):
+            backend.delete(owned)
+            self._instance.report_engine_event(f"Deleted the TPU {owned.name}.", run, cls=type(self))
 
 
 def _identify(process: psutil.Process) -> str:
