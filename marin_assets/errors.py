@@ -21,10 +21,15 @@ class Interrupted(BaseException):
     """A worker was asked to stop. Not an `Exception`, so that a step's own handlers let it through."""
 
 
-class OutOfReach(Unavailable):
+class Unreachable(Unavailable):
     """It may well be there, behind a network that is not."""
 
 
 def check_format(path: str, found: int, known: int) -> None:
     if found > known:
         raise MarinError(f"{path} has format {found}, from a newer marin-assets. Upgrade to read it.")
+
+
+def shorten_list(items: list[str], limit: int = 3) -> str:
+    """For a message: "a, b, c and 5 more"."""
+    return ", ".join(items[:limit]) + (f" and {len(items) - limit} more" if len(items) > limit else "")

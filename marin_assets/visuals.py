@@ -23,7 +23,7 @@ def chart(series: Mapping[str, Sequence[Sequence[float]]], *, x: str, y: str) ->
     return {"exhibit": "chart", "x": x, "y": y, "series": {label: _thin(points) for label, points in series.items()}}
 
 
-def kind_of(value: object) -> str | None:
+def visual_type(value: object) -> str | None:
     return value.get("exhibit") if isinstance(value, dict) else None
 
 

@@ -11,7 +11,7 @@ from marin_assets import visuals
 from marin_assets.artifacts.graph.diff import flatten
 from marin_assets.artifacts.graph.sources import identities
 from marin_assets.artifacts.store.folder import Folder
-from marin_assets.artifacts.store.record import Record, UnreadableRecord, size_faults
+from marin_assets.artifacts.store.record import Record, UnreadableRecord, size_mismatches
 from marin_assets.cli.output import format_visual, json_option, print_json, short_path
 from marin_assets.globs import matching
 from marin_assets.orchestration.display import format_size, format_table, printable
@@ -26,7 +26,7 @@ def _status(folder: Folder) -> tuple[str, Record | None]:
     except UnreadableRecord:
         return "damaged", None
     if record is not None:
-        return "damaged" if not record.location and size_faults(record.files, folder.sizes()) else "built", record
+        return "damaged" if not record.location and size_mismatches(record.files, folder.sizes()) else "built", record
     attempt = folder.last_attempt()
     status = attempt.shown_status if attempt else "unfinished"
     return "withdrawn" if status == "succeeded" else status, None
@@ -94,7 +94,7 @@ def show(artifact: str, as_json: bool) -> None:
         for title, fields in _sections(record).items():
             _print_section(title, fields)
         for title, exhibit in record.summary.items():
-            if visuals.kind_of(exhibit) == "table":
+            if visuals.visual_type(exhibit) == "table":
                 click.echo(f"\n{title.replace('_', ' ').capitalize()}\n{format_visual(exhibit)}")
     notes = {attempt.id: f"{attempt.status}\n{attempt.error or ''}".strip() for attempt in attempts}
     _print_section(f"Attempts (logs in {short_path(attempts[0].folder.rpartition('/')[0])})" if attempts else "", notes)
@@ -104,7 +104,7 @@ def _sections(record: Record) -> dict[str, Mapping[str, Any]]:
     provenance, git = record.provenance, record.provenance["git"]
     files = {name or str(record.location): format_size(file["size"]) for name, file in record.files.items()}
     return {
-        "Results": {name: value for name, value in record.summary.items() if not visuals.kind_of(value)},
+        "Results": {name: value for name, value in record.summary.items() if not visuals.visual_type(value)},
         "Checks": {name: ("" if r["passed"] else "FAILED: ") + r["message"] for name, r in record.checks.items()},
         "Config": {name: text for name, text in flatten(record.config).items() if name},
         "Inputs": {f"{name}@{record.ancestors[name].version}": record.ancestors[name].digest for name in record.inputs},

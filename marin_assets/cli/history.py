@@ -23,7 +23,7 @@ def _facts(record: Record) -> dict[str, dict[str, Any]]:
     for artifact in [*record.ancestors.values(), record.as_ancestor()]:
         data |= {f"source {label}": identity[:12] for label, identity in artifact.sources.items()}
     git = record.provenance["git"]
-    results = {name: value for name, value in record.summary.items() if not visuals.kind_of(value)}
+    results = {name: value for name, value in record.summary.items() if not visuals.visual_type(value)}
     return {
         "config": {name or "kind": text for name, text in flatten(record.config).items()},
         "data": data,

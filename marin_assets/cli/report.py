@@ -63,9 +63,9 @@ def _lineage_svg(plan: Sequence[Decision]) -> str:
 
 
 def _results(record: Record) -> str:
-    parts = [_table((name, value) for name, value in record.summary.items() if not visuals.kind_of(value))]
+    parts = [_table((name, value) for name, value in record.summary.items() if not visuals.visual_type(value))]
     for name, value in record.summary.items():
-        if kind := visuals.kind_of(value):
+        if kind := visuals.visual_type(value):
             drawn = visuals.chart_svg(value) if kind == "chart" else _table(value["rows"], value["columns"])
             parts.append(f"<h3>{escape(name.replace('_', ' ').capitalize())}</h3>{drawn}")
     checks = ((name, "passed" if r["passed"] else "FAILED", r["message"]) for name, r in record.checks.items())

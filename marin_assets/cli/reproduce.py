@@ -8,13 +8,12 @@ import tempfile
 import click
 
 from marin_assets import storage
-from marin_assets.artifacts.graph.sources import abridge
 from marin_assets.artifacts.planning.replay import records_behind, replay
 from marin_assets.artifacts.store import Store
 from marin_assets.artifacts.store.record import Record
 from marin_assets.cli.output import built_record, json_option, print_json
 from marin_assets.compute.placement import Compute
-from marin_assets.errors import MarinError
+from marin_assets.errors import MarinError, shorten_list
 from marin_assets.orchestration.display import format_table, printable
 from marin_assets.orchestration.settings import open_store
 from marin_assets.steps.stored_types import STORED_TYPES
@@ -25,7 +24,7 @@ def _compare(original: Record, again: Record | None, payload: str) -> dict[str, 
     notes = []
     if again is not None and result == "different":
         names = [name for name in {**original.files, **again.files} if name.startswith(payload)]
-        notes.append(abridge([name for name in names if original.files.get(name) != again.files.get(name)]))
+        notes.append(shorten_list([name for name in names if original.files.get(name) != again.files.get(name)]))
         before, after = original.provenance["libraries"], again.provenance["libraries"]
         notes += [
             f"{name} was {before[name]}, is {after.get(name)}" for name in before if before[name] != after.get(name)

@@ -8,10 +8,9 @@ import click
 from marin_assets import storage
 from marin_assets.artifacts.graph import codec
 from marin_assets.artifacts.graph.pointers import Pointer, as_path
-from marin_assets.artifacts.graph.sources import abridge
-from marin_assets.artifacts.store.record import RECORD_FILE, size_faults
+from marin_assets.artifacts.store.record import RECORD_FILE, size_mismatches
 from marin_assets.cli.output import built_record, json_option, print_json
-from marin_assets.errors import MarinError
+from marin_assets.errors import MarinError, shorten_list
 from marin_assets.inference.config import SamplingSettings
 from marin_assets.inference.model_files import HF_FOLDER, ModelFiles
 from marin_assets.lm.config.models import CustomModel
@@ -33,8 +32,8 @@ def _find_model(text: str) -> tuple[ModelFiles, CustomModel | None, int | None]:
     folder, record = built_record(store, name)
     if record.kind != "checkpoint":
         raise MarinError(f"{folder} is not a checkpoint. `marin-assets ls` lists what there is.")
-    if faults := size_faults(record.files, folder.sizes()):
-        raise MarinError(f"{folder} is damaged: {abridge(faults)}. Run `marin-assets verify {folder} --repair`.")
+    if faults := size_mismatches(record.files, folder.sizes()):
+        raise MarinError(f"{folder} is damaged: {shorten_list(faults)}. Run `marin-assets verify {folder} --repair`.")
     files, config = ModelFiles.in_folder(folder.path, str(folder)), codec.decode(record.config["model"], STORED_TYPES)
 
     def path_of(pointer: Pointer) -> str:

@@ -8,7 +8,7 @@ import click
 from marin_assets import storage
 from marin_assets.artifacts.store.folder import Folder
 from marin_assets.artifacts.store.lease import try_lease
-from marin_assets.artifacts.store.record import RECORD_FILE, UnreadableRecord, content_faults
+from marin_assets.artifacts.store.record import RECORD_FILE, UnreadableRecord, content_mismatches
 from marin_assets.cli.output import json_option, print_json
 from marin_assets.orchestration.display import printable
 from marin_assets.orchestration.settings import open_store
@@ -23,7 +23,7 @@ def _check(folder: Folder) -> tuple[list[str], list[str]]:
     if record is None:
         return [], []
     foreign = folder.foreign_files(folder.sizes(), record)
-    return content_faults(record.files, record.location or folder.path), foreign
+    return content_mismatches(record.files, record.location or folder.path), foreign
 
 
 def _repair(folder: Folder) -> None:

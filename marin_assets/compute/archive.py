@@ -10,10 +10,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from marin_assets import storage
-from marin_assets.artifacts.graph.sources import abridge
 from marin_assets.artifacts.user_code.modules import MIRROR
 from marin_assets.compute.project import MAX_FILE_BYTES, project_files
-from marin_assets.errors import MarinError
+from marin_assets.errors import MarinError, shorten_list
 
 MANIFEST = "manifest.json"
 MAX_BYTES = 100 << 20
@@ -43,7 +42,7 @@ class Archive:
             largest = sorted(self._contents, key=lambda name: -len(self._contents[name]))
             raise MarinError(
                 f"the project's files come to more than {MAX_BYTES >> 20} MB. Put data in the bucket, and list it in "
-                f".gitignore. The largest: {abridge([name.removeprefix(MIRROR) for name in largest])}."
+                f".gitignore. The largest: {shorten_list([name.removeprefix(MIRROR) for name in largest])}."
             )
 
     def add_needed(self, paths: Iterable[str]) -> None:
@@ -54,7 +53,7 @@ class Archive:
     def add_project(self, root: str, notify: Callable[[str], None]) -> None:
         causes = {path: self._try_to_add(path, MAX_FILE_BYTES) for path in project_files(root)}
         if left := [f"{os.path.relpath(path, root)} ({cause})" for path, cause in causes.items() if cause]:
-            notify(f"not sent to the cluster: {abridge(left)}")
+            notify(f"not sent to the cluster: {shorten_list(left)}")
 
     def _try_to_add(self, path: str, most_bytes: int) -> str | None:
         """Returns what speaks against the file, if anything does."""

@@ -20,7 +20,7 @@ _PEER_GRACE_SECONDS = 3
 _DEVICE_FILES = {"gpu": ("/dev/nvidia[0-9]*", "/dev/dxg"), "tpu": ("/dev/accel[0-9]*", "/dev/vfio/[0-9]*")}
 
 
-def machine_means() -> tuple[int, int]:
+def machine_capacity() -> tuple[int, int]:
     """The cores and the bytes of memory that workers share."""
     return machine_cores(), psutil.virtual_memory().total
 

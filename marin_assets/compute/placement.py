@@ -11,7 +11,7 @@ from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.artifacts.graph.resources import count_processes, size_bytes
 from marin_assets.compute.clusters import BACKENDS, Cluster
 from marin_assets.compute.config_file import FILE_NAME, ConfigFile
-from marin_assets.compute.local import check_accelerators, check_extras, machine_means, run_here
+from marin_assets.compute.local import check_accelerators, check_extras, machine_capacity, run_here
 from marin_assets.compute.order import Order
 from marin_assets.errors import MarinError
 from marin_assets.fields import reject
@@ -70,7 +70,7 @@ class Compute:
 
     def means(self) -> tuple[float, int]:
         """The cores and bytes that steps beside the coordinator share. A pod has fewer than its machine."""
-        (cores, memory), size = machine_means(), self.cluster.coordinator
+        (cores, memory), size = machine_capacity(), self.cluster.coordinator
         return min(cores, size.cpu or cores), min(memory, size_bytes(size.memory) or memory)
 
     def workers(self, handle: ArtifactStep) -> int:

@@ -19,7 +19,7 @@ from marin_assets.artifacts.redaction import redact
 from marin_assets.artifacts.store.output_files import close_files_under, hash_files
 from marin_assets.artifacts.store.provenance import describe_machine
 from marin_assets.artifacts.user_code.modules import import_projects_from_source
-from marin_assets.artifacts.user_code.tracebacks import explain
+from marin_assets.artifacts.user_code.tracebacks import describe_error
 from marin_assets.compute.protocol import Request, Result, progress_line
 from marin_assets.errors import Interrupted
 from marin_assets.steps.stored_types import STORED_TYPES
@@ -95,13 +95,13 @@ def main() -> None:
     except Interrupted as stop:
         result = Result(status="interrupted", error=str(stop))
     except BaseException as error:
-        result = Result(status="failed", error=redact(explain(error)), traceback=redact(traceback.format_exc()))
+        result = Result(status="failed", error=redact(describe_error(error)), traceback=redact(traceback.format_exc()))
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
     try:
         storage.write_json(request.result, dataclasses.asdict(result))
     except OSError as error:
-        print(explain(error), flush=True)
+        print(describe_error(error), flush=True)
     sys.stdout.flush()
     sys.stderr.flush()
     # Threads that the step left behind must not keep the worker alive, nor change files that are already hashed.

@@ -12,7 +12,7 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, paginate
 
-from marin_assets.errors import MarinError, OutOfReach, Unavailable
+from marin_assets.errors import MarinError, Unavailable, Unreachable
 from marin_assets.retries import RETRYABLE_STATUSES, retrying
 
 Result = TypeVar("Result")
@@ -51,9 +51,9 @@ class Repository:
         if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
             return Unavailable(f"{start}: it does not exist, or it is private and HF_TOKEN does not open it. {local}")
         if isinstance(error, errors.OfflineModeIsEnabled):
-            return OutOfReach(f"{start}: HF_HUB_OFFLINE is set. Unset it. {local}")
+            return Unreachable(f"{start}: HF_HUB_OFFLINE is set. Unset it. {local}")
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        return OutOfReach(f"{start}: {cause}. Check the network and HF_ENDPOINT, then run again. {local}")
+        return Unreachable(f"{start}: {cause}. Check the network and HF_ENDPOINT, then run again. {local}")
 
     def _retry(self, what: str, call: Callable[[], Result], attempts: int = 6) -> Result:
         try:

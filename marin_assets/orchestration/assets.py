@@ -19,12 +19,11 @@ import dagster as dg
 from marin_assets import storage
 from marin_assets.artifacts.graph.checks import FILES_INTACT
 from marin_assets.artifacts.graph.handle import ArtifactStep, lineage
-from marin_assets.artifacts.graph.sources import abridge
 from marin_assets.artifacts.planning.new_versions import with_versions
 from marin_assets.artifacts.store import Store
-from marin_assets.artifacts.store.record import content_faults
+from marin_assets.artifacts.store.record import content_mismatches
 from marin_assets.compute.placement import Compute
-from marin_assets.errors import Interrupted
+from marin_assets.errors import Interrupted, shorten_list
 from marin_assets.orchestration.console import Console
 from marin_assets.orchestration.coordinator import Coordinator
 from marin_assets.orchestration.events import Failed, Finished
@@ -122,8 +121,8 @@ def _check_again(handle: ArtifactStep, store: Store, selected: Any) -> Iterator[
     """Checks by themselves build nothing. If every byte is as it was, so are the results in the record."""
     folder = store.folder(handle.name, handle.version)
     record = folder.record()
-    faults = content_faults(record.files, record.location or folder.path) if record else ["it is not built"]
-    results = FILES_INTACT.result(not faults, abridge(faults) or "every byte matches the record")
+    faults = content_mismatches(record.files, record.location or folder.path) if record else ["it is not built"]
+    results = FILES_INTACT.result(not faults, shorten_list(faults) or "every byte matches the record")
     yield from check_events(handle, record.checks | results if record and not faults else results, selected)
 
 

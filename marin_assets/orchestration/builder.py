@@ -10,19 +10,19 @@ from marin_assets import storage
 from marin_assets.artifacts.graph import codec
 from marin_assets.artifacts.graph.checks import FILES_INTACT, CheckFailure, failures
 from marin_assets.artifacts.graph.handle import ArtifactStep
-from marin_assets.artifacts.graph.sources import SourceState, abridge, identities
+from marin_assets.artifacts.graph.sources import SourceState, identities
 from marin_assets.artifacts.planning.planner import BUILDS, Decision, Planner, attempt_key
 from marin_assets.artifacts.store import Store
 from marin_assets.artifacts.store.attempt import Attempt, Status, now
 from marin_assets.artifacts.store.folder import Folder
 from marin_assets.artifacts.store.lease import Lease, hold_lease
 from marin_assets.artifacts.store.provenance import describe_code
-from marin_assets.artifacts.store.record import Record, payload_digest, size_faults
-from marin_assets.artifacts.user_code.tracebacks import explain
+from marin_assets.artifacts.store.record import Record, payload_digest, size_mismatches
+from marin_assets.artifacts.user_code.tracebacks import describe_error
 from marin_assets.compute.order import Order, StopSignal, WorkerLost
 from marin_assets.compute.placement import Compute
 from marin_assets.compute.protocol import Result
-from marin_assets.errors import Interrupted, MarinError
+from marin_assets.errors import Interrupted, MarinError, shorten_list
 from marin_assets.orchestration.confirmation import input_changes, may_have_mixed, source_changes
 from marin_assets.orchestration.events import Event, Finished, Notice
 from marin_assets.orchestration.relay import Relay
@@ -105,7 +105,7 @@ class Builder:
             if not storage.exists(parent.path):
                 raise MarinError(f"its input {parent.handle} is gone from {parent.path}")
         if changes := input_changes(self.inputs) + source_changes(decision, self.inputs, gone_counts=True):
-            raise MarinError(f"what it reads has changed ({abridge(changes)}). Run again.")
+            raise MarinError(f"its inputs have changed ({shorten_list(changes)}). Run again.")
         attempt = Attempt(
             folder=folder.new_attempt_folder(),
             key=attempt_key(self.handle, [parent.record for parent in self.inputs if parent.record], decision.sources),
@@ -122,10 +122,10 @@ class Builder:
         try:
             result = self._checked(attempt, self._run_workers(folder, attempt, decision, lease))
             if foreign := folder.foreign_files(folder.sizes(), None):
-                raise MarinError(f"something else wrote {abridge(foreign)} into {folder.path}. Move that away.")
+                raise MarinError(f"something else wrote {shorten_list(foreign)} into {folder.path}. Move that away.")
             if changes := input_changes(self.inputs) + source_changes(decision, self.inputs, gone_counts=True):
                 storage.remove(attempt.work)
-                raise MarinError(f"what it reads changed while it was being built ({abridge(changes)}). Run again.")
+                raise MarinError(f"its inputs changed while it was being built ({shorten_list(changes)}). Run again.")
             # Files that were too fresh to be stamped at the start can be now, which spares hashing them on each run.
             sources = {s.label: s.observe(decision.sources[s.label], pinned=True) for s in self.handle.sources}
             if any(state.identity != decision.sources[label].identity for label, state in sources.items()):
@@ -138,15 +138,17 @@ class Builder:
             self._give_up(attempt, decision, "interrupted", str(stop) or None)
             raise
         except Exception as error:
-            self._give_up(attempt, decision, "failed", explain(error))
-            raise CheckFailure(f"{explain(error)}\nLog: {attempt.log}", getattr(error, "results", {})) from error
+            self._give_up(attempt, decision, "failed", message := describe_error(error))
+            raise CheckFailure(f"{message}\nLog: {attempt.log}", getattr(error, "results", {})) from error
         return record
 
     def _checked(self, attempt: Attempt, result: Result) -> Result:
         """Add the coordinator's own check to the worker's, and raise if a blocking one has failed."""
-        faults = size_faults(result.files, storage.list_files(attempt.work))
+        faults = size_mismatches(result.files, storage.list_files(attempt.work))
         message = (
-            f"changed after the step had finished: {abridge(faults)}" if faults else "every file has its recorded size"
+            f"changed after the step had finished: {shorten_list(faults)}"
+            if faults
+            else "every file has its recorded size"
         )
         checks = FILES_INTACT.result(not faults, message) | result.checks
         failed = failures(checks)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from marin_assets.artifacts.graph.sources import FileSource, Source, SourceState, changed_since, describe_change
 from marin_assets.artifacts.planning.planner import Decision
 from marin_assets.artifacts.store.attempt import Attempt
-from marin_assets.artifacts.store.record import size_faults
+from marin_assets.artifacts.store.record import size_mismatches
 from marin_assets.errors import MarinError, Unavailable
 
 
@@ -40,7 +40,9 @@ def input_changes(inputs: Sequence[Decision]) -> list[str]:
         if before is None or after is None or after.attempt != before.attempt:
             changes.append(f"input {parent.handle} was deleted or rebuilt")
         elif not before.location:
-            changes += [f"input {parent.handle}: {fault}" for fault in size_faults(before.files, parent.folder.sizes())]
+            changes += [
+                f"input {parent.handle}: {fault}" for fault in size_mismatches(before.files, parent.folder.sizes())
+            ]
     return changes
 
 

@@ -12,7 +12,7 @@ from marin_assets.artifacts.graph.handle import ArtifactStep, lineage
 from marin_assets.artifacts.graph.resources import size_bytes
 from marin_assets.artifacts.planning.planner import BUILDS, Planner
 from marin_assets.artifacts.store import Store
-from marin_assets.artifacts.user_code.tracebacks import explain
+from marin_assets.artifacts.user_code.tracebacks import describe_error
 from marin_assets.compute.order import STOP_GRACE_SECONDS, StopSignal
 from marin_assets.compute.placement import Compute
 from marin_assets.errors import Interrupted
@@ -118,7 +118,7 @@ class Coordinator:
                 note = f" ({stop})" if str(stop) else ""
                 self._events.put(Failed(handle, f"its worker was stopped{note}. Run again to go on."))
             except BaseException as error:
-                self._events.put(Failed(handle, explain(error), getattr(error, "results", {})))
+                self._events.put(Failed(handle, describe_error(error), getattr(error, "results", {})))
 
         thread = threading.Thread(target=build, name=handle.name, daemon=True)
         self._running[handle.name] = handle, thread

@@ -33,10 +33,10 @@ def _markdown_table(table: visuals.Visual) -> dg.MetadataValue:
 
 
 def _typed(name: str, value: Any) -> Any:
-    if visuals.kind_of(value) == "chart":
+    if visuals.visual_type(value) == "chart":
         picture = base64.b64encode(visuals.chart_svg(value).encode()).decode()
         return dg.MetadataValue.md(f"![{name.replace('_', ' ')}](data:image/svg+xml;base64,{picture})")
-    if visuals.kind_of(value) == "table":
+    if visuals.visual_type(value) == "table":
         return _markdown_table(value)
     if isinstance(value, float):
         return float(f"{value:.5g}")

@@ -13,7 +13,6 @@ import dagster as dg
 
 from marin_assets import storage
 from marin_assets.artifacts.graph.handle import lineage
-from marin_assets.artifacts.graph.sources import abridge
 from marin_assets.artifacts.redaction import FORWARDED, redact
 from marin_assets.artifacts.store import Store
 from marin_assets.artifacts.user_code.modules import project_modules
@@ -24,7 +23,7 @@ from marin_assets.compute.installer import install_on_top, is_satisfied
 from marin_assets.compute.placement import Compute
 from marin_assets.compute.requirements import Needs
 from marin_assets.compute.variables import give_variables
-from marin_assets.errors import Interrupted, MarinError
+from marin_assets.errors import Interrupted, MarinError, shorten_list
 from marin_assets.orchestration.assets import Outcome, cancel_poll, code_versions, report
 from marin_assets.orchestration.coordinator import Coordinator
 from marin_assets.orchestration.deployment import SECRET_TAG, SUBMITTED_JOB
@@ -123,7 +122,7 @@ def _enter_project(manifest: dict[str, Any], folder: str, should_stop: Callable[
 def _check_same(expected: Mapping[str, str], found: Mapping[str, str]) -> None:
     if expected and (differing := sorted({name for name, _ in expected.items() ^ found.items()})):
         raise MarinError(
-            f"the experiment is not the same here as where it was submitted: {abridge(differing)}. "
+            f"the experiment is not the same here as where it was submitted: {shorten_list(differing)}. "
             "If it reads an environment variable, pass that with -e."
         )
 

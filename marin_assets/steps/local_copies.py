@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from marin_assets import storage
 from marin_assets.artifacts.graph.pointers import Pointer, as_path
 from marin_assets.artifacts.graph.recipe import Job
-from marin_assets.artifacts.store.folder import PRIVATE, is_litter
+from marin_assets.artifacts.store.folder import PRIVATE, is_junk_file
 from marin_assets.artifacts.store.output_files import close_files_under, require_regular_file
 
 _UNFINISHED = ".marin-upload"
@@ -56,7 +56,7 @@ def local_output(job: Job, resume: bool) -> Iterator[str]:
 
 def _upload(folder: str, target: str) -> None:
     close_files_under(folder)
-    names = [name for name in storage.list_files(folder) if not is_litter(name)]
+    names = [name for name in storage.list_files(folder) if not is_junk_file(name)]
     for name in names:
         require_regular_file(folder, name)
     # Half of an upload is no state that the step ever left, so it is marked until it is whole.

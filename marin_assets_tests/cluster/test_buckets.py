@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from marin_assets import ResourceConfig, TokenizedCache, storage, tokenized
-from marin_assets.artifacts.store.record import content_faults
+from marin_assets.artifacts.store.record import content_mismatches
 from marin_assets.training.metrics import read_metrics
 from marin_assets_tests.cluster.rig import servers
 from marin_assets_tests.steps.test_distributed import stop_early
@@ -123,7 +123,7 @@ def test_a_builder_that_is_paused_within_its_commit_changes_nothing(project, buc
     folder = project.folder(handle)
     assert bool(run.failed) == bool(records) == (writes_before_pause < 3)
     assert folder.record() == next(iter(records), folder.record())
-    assert not content_faults(folder.record().files, folder.path)
+    assert not content_mismatches(folder.record().files, folder.path)
 
 
 def test_a_store_that_ignores_conditional_writes_is_refused(project, monkeypatch):

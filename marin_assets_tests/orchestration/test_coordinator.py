@@ -16,7 +16,7 @@ from marin_assets_tests.support.steps import execute, meet, shout, write
 
 @pytest.fixture
 def machine(monkeypatch):
-    monkeypatch.setattr("marin_assets.compute.placement.machine_means", lambda: (2, 8 << 30))
+    monkeypatch.setattr("marin_assets.compute.placement.machine_capacity", lambda: (2, 8 << 30))
 
 
 def pair(resources=None, patience=60.0):

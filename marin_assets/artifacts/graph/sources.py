@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from marin_assets import storage
 from marin_assets.artifacts.redaction import redact_url
-from marin_assets.errors import MarinError, Unavailable
+from marin_assets.errors import MarinError, Unavailable, shorten_list
 from marin_assets.globs import is_hidden, matching
 
 # File times are coarse, so a file that changed this recently could change again without its times moving.
@@ -169,8 +169,4 @@ def describe_change(label: str, before: SourceState, after: SourceState) -> str:
         if old is None or new is None or old["sha256"] != new["sha256"]:
             verb = "was added" if old is None else "was removed" if new is None else "changed"
             notes.append(f"{name or posixpath.basename(label)} {verb}")
-    return f"source {label}: {abridge(notes) or 'its content changed'}"
-
-
-def abridge(items: list[str], most: int = 3) -> str:
-    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
+    return f"source {label}: {shorten_list(notes) or 'its content changed'}"

@@ -9,12 +9,12 @@ from marin_assets import storage
 from marin_assets.artifacts.graph.checks import FILES_INTACT, CheckFailure, CheckResults, failures
 from marin_assets.artifacts.graph.diff import field_changes
 from marin_assets.artifacts.graph.handle import ArtifactStep, lineage
-from marin_assets.artifacts.graph.sources import Source, SourceState, abridge, describe_change, identities, states_of
+from marin_assets.artifacts.graph.sources import Source, SourceState, describe_change, identities, states_of
 from marin_assets.artifacts.redaction import redact
 from marin_assets.artifacts.store import Store
 from marin_assets.artifacts.store.folder import Folder
-from marin_assets.artifacts.store.record import Ancestor, Record, UnreadableRecord, size_faults
-from marin_assets.errors import MarinError, OutOfReach, Unavailable
+from marin_assets.artifacts.store.record import Ancestor, Record, UnreadableRecord, size_mismatches
+from marin_assets.errors import MarinError, Unavailable, Unreachable, shorten_list
 
 Action = Literal["cached", "build", "resume", "restore", "wait", "refused", "blocked", "skip"]
 """`wait`: rebuilt only if an input comes out different. `blocked`: an input is refused. `skip`: nothing needs it."""
@@ -123,9 +123,9 @@ class Planner:
         record, faults = _inspect(folder)
         if faults and not handle.is_dev:
             raise CheckFailure(
-                f"it is damaged: {abridge(faults)}. "
+                f"it is damaged: {shorten_list(faults)}. "
                 f"Run `marin-assets verify {folder} --repair`, and the next run builds it again.",
-                FILES_INTACT.result(False, abridge(faults)),
+                FILES_INTACT.result(False, shorten_list(faults)),
             )
         # A calendar version that was withdrawn for repair must come back as what it was.
         previous = record or folder.withdrawn_record()
@@ -172,7 +172,7 @@ class Planner:
             self._check(handle)
             sources = {s.label: self._observe(s, known.get(s.label), handle) for s in handle.sources}
         except MarinError as error:
-            if self._only_looking and isinstance(error, OutOfReach):
+            if self._only_looking and isinstance(error, Unreachable):
                 return dataclasses.replace(decision, warnings=(str(error),))
             return dataclasses.replace(decision, action="refused", reason=str(error), needs=())
         decision = dataclasses.replace(decision, sources=sources)
@@ -196,10 +196,10 @@ class Planner:
         if key not in self._observed:
             try:
                 if self._only_looking and type(source) in self._out_of_reach and not pinned:
-                    raise OutOfReach(f"{source.label} is out of reach too")  # Each try could take seconds.
+                    raise Unreachable(f"{source.label} is out of reach too")  # Each try could take seconds.
                 self._observed[key] = source.observe(known, pinned)
             except Unavailable as error:
-                self._out_of_reach |= {type(source)} if isinstance(error, OutOfReach) else set()
+                self._out_of_reach |= {type(source)} if isinstance(error, Unreachable) else set()
                 self._observed[key] = error
         state = self._observed[key]
         if isinstance(state, Unavailable):
@@ -282,13 +282,13 @@ def _inspect(folder: Folder) -> tuple[Record | None, list[str]]:
         ):
             foreign.insert(0, "artifact.json")
         if record and not record.location:
-            faults = size_faults(record.files, sizes)
+            faults = size_mismatches(record.files, sizes)
         # Without the lease, a listing can catch another builder halfway. Believe a fault only if it stays.
         if not (faults or foreign) or (_read(folder)[0] == record and folder.sizes() == sizes):
             break
     if foreign:
         raise MarinError(
-            f"{folder.path} holds files that marin-assets did not write there: {abridge(foreign)}. "
+            f"{folder.path} holds files that marin-assets did not write there: {shorten_list(foreign)}. "
             "Move them away, or use another name or version. Nothing was deleted."
         )
     return record, faults

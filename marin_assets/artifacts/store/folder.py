@@ -18,13 +18,13 @@ from typing import Any
 
 from marin_assets import storage
 from marin_assets.artifacts.store.attempt import Attempt, read_attempt
-from marin_assets.artifacts.store.record import RECORD_FILE, Record, UnreadableRecord, content_faults, read_record
+from marin_assets.artifacts.store.record import RECORD_FILE, Record, UnreadableRecord, content_mismatches, read_record
 
 PRIVATE = ".marin"
 _LITTER = {".DS_Store", "Thumbs.db", "__pycache__", ".ipynb_checkpoints"}
 
 
-def is_litter(name: str) -> bool:
+def is_junk_file(name: str) -> bool:
     """Files that appear merely because someone looked at a folder."""
     return not _LITTER.isdisjoint(name.split("/"))
 
@@ -73,7 +73,7 @@ class Folder:
 
     def foreign_files(self, names: Iterable[str], record: Record | None) -> list[str]:
         ours = record.files if record and not record.location else set(self._placed()["files"])
-        return [name for name in names if name not in ours and not is_litter(name)]
+        return [name for name in names if name not in ours and not is_junk_file(name)]
 
     def _placed(self) -> dict[str, Any]:
         try:
@@ -174,7 +174,7 @@ class Folder:
 
     def reinstate(self, record: Record) -> bool:
         """Put the withdrawn artifact back, if every byte of it is intact."""
-        if record.location or content_faults(record.files, self._private("withdrawn")):
+        if record.location or content_mismatches(record.files, self._private("withdrawn")):
             return False
         self._clear()
         self._announce(None, record.files)
@@ -188,7 +188,7 @@ class Folder:
         for name in set(storage.children(self.path)) - {PRIVATE} if storage.is_local(self.path) else ():
             # A folder that is left with nothing but litter could stand in the way of a new file.
             path = storage.join(self.path, name)
-            if storage.is_folder(path) and all(map(is_litter, storage.list_files(path))):
+            if storage.is_folder(path) and all(map(is_junk_file, storage.list_files(path))):
                 self._remove([path])
 
     def _remove(self, paths: Iterable[str]) -> None:

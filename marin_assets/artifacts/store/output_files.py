@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 
 from marin_assets import storage
-from marin_assets.artifacts.store.folder import PRIVATE, is_litter
+from marin_assets.artifacts.store.folder import PRIVATE, is_junk_file
 from marin_assets.artifacts.store.record import RECORD_FILE, Files
 from marin_assets.errors import MarinError
 
@@ -40,7 +40,7 @@ def require_regular_file(folder: str, name: str) -> None:
 
 
 def hash_files(folder: str) -> Files:
-    sizes = {name: size for name, size in storage.list_files(folder).items() if not is_litter(name)}
+    sizes = {name: size for name, size in storage.list_files(folder).items() if not is_junk_file(name)}
 
     def describe(name: str) -> dict[str, Any]:
         path = storage.join(folder, name)

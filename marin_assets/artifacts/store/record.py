@@ -90,7 +90,7 @@ def payload_digest(files: Files, payload: str) -> str:
     return storage.hash_json({name: file["sha256"] for name, file in files.items() if name.startswith(payload)})
 
 
-def size_faults(files: Files, sizes: Mapping[str, int]) -> list[str]:
+def size_mismatches(files: Files, sizes: Mapping[str, int]) -> list[str]:
     """What a listing shows to be wrong with the files that a record names."""
     return [
         f"{name} has {sizes[name]:,} bytes instead of {file['size']:,}" if name in sizes else f"{name} is missing"
@@ -99,12 +99,12 @@ def size_faults(files: Files, sizes: Mapping[str, int]) -> list[str]:
     ]
 
 
-def content_faults(files: Files, root: str) -> list[str]:
-    """Like `size_faults`, but reads every byte."""
+def content_mismatches(files: Files, root: str) -> list[str]:
+    """Like `size_mismatches`, but reads every byte."""
     faults = []
     for name, file in files.items():
         path = storage.join(root, name)
         shown = name or path
-        found = size_faults({shown: file}, {shown: storage.size(path)} if storage.exists(path) else {})
+        found = size_mismatches({shown: file}, {shown: storage.size(path)} if storage.exists(path) else {})
         faults += found or ([f"{shown} has changed content"] if storage.sha256(path) != file["sha256"] else [])
     return faults

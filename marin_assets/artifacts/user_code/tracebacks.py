@@ -7,7 +7,7 @@ from marin_assets.artifacts.user_code.modules import is_project_file
 from marin_assets.errors import MarinError, UnknownKeyword
 
 
-def explain(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """One short message. For an error in the user's own code, it says where."""
     if isinstance(error, MarinError) and not isinstance(error, UnknownKeyword):
         return str(error)

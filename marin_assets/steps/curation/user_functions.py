@@ -10,7 +10,7 @@ from marin_assets.artifacts.graph import codec
 from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.artifacts.graph.recipe import Job
 from marin_assets.artifacts.graph.resources import ResourceConfig
-from marin_assets.artifacts.user_code.tracebacks import explain
+from marin_assets.artifacts.user_code.tracebacks import describe_error
 from marin_assets.data.curation.documents import Decision, Document, Processor, per_document, removed
 from marin_assets.errors import MarinError
 from marin_assets.fields import checked_call, normalize, suggests_keywords
@@ -38,7 +38,9 @@ class _CallsFunction(Curate):
             try:
                 return self.decision(document, self.function(copy.deepcopy(document.as_dict()), **arguments))
             except Exception as error:
-                raise MarinError(f"{self.function.__name__} failed on {document.id}: {explain(error)}") from error
+                raise MarinError(
+                    f"{self.function.__name__} failed on {document.id}: {describe_error(error)}"
+                ) from error
 
         return per_document(process)
 

@@ -11,7 +11,8 @@ from marin_assets.artifacts.graph.handle import ArtifactStep, make_handle
 from marin_assets.artifacts.graph.pointers import Pointer
 from marin_assets.artifacts.graph.recipe import RESULTS_FILE, Job, Progress
 from marin_assets.artifacts.graph.resources import ResourceConfig
-from marin_assets.artifacts.graph.sources import Source, abridge
+from marin_assets.artifacts.graph.sources import Source
+from marin_assets.errors import shorten_list
 from marin_assets.steps.evaluation.recipe import UsesModel, model_fields
 from marin_assets.steps.sources.eval_config import EvalConfig, label_of
 from marin_assets.steps.sources.model import ModelName
@@ -30,7 +31,7 @@ class Evaluate(UsesModel):
         return ("eval",)
 
     def describe(self) -> str:
-        return f"The scores of {self.model} on {abridge(list(map(label_of, self.suite.tasks)))}."
+        return f"The scores of {self.model} on {shorten_list(list(map(label_of, self.suite.tasks)))}."
 
     def sources(self) -> list[Source]:
         return [*self.suite.sources(), *super().sources()]

@@ -10,8 +10,7 @@ from marin_assets.artifacts.graph.handle import ArtifactStep, make_handle
 from marin_assets.artifacts.graph.pointers import Pointer
 from marin_assets.artifacts.graph.recipe import RESULTS_FILE, Job, Progress
 from marin_assets.artifacts.graph.resources import ResourceConfig
-from marin_assets.artifacts.graph.sources import abridge
-from marin_assets.errors import MarinError
+from marin_assets.errors import MarinError, shorten_list
 from marin_assets.fields import normalize, reject
 from marin_assets.steps.evaluation.recipe import UsesModel, model_fields
 from marin_assets.steps.sources.model import ModelName, check_kind
@@ -34,7 +33,7 @@ class Perplexity(UsesModel):
         normalize(self, "datasets", dict(sorted(datasets.items())))
 
     def describe(self) -> str:
-        return f"The loss of {self.model} on {abridge(list(self.datasets))}."
+        return f"The loss of {self.model} on {shorten_list(list(self.datasets))}."
 
     def measure(self, job: Job) -> dict[str, dict[str, Any]]:
         from marin_assets.data.held_out import HeldOutText

@@ -12,11 +12,11 @@ from marin_assets.artifacts.graph.handle import ArtifactStep, make_handle
 from marin_assets.artifacts.graph.names import check_name
 from marin_assets.artifacts.graph.pointers import ArtifactPath, ArtifactRef, Pointer, as_path
 from marin_assets.artifacts.graph.recipe import Job, Recipe
-from marin_assets.artifacts.graph.sources import FileSource, Source, abridge
+from marin_assets.artifacts.graph.sources import FileSource, Source
 from marin_assets.artifacts.store.record import RECORD_FILE
 from marin_assets.data.formats import SUPPORTED, format_of, is_data_file, may_be_data, rejects_folder, split_compression
 from marin_assets.data.reading import Reading
-from marin_assets.errors import ConfigError, MarinError
+from marin_assets.errors import ConfigError, MarinError, shorten_list
 from marin_assets.fields import normalize, reject
 from marin_assets.globs import is_hidden, matching
 from marin_assets.steps.sources.hub import SPLITS_FILE, HubSplits, means_hub
@@ -177,7 +177,7 @@ def _files_of(part: Part, job: Job, reading: Reading | None) -> tuple[str, Itera
         if state.location == storage.absolute(part) and "" not in state.files:
             others = [name for name in storage.list_files(state.location) if name not in state.files]
             if others := [name for name in others if not is_hidden(name)]:
-                print(f"of {_file_source(part).label}, these are not read as documents: {abridge(others)}")
+                print(f"of {_file_source(part).label}, these are not read as documents: {shorten_list(others)}")
         return state.location, state.files
     if isinstance(part, HubSplit):
         return job.path(part.download), storage.read_json(job.path(part.download / SPLITS_FILE)).get(part.split, [])
@@ -195,10 +195,12 @@ def _artifact_files(pointer: ArtifactPath, job: Job, wanted: FileSource) -> list
     if storage.is_folder(path):
         found = [name for name in found if wanted.folder_filter(name.removeprefix(pointer.relative))]
     if not found:
-        raise MarinError(f"{pointer} matches no {wanted.wanted}. The artifact holds {abridge(names, 8) or 'nothing'}.")
+        raise MarinError(
+            f"{pointer} matches no {wanted.wanted}. The artifact holds {shorten_list(names, 8) or 'nothing'}."
+        )
     return found
 
 
 def describe_parts(parts: Iterable[Part]) -> str:
     pointers = (part.download if isinstance(part, HubSplit) else part for part in parts)
-    return abridge([_file_source(item).label if isinstance(item, str) else str(item) for item in pointers])
+    return shorten_list([_file_source(item).label if isinstance(item, str) else str(item) for item in pointers])

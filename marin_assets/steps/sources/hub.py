@@ -9,9 +9,9 @@ from marin_assets import storage
 from marin_assets.artifacts.graph.handle import ArtifactStep, make_handle
 from marin_assets.artifacts.graph.recipe import Job, Recipe
 from marin_assets.artifacts.graph.resources import ResourceConfig
-from marin_assets.artifacts.graph.sources import SourceState, abridge
+from marin_assets.artifacts.graph.sources import SourceState
 from marin_assets.data.splits import choose_splits
-from marin_assets.errors import MarinError
+from marin_assets.errors import MarinError, shorten_list
 from marin_assets.fields import check_choice, check_integers, check_text_list, check_texts, reject, suggests_keywords
 from marin_assets.globs import is_hidden, matching
 from marin_assets.steps.preview import preview_folder
@@ -111,7 +111,7 @@ class HubDownload(_Download):
         wanted: set[str] = set()
         for pattern in self.urls_glob or ("**",):
             if not (found := matching(files if is_hidden(pattern) else visible, pattern)):
-                examples = abridge(visible, 8)
+                examples = shorten_list(visible, 8)
                 raise MarinError(f"urls_glob {pattern!r} matches no file of {self.hf_id}, which has {examples}")
             wanted.update(sorted(found)[: self.max_files])
         self._fetch(job, [files[name] for name in sorted(wanted)])

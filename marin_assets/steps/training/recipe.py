@@ -14,8 +14,9 @@ from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.artifacts.graph.pointers import Pointer, as_path
 from marin_assets.artifacts.graph.recipe import Estimate, Job, Progress, Recipe
 from marin_assets.artifacts.graph.resources import ResourceConfig
-from marin_assets.artifacts.graph.sources import Source, abridge
+from marin_assets.artifacts.graph.sources import Source
 from marin_assets.artifacts.redaction import redact
+from marin_assets.errors import shorten_list
 from marin_assets.fields import (
     check_choice,
     check_integers,
@@ -139,7 +140,7 @@ class TrainLm(TrainingSettings, DataSettings, Recipe):
 
         def on_step(row: Row, evaluations: Row) -> None:
             if shown := [f"{name} {value:.4g}" for name, value in evaluations.items() if not name.endswith("_stderr")]:
-                log(f"step {row['step']}: {abridge(shown, 12)}")
+                log(f"step {row['step']}: {shorten_list(shown, 12)}")
             metrics = {"loss": f"{row['loss']:.3f}", "tokens/s": f"{row['tokens_per_second']:,.0f}"}
             job.report(Progress(row["step"], steps, "steps", metrics))
 
