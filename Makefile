@@ -10,7 +10,7 @@ FIND_LINKS := $(addprefix --find-links ,$(PIP_FIND_LINKS))
 INSTALL := $(UV) pip install --quiet --compile-bytecode --python $(BIN)/python --constraints constraints.txt $(FIND_LINKS)
 
 .SECONDARY:
-.PHONY: quickstart ui install test test-slow test-cluster lint constraints
+.PHONY: quickstart ui install test test-slow test-cluster test-programs test-buckets test-pods lint constraints
 
 quickstart: install
 	@$(BIN)/marin-assets run quickstart
@@ -28,9 +28,16 @@ test: $(VENV)/.installed-test
 test-slow: $(VENV)/.installed-test
 	$(BIN)/pytest -n 2 --dist worksteal -m slow
 
-test-cluster: $(VENV)/.installed-test
+# Both halves wait much of the time, so `make -j2 test-cluster` nearly halves it.
+test-cluster: test-buckets test-pods
+
+test-programs: $(VENV)/.installed-test
 	$(BIN)/python -m marin_assets_tests.cluster.rig.programs
+
+test-buckets: test-programs
 	$(BIN)/pytest -m cluster
+
+test-pods: test-programs
 	$(BIN)/python -m marin_assets_tests.cluster.rig.sandbox $(BIN)/pytest -m pods -rsf
 
 lint: $(VENV)/.installed-lint

@@ -1,3 +1,4 @@
+import importlib.metadata
 import os
 import shutil
 from pathlib import Path
@@ -24,6 +25,18 @@ for _name in [
 ]:
     del os.environ[_name]
 
+# All test processes and their workers share one compilation cache, which is not the developer's.
+os.environ.update(
+    JAX_COMPILATION_CACHE_DIR=str(Path(__file__).parents[1] / ".pytest_cache" / "d" / "jax"),
+    JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.1",
+    OMP_NUM_THREADS="1",  # Idle threads of PyTorch and BLAS spin, on cores that other tests need.
+)
+# Optimizing a tiny model's code takes far longer than running it. The `optimized` fixture undoes this.
+if os.environ["JAX_PLATFORMS"] == "cpu":
+    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    if importlib.metadata.version("jaxlib").startswith("0.10."):  # 0.12 aborts on this flag.
+        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+
 import pytest  # noqa: E402
 
 from marin_assets_tests.support.hub import LoopbackHub  # noqa: E402
@@ -31,10 +44,10 @@ from marin_assets_tests.support.project import Project  # noqa: E402
 from marin_assets_tests.support.text import sentences  # noqa: E402
 
 
-@pytest.fixture(scope="session", autouse=True)
-def compilation_cache(tmp_path_factory):
-    """Workers share one, which is not the developer's."""
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path_factory.mktemp("jax"))
+@pytest.fixture
+def optimized(monkeypatch):
+    """Processes that the test starts compile as a user's do. It pays for real models and for long runs."""
+    monkeypatch.delenv("XLA_FLAGS", raising=False)
 
 
 @pytest.fixture

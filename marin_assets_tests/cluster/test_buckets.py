@@ -55,6 +55,7 @@ def builders():
     return Path("builders.txt").read_text().split() if os.path.exists("builders.txt") else []
 
 
+@pytest.mark.usefixtures("optimized")
 def test_the_quickstart(project, any_bucket):
     assert f"{any_bucket}/checkpoints/" in project.cli("run", "quickstart")
     assert {step["action"] for step in project.cli_json("plan", "quickstart")} == {"cached"}
@@ -184,6 +185,7 @@ def test_a_step_that_resumes_finds_its_files(project, bucket):
     assert storage.read_bytes(storage.join(project.folder(handle).path, "tries.txt")) == b"xx"
 
 
+@pytest.mark.usefixtures("optimized")
 def test_training_resumes_from_a_bucket_and_ends_as_on_a_disk(project, bucket, small_tokenizer, monkeypatch):
     project.write("train.jsonl", jsonl(sentences(400)))
     project.write("valid.jsonl", jsonl(sentences(20, seed=1)))

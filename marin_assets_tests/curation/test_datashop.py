@@ -101,6 +101,7 @@ def test_answers_without_a_score_are_kept_apart_and_mostly_such_answers_fail(pro
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
 def test_a_local_models_label_is_its_expected_digit_as_transformers_computes_it(project):
     import torch
     from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast

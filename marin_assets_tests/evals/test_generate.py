@@ -105,6 +105,7 @@ def test_bad_settings_fail_when_the_handle_is_made(setting):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
 def test_smollm2_writes_what_transformers_writes(project):
     model, prompts = (
         "HuggingFaceTB/SmolLM2-135M",

@@ -38,6 +38,7 @@ def test_an_entry_must_account_for_all_of_its_training(cache):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
 def test_the_shipped_speedrun(project):
     assert "pareto" in project.cli("run", "speedrun")
     (board,) = project.root.glob("store/speedrun/*-leaderboard/*")

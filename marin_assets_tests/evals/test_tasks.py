@@ -202,6 +202,7 @@ def test_a_bad_item_is_named_by_its_line(project, item, message):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
 def test_smollm2_matches_the_hf_back_end_on_public_tasks(project, public_data):
     names, model = ["piqa", "arc_easy", "lambada_openai"], "HuggingFaceTB/SmolLM2-135M"
     handle = evaluate(

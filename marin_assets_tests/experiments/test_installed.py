@@ -10,13 +10,14 @@ from marin_assets_tests.experiments.test_templates import dependencies
 from marin_assets_tests.support.project import CHECKOUT
 from marin_assets_tests.support.ui import Webserver
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimized")]
 
 UV = shutil.which("uv") or CHECKOUT / ".uv/bin/uv"
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_run_ui_and_new(project, tmp_path, source):
+def test_run_ui_and_new(project, tmp_path, monkeypatch, source):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # Compile what is imported, once, and no more.
     copy = project.copy_checkout(tmp_path / "copy")
     if source == "wheel":
         project.command(UV, "build", "--wheel", "--out-dir", tmp_path / "dist", copy)
@@ -33,7 +34,7 @@ def test_run_ui_and_new(project, tmp_path, source):
         project.command(UV, "pip", "install", "--python", folder, "--constraints", CHECKOUT / "constraints.txt", *what)
         return str(folder / "bin/marin-assets")
 
-    command = install(tmp_path / "environment", "--compile-bytecode", f"marin-assets @ {url}")
+    command = install(tmp_path / "environment", f"marin-assets @ {url}")
     assert project.command(command, "run", "quickstart").count("\nbuilt ") == 7
     project.command(command, "new", "mine")
     assert dependencies(project.root / "mine") == [f"marin-assets @ {url}"]

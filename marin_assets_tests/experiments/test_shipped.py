@@ -13,7 +13,7 @@ from marin_assets.training.metrics import read_metrics
 from marin_assets_tests.support.endpoint import LoopbackEndpoint
 from marin_assets_tests.support.project import CHECKOUT
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimized")]
 
 
 def test_make_quickstart_from_a_fresh_clone_again_all_cached_and_reproduced(project, monkeypatch):

@@ -50,6 +50,7 @@ def test_a_smoke_run_shares_no_name_with_a_real_one(template, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
 def test_tiny_stories(project, gpt2, hub):
     commit_tiny_stories(hub)
     commit_tokenizer(hub, gpt2, 128_256)
@@ -79,6 +80,7 @@ def mimi_files(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
 def test_speech_asr(project, mimi_files, hub):
     texts = [" ".join(sentences(2, seed)) for seed in range(25)]
     hub.commit("openslr/librispeech_asr", {"clean/validation/0000.parquet": librispeech(texts)}, also_as=LIBRISPEECH)

@@ -17,7 +17,7 @@ from marin_assets_tests.support.levanter import write_levanter_cache
 from marin_assets_tests.support.project import BIN, CHECKOUT
 from marin_assets_tests.support.text import jsonl, sentences
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimized")]
 
 PAGES = {path.stem: path.read_text() for path in [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]}
 

@@ -60,6 +60,7 @@ def checkout(project, monkeypatch):
     return "source .venv/bin/activate; source local.env"
 
 
+@pytest.mark.usefixtures("optimized")
 def test_materialize_cancel_resume_and_the_loss_picture_in_a_browser(project, small_tokenizer):
     project.write("stories.txt", "\n".join(["<img src=x> **bold**", *sentences(3000)]))
     project.write("exp.py", TRAINING.format(tokenizer=small_tokenizer))

@@ -64,8 +64,10 @@ def test_a_lost_process_fails_the_run_instead_of_hanging_it(project, cache):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
 def test_a_resumed_run_reuses_its_compiled_step(project, cache, monkeypatch, tmp_path):
     monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    monkeypatch.delenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("JAX_DEBUG_LOG_MODULES", "jax._src.compiler")
     handle = checkpoint({cache: 1}, **LONGER)

@@ -89,7 +89,7 @@ EXPERIMENT = """
 
 
 @pytest.fixture
-def experiment(project, small_tokenizer, monkeypatch):
+def experiment(project, small_tokenizer, optimized, monkeypatch):
     project.write("a.jsonl", jsonl(sentences(300)))
     project.write("b.jsonl", jsonl(sentences(100, seed=1)))
     project.write("exp.py", EXPERIMENT.format(tokenizer=small_tokenizer))

@@ -21,6 +21,7 @@ from marin_assets.orchestration.events import Failed, Finished
 VERSION = "2026.06.28"
 CHECKOUT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
+HANG_SECONDS = 300  # Generous, since suites run side by side.
 
 
 def free_port():
@@ -29,7 +30,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def wait_until(condition, seconds=120, pause=0.02):
+def wait_until(condition, seconds=HANG_SECONDS, pause=0.02):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
@@ -115,7 +116,7 @@ class Project:
     def command(self, *command, status=0, **options):
         """Run a program to its end, and return all that it printed."""
         process = self.start(*command, **options)
-        output = process.communicate(timeout=300)[0]
+        output = process.communicate(timeout=2 * HANG_SECONDS)[0]
         assert process.returncode == status, output
         return output
 

@@ -34,6 +34,7 @@ _KERNEL_SETTINGS = {
     "kernel/keys/root_maxbytes": 25_000_000,
 }
 _QUIET = ("NO_GCE", "GCSFS_", "AWS_EC2", "JAX_PLATFORMS", "TPU_", "DAGSTER_DISABLE", "HF_HUB_DISABLE", "WANDB_")
+_COMPILER = ("XLA_", "OMP_")  # So that a pod computes the same bits as a process beside the node.
 
 
 def run(name, *arguments, stdin=None):
@@ -173,7 +174,7 @@ class Node(contextlib.ExitStack):
         self._write("spec.json", _base_spec())
         self._serve("containerd", config=self._write("containerd.toml", runtime))
         wait_until(lambda: succeeds("ctr", "version"), pause=0.2)
-        variables = [f"{name}={value}" for name, value in os.environ.items() if name.startswith(_QUIET)]
+        variables = [f"{name}={value}" for name, value in os.environ.items() if name.startswith(_QUIET + _COMPILER)]
         ours = {"User": "1000", "WorkingDir": "/tmp", "Env": [f"PATH={BIN}:/usr/bin:/bin", "HOME=/tmp", *variables]}
         images = {"localhost/pause:1": {"Entrypoint": ["/bin/sleep", "1000000"]}, "marin-assets:cpu": ours}
         for name, settings in images.items():

@@ -15,7 +15,8 @@ from marin_assets_tests.support.project import CHECKOUT
 WORKER_TOKEN = "made-up-worker-token"
 
 # How to reach the package index, and how not to reach anything else. The test's other variables stay out.
-_KEPT = ("UV_", "PIP_", "SSL_", "REQUESTS_CA", "HTTPS_PROXY", "NO_PROXY", "NO_GCE", "GCSFS_", "AWS_EC2", "TPU_", "JAX_")
+_KEPT = ("UV_", "PIP_", "SSL_", "REQUESTS_CA", "HTTPS_PROXY", "NO_PROXY", "NO_GCE", "GCSFS_", "AWS_EC2", "TPU_")
+_COMPILER = ("JAX_", "XLA_", "OMP_")
 
 
 class Vm:
@@ -33,7 +34,8 @@ class Vm:
         script.write_text(metadata["startup-script"])
         script.chmod(0o755)
         programs = [CHECKOUT / ".uv" / "bin", Path(sys.executable).resolve().parent, *os.get_exec_path()]
-        environment = {name: value for name, value in os.environ.items() if name.upper().startswith(_KEPT)} | {
+        kept = {name: value for name, value in os.environ.items() if name.upper().startswith(_KEPT + _COMPILER)}
+        environment = kept | {
             "GCE_METADATA_HOST": self._stack.enter_context(serving(self._metadata_server(values))),
             "PATH": os.pathsep.join(map(str, programs)),
             "PYTHONPATH": str(Path(__file__).with_name("vm_site")),
