@@ -10,7 +10,7 @@ from marin_assets import storage, visuals
 from marin_assets.artifacts.graph.diff import flatten
 from marin_assets.artifacts.planning.planner import Decision, Planner
 from marin_assets.artifacts.redaction import redact
-from marin_assets.artifacts.store.attempt import now
+from marin_assets.artifacts.store.attempt import utc_now
 from marin_assets.artifacts.store.record import Record
 from marin_assets.orchestration.display import format_size
 from marin_assets.orchestration.experiments import load_experiments
@@ -106,7 +106,7 @@ def render(title: str, plan: Sequence[Decision]) -> str:
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
         f"<title>{escape(title)}</title><style>{_STYLE}</style><h1>{escape(title)}</h1>"
-        f'<p class="note">{current} of {len(plan)} artifacts were up to date on {now()[:10]}.</p>'
+        f'<p class="note">{current} of {len(plan)} artifacts were up to date on {utc_now()[:10]}.</p>'
         f"{_lineage_svg(plan)}{''.join(map(_section, reversed(plan)))}</html>\n"
     )
 

@@ -8,7 +8,7 @@ import tempfile
 import click
 
 from marin_assets import storage
-from marin_assets.artifacts.planning.replay import records_behind, replay
+from marin_assets.artifacts.planning.reproduce import lineage_records, to_handles
 from marin_assets.artifacts.store import Store
 from marin_assets.artifacts.store.record import Record
 from marin_assets.cli.output import built_record, json_option, print_json
@@ -43,12 +43,12 @@ def reproduce(artifact: str, into: str | None, as_json: bool) -> None:
     This runs the code that the records hold. It exits with 1 unless every digest is the same.
     """
     store = open_store()
-    records = records_behind(built_record(store, artifact)[1], store)
+    records = lineage_records(built_record(store, artifact)[1], store)
     if into and storage.children(into):
         raise MarinError(f"{into} is not empty, and what is there could be taken for a result. Name a new folder.")
     with contextlib.nullcontext(storage.absolute(into)) if into else tempfile.TemporaryDirectory() as folder:
         scratch = Store(folder, store.user)
-        handles = replay(records, storage.join(folder, ".code"), STORED_TYPES)
+        handles = to_handles(records, storage.join(folder, ".code"), STORED_TYPES)
         # The copy is no news for the UI's history or for W&B.
         os.environ.update(DAGSTER_HOME=storage.join(folder, ".dagster"), WANDB_MODE="disabled")
         from marin_assets.orchestration.execution import execute

@@ -43,7 +43,8 @@ def upload_bundle(order: Order, variables: Mapping[str, str]) -> tuple[str, dict
     codes = codec.code_in(order.handle.recipe)
     sources = [path for code in codes for path in user_code.source_files(code, order.handle.analyses)]
     sources = [path for path in sources if is_project_file(path) and not lies_in(path, [str(_PACKAGE)])]
-    installed = [each["module"] for each in _references(order.request.config) if not is_project_file(each["file"])]
+    references = codec.code_references(order.request.config)
+    installed = [each["module"] for each in references if not is_project_file(each["file"])]
     needs = find_needs(sources, installed, order.handle.resources.platform, order.request.python_path)
     add_needs(archive, needs, order.notify)
     request = _with_staged_data(order)
@@ -123,13 +124,6 @@ def _with_staged_data(order: Order) -> Request:
     return dataclasses.replace(request, sources=request.sources | sources, inputs=request.inputs | inputs)
 
 
-def _references(config: Any) -> list[dict[str, Any]]:
-    if isinstance(config, dict) and "$code" in config and "file" in config:
-        return [config]
-    items = config.values() if isinstance(config, dict) else config if isinstance(config, list) else ()
-    return [reference for item in items for reference in _references(item)]
-
-
 def withhold(manifest: dict[str, Any], variables: Mapping[str, str], always: Iterable[str] = ()) -> tuple[Any, str]:
     """Replace each string that holds a secret with a mark. Also returns what the marks stand for."""
     hiders, private = [redactor(), redactor(variables)], set(always)
@@ -155,7 +149,7 @@ def unpacked(manifest: dict[str, Any], folder: str) -> tuple[Request, Needs]:
     def moved(paths: Iterable[str]) -> list[str]:
         return list(filter(os.path.exists, (files + path for path in paths)))
 
-    for reference in _references(request.config):
+    for reference in codec.code_references(request.config):
         # A file that is not in the bundle belongs to an installed package, which is imported by its name.
         reference.update(file="".join(moved([reference["file"]])), roots=moved(reference["roots"]))
     return dataclasses.replace(request, python_path=[os.path.join(folder, "metadata"), *needs.import_paths]), needs

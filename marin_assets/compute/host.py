@@ -13,7 +13,7 @@ from typing import Any
 
 from marin_assets import storage
 from marin_assets.artifacts.redaction import redactor
-from marin_assets.artifacts.store.bucket_lease import LeaseWatch
+from marin_assets.artifacts.store.lease import LeaseWatch
 from marin_assets.compute.archive import mirror
 from marin_assets.compute.backend import EVICTED_STATUS, ORPHANED_STATUS
 from marin_assets.compute.bundle import restore, unpacked

@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from marin_assets import storage
-from marin_assets.artifacts.store.bucket_lease import lease_seconds
+from marin_assets.artifacts.store.lease import lease_seconds
 from marin_assets.compute.backend import Backend, Launch, Probe, unique_name
 from marin_assets.compute.bundle import upload_bundle
 from marin_assets.compute.mailbox import Command, Mailbox, Message

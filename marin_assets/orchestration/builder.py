@@ -13,7 +13,7 @@ from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.artifacts.graph.sources import SourceState, identities
 from marin_assets.artifacts.planning.planner import BUILDS, Decision, Planner, attempt_key
 from marin_assets.artifacts.store import Store
-from marin_assets.artifacts.store.attempt import Attempt, Status, now
+from marin_assets.artifacts.store.attempt import Attempt, Status, utc_now
 from marin_assets.artifacts.store.folder import Folder
 from marin_assets.artifacts.store.lease import Lease, hold_lease
 from marin_assets.artifacts.store.provenance import describe_code
@@ -52,7 +52,7 @@ class Builder:
             started = time.monotonic()
             # Another builder may have got there first.
             decision = self._decide()
-            if decision.action == "restore" and (record := folder.withdrawn_record()):
+            if decision.action == "restore" and (record := folder.readable_record(withdrawn=True)):
                 decision = self._decide() if folder.reinstate(record) else decision
             if decision.action == "cached":
                 return Finished(self.handle, decision)
@@ -206,5 +206,5 @@ class Builder:
             summary=result.summary,
             checks=result.checks,
             attempt=attempt.id,
-            provenance={"started": attempt.started, "finished": now(), **provenance},
+            provenance={"started": attempt.started, "finished": utc_now(), **provenance},
         )

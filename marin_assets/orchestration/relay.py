@@ -8,8 +8,8 @@ from marin_assets import storage
 from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.artifacts.redaction import redactor
 from marin_assets.artifacts.store.attempt import Attempt
-from marin_assets.artifacts.store.bucket_lease import LeaseLost
 from marin_assets.artifacts.store.folder import Folder
+from marin_assets.artifacts.store.lease import LeaseLost
 from marin_assets.compute.protocol import parse_line
 from marin_assets.orchestration.events import Advanced, Event, Notice, Output
 from marin_assets.storage.growing import GrowingFile, pause_for

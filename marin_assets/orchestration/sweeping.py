@@ -5,7 +5,7 @@ import json
 import dagster as dg
 
 from marin_assets.artifacts.store import Store
-from marin_assets.artifacts.store.bucket_lease import lease_seconds
+from marin_assets.artifacts.store.lease import lease_seconds
 from marin_assets.compute.placement import Compute
 from marin_assets.compute.sweeper import prefixes_of, sweep
 

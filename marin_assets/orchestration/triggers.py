@@ -10,7 +10,7 @@ from marin_assets.artifacts.graph.automation import Automation
 from marin_assets.artifacts.graph.handle import ArtifactStep, lineage
 from marin_assets.artifacts.graph.names import version_order
 from marin_assets.artifacts.graph.sources import FileSource, identities
-from marin_assets.artifacts.planning.new_versions import dated
+from marin_assets.artifacts.planning.new_versions import with_new_versions
 from marin_assets.artifacts.planning.planner import BUILDS, Decision, Planner
 from marin_assets.artifacts.store import Store
 from marin_assets.artifacts.store.record import Record
@@ -33,7 +33,7 @@ def judge(automation: Automation, store: Store, now: datetime.datetime) -> Verdi
         if now.timestamp() - source.last_change() < automation.quiet_seconds:
             return Verdict(f"waiting until {source.label} has been unchanged for {automation.quiet_seconds:g} s")
     if automation.new_versions:
-        targets = dated(targets, store, now.date())
+        targets = with_new_versions(targets, store, now.date())
     plan = Planner(store).plan(targets)
     if refused := next((decision for decision in plan if decision.action == "refused"), None):
         return Verdict(f"{refused.handle} cannot be built: {refused.reason}")

@@ -102,7 +102,7 @@ def test_a_paused_builder_that_lost_its_lease_cannot_commit(project, any_bucket,
 @pytest.mark.parametrize("writes_before_pause", range(4))
 def test_a_builder_that_is_paused_within_its_commit_changes_nothing(project, bucket, monkeypatch, writes_before_pause):
     """The worst moment: the lease has just been checked, and the write goes out after a successor has committed."""
-    from marin_assets.artifacts.store.bucket_lease import BucketLease
+    from marin_assets.artifacts.store.lease import BucketLease
     from marin_assets_tests.support.steps import execute
 
     monkeypatch.setenv("MARIN_LEASE_SECONDS", "3")

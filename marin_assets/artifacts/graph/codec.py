@@ -101,9 +101,16 @@ def code_in(config: Any) -> list[Any]:
     return [value for value in found if callable(value) and not is_library_module(value.__module__)]
 
 
+def code_references(encoded: Any) -> list[dict[str, Any]]:
+    """The `$code` entries of an encoded config that name a file of the user's."""
+    if isinstance(encoded, dict) and "$code" in encoded and "file" in encoded:
+        return [encoded]
+    items = encoded.values() if isinstance(encoded, dict) else encoded if isinstance(encoded, list) else ()
+    return [reference for item in items for reference in code_references(item)]
+
+
 def encode(value: Any, *, canonical: bool, analyses: user_code.Analyses | None = None) -> Any:
     """The JSON form. The canonical one leaves out operational fields, defaults, and where code is kept."""
-
     analyses = user_code.Analyses() if analyses is None else analyses
 
     def inner(item: Any) -> Any:
@@ -142,11 +149,7 @@ def encode(value: Any, *, canonical: bool, analyses: user_code.Analyses | None =
 def _sort_key(value: Any) -> tuple[int, Any]:
     if isinstance(value, int | float):
         return 0, value
-    return (1, value) if isinstance(value, str) else (2, _text(encode(value, canonical=True)))
-
-
-def _text(encoded: Any) -> str:
-    return json.dumps(encoded, sort_keys=True)
+    return (1, value) if isinstance(value, str) else (2, json.dumps(encode(value, canonical=True), sort_keys=True))
 
 
 def _encode_dataclass(value: Any, canonical: bool, inner: Callable[[Any], Any]) -> dict[str, Any]:

@@ -33,6 +33,11 @@ def version_order(version: str) -> tuple[int, ...]:
     return tuple(map(int, version.split("."))) if is_calendar(version) else (10_000,)
 
 
+def next_version(version: str) -> str:
+    """`2026.06.28` is followed by `2026.06.28.1`."""
+    return f"{version[:10]}.{int(version[11:] or 0) + 1}"
+
+
 def check_version(version: object) -> None:
     if not isinstance(version, str) or not (version == DEV or is_calendar(version)):
         reject("version", version, "'dev' or a date such as '2026.06.28' or '2026.06.28.1'")

@@ -107,12 +107,9 @@ class FileSource:
         if not storage.is_local(location):
             return max((storage.request(path, "modified").timestamp() for path in paths), default=0)
         # A folder's own time also moves for files that are none of ours, so only a folder that was named counts.
-        folders = (
-            {os.path.dirname(path) for path in paths}
-            if location == storage.absolute(self.pattern) and names != [""]
-            else set()
-        )
-        return max((os.stat(path).st_ctime for path in [*paths, *folders] if os.path.exists(path)), default=0)
+        if location == storage.absolute(self.pattern) and names != [""]:
+            paths += {os.path.dirname(path) for path in paths}
+        return max((os.stat(path).st_ctime for path in paths if os.path.exists(path)), default=0)
 
     def _explain_nothing(self, location: str) -> str:
         if location == storage.absolute(self.pattern) and storage.is_folder(location):
@@ -124,12 +121,12 @@ class FileSource:
 def observe_files(location: str, names: list[str], known: SourceState | None) -> SourceState:
     before = known.files if known and known.location == location else {}
     with ThreadPoolExecutor() as pool:
-        entries = pool.map(lambda name: _describe(storage.join(location, name), before.get(name)), names)
+        entries = pool.map(lambda name: _file_entry(storage.join(location, name), before.get(name)), names)
         files = dict(zip(names, entries, strict=True))
     return SourceState(storage.hash_json({name: file["sha256"] for name, file in files.items()}), location, files)
 
 
-def _describe(path: str, before: dict[str, Any] | None) -> dict[str, Any]:
+def _file_entry(path: str, before: dict[str, Any] | None) -> dict[str, Any]:
     size, stamp = _size_and_stamp(path)
     if stamp is None:
         return {"size": size, "sha256": storage.sha256(path), "stamp": None}

@@ -9,11 +9,12 @@ from marin_assets import storage
 from marin_assets.artifacts.graph.checks import FILES_INTACT, CheckFailure, CheckResults, failures
 from marin_assets.artifacts.graph.diff import field_changes
 from marin_assets.artifacts.graph.handle import ArtifactStep, lineage
+from marin_assets.artifacts.graph.names import next_version
 from marin_assets.artifacts.graph.sources import Source, SourceState, describe_change, identities, states_of
 from marin_assets.artifacts.redaction import redact
 from marin_assets.artifacts.store import Store
 from marin_assets.artifacts.store.folder import Folder
-from marin_assets.artifacts.store.record import Ancestor, Record, UnreadableRecord, size_mismatches
+from marin_assets.artifacts.store.record import RECORD_FILE, Ancestor, Record, UnreadableRecord, size_mismatches
 from marin_assets.errors import MarinError, Unavailable, Unreachable, shorten_list
 
 Action = Literal["cached", "build", "resume", "restore", "wait", "refused", "blocked", "skip"]
@@ -128,7 +129,7 @@ class Planner:
                 FILES_INTACT.result(False, shorten_list(faults)),
             )
         # A calendar version that was withdrawn for repair must come back as what it was.
-        previous = record or folder.withdrawn_record()
+        previous = record or folder.readable_record(withdrawn=True)
         if previous is None:
             return self._decide_build(handle, folder, faults, None)
         comparison = self._compare(handle, previous)
@@ -146,10 +147,9 @@ class Planner:
         return Decision(handle, folder, "cached", "up to date", record, comparison.sources, warnings=warnings)
 
     def _blocked(self, decision: Decision) -> Decision | None:
-        stuck = tuple(name for name in decision.needs if self.decisions[name].action in ("refused", "blocked"))
-        return (
-            dataclasses.replace(decision, action="blocked", reason=f"needs {stuck[0]}", needs=stuck) if stuck else None
-        )
+        if stuck := tuple(name for name in decision.needs if self.decisions[name].action in ("refused", "blocked")):
+            return dataclasses.replace(decision, action="blocked", reason=f"needs {stuck[0]}", needs=stuck)
+        return None
 
     def _decide_build(
         self,
@@ -209,10 +209,8 @@ class Planner:
     def _compare(self, handle: ArtifactStep, record: Record) -> _Comparison:
         comparison = _Comparison()
         if record.fingerprint != handle.fingerprint:
-            comparison.changes += field_changes(
-                record.recipe, redact(handle.canonical), record.config, redact(handle.config)
-            )
-            return comparison
+            changes = field_changes(record.recipe, redact(handle.canonical), record.config, redact(handle.config))
+            return _Comparison(changes)
         if record.edition < handle.recipe.edition:
             note = f"a newer release corrected the {record.kind} step"
             if handle.is_dev:
@@ -224,11 +222,8 @@ class Planner:
             before, decision = record.ancestors[parent.name], self.decisions[parent.name]
             if decision.record is not None:
                 comparison.changes += _input_changes(decision.record, before, strict=not handle.is_dev)
-                if (
-                    handle.is_dev
-                    and handle.recipe.reads_logs_of(parent.recipe)
-                    and decision.record.attempt != before.attempt
-                ):
+                was_rebuilt = decision.record.attempt != before.attempt
+                if was_rebuilt and handle.is_dev and handle.recipe.reads_logs_of(parent.recipe):
                     comparison.changes.append(f"input {parent.name} was rebuilt")
                 continue
             changes = self._deleted_input_changes(parent, record.ancestors) if decision.absent else []
@@ -280,7 +275,7 @@ def _inspect(folder: Folder) -> tuple[Record | None, list[str]]:
         if (record and (record.name, record.version) != (folder.name, folder.version)) or (
             faults and not folder.was_started()
         ):
-            foreign.insert(0, "artifact.json")
+            foreign.insert(0, RECORD_FILE)
         if record and not record.location:
             faults = size_mismatches(record.files, sizes)
         # Without the lease, a listing can catch another builder halfway. Believe a fault only if it stays.
@@ -308,8 +303,7 @@ def _input_changes(record: Record, before: Ancestor, strict: bool) -> list[str]:
 
 
 def _explain_conflict(handle: ArtifactStep, changes: list[str]) -> str:
-    parts = handle.version.split(".")
-    following = ".".join([*parts[:3], str(int(parts[3]) + 1 if len(parts) > 3 else 1)])
+    following = next_version(handle.version)
     shown = [*changes[:10], *([f"and {len(changes) - 10} more"] if len(changes) > 10 else [])]
     return (
         "it was built from something else, and a calendar version never changes:\n"

@@ -15,7 +15,7 @@ from marin_assets.artifacts.redaction import redact
 Status = Literal["started", "succeeded", "failed", "interrupted"]
 
 
-def now() -> str:
+def utc_now() -> str:
     return datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
 
 
@@ -28,7 +28,7 @@ class Attempt:
     config: dict[str, Any]
     sources: dict[str, str]
     dagster_run: str | None
-    started: str = field(default_factory=now)
+    started: str = field(default_factory=utc_now)
     finished: str | None = None
     status: Status = "started"
     error: str | None = None
@@ -61,7 +61,7 @@ class Attempt:
         storage.write_json(storage.join(self.folder, "attempt.json"), content)
 
     def finish(self, status: Status, error: str | None = None) -> None:
-        dataclasses.replace(self, status=status, error=error, finished=now()).save()
+        dataclasses.replace(self, status=status, error=error, finished=utc_now()).save()
 
 
 def read_attempt(folder: str) -> Attempt | None:

@@ -47,16 +47,10 @@ class Folder:
     def record(self) -> Record | None:
         return read_record(storage.join(self.path, RECORD_FILE))
 
-    def readable_record(self) -> Record | None:
-        """For callers to whom a damaged record is as good as none."""
+    def readable_record(self, *, withdrawn: bool = False) -> Record | None:
+        """None if it is missing or damaged. `withdrawn` reads the one that was set aside for a rebuild."""
         try:
-            return self.record()
-        except UnreadableRecord:
-            return None
-
-    def withdrawn_record(self) -> Record | None:
-        try:
-            return read_record(self._private("withdrawn", RECORD_FILE))
+            return read_record(self._private("withdrawn", RECORD_FILE)) if withdrawn else self.record()
         except UnreadableRecord:
             return None
 

@@ -1,5 +1,6 @@
 """Who built an artifact, from which code, with which libraries and on what hardware."""
 
+import contextlib
 import importlib.metadata
 import os
 import platform
@@ -42,10 +43,8 @@ def describe_machine() -> dict[str, Any]:
     """Called in the worker, which need not be where the coordinator is."""
     libraries = {"python": platform.python_version()}
     for name in _LIBRARIES.split():
-        try:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             libraries[name] = importlib.metadata.version(name)
-        except importlib.metadata.PackageNotFoundError:
-            continue
     system = platform.uname()
     hardware = {"host": system.node, "system": f"{system.system} {system.machine}", "cores": os.cpu_count()}
     return {"libraries": libraries, "hardware": hardware}

@@ -7,6 +7,7 @@ from typing import Any
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _DEFINITIONS = (*_FUNCTIONS, ast.ClassDef)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_CONTAINERS = ("dict", "list", "set", "defaultdict", "OrderedDict", "Counter")
 _IGNORED_FIELDS = {"ctx", "kind", "type_comment"}
 
 
@@ -100,9 +101,7 @@ def called_names(statement: ast.AST) -> set[str]:
     """The plain names that a top-level statement calls as it runs, as decorators too."""
     called: list[ast.expr] = []
     for node in same_scope(statement):
-        called += (
-            node.decorator_list if isinstance(node, _DEFINITIONS) else [node] if isinstance(node, ast.Call) else []
-        )
+        called += [node] if isinstance(node, ast.Call) else getattr(node, "decorator_list", [])
     functions = (item.func if isinstance(item, ast.Call) else item for item in called)
     return {function.id for function in functions if isinstance(function, ast.Name)}
 
@@ -111,14 +110,8 @@ def starts_blank(statement: ast.stmt) -> bool:
     """Whether an assignment gives a value that owes nothing to the environment: a literal, or a new container."""
     value = getattr(statement, "value", None)
     if isinstance(value, ast.Call):
-        return (
-            not value.keywords
-            and all(isinstance(argument, ast.Name) for argument in value.args)
-            and (
-                ast.unparse(value.func).rpartition(".")[2]
-                in ("dict", "list", "set", "defaultdict", "OrderedDict", "Counter")
-            )
-        )
+        is_container = ast.unparse(value.func).rpartition(".")[2] in _CONTAINERS
+        return is_container and not value.keywords and all(isinstance(argument, ast.Name) for argument in value.args)
     return value is not None and not any(isinstance(node, ast.Name) for node in ast.walk(value))
 
 

@@ -8,7 +8,7 @@ import sys
 from google.cloud import tpu_v2
 
 from marin_assets.accelerators import parse_tpu
-from marin_assets.artifacts.store.bucket_lease import lease_seconds
+from marin_assets.artifacts.store.lease import lease_seconds
 from marin_assets.compute.backend import OWNER, OWNER_LABEL, Launch
 from marin_assets.compute.clusters import Cluster
 from marin_assets.compute.requirements import installed_versions, own_requirements

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from google.api_core import exceptions
 from google.cloud import tpu_v2
 
-from marin_assets.artifacts.store.bucket_lease import lease_seconds
+from marin_assets.artifacts.store.lease import lease_seconds
 from marin_assets.compute.backend import Launch
 from marin_assets.compute.clusters import Cluster
 from marin_assets.compute.order import WorkerLost

@@ -1,10 +1,10 @@
 """Handles made from records alone, for building an artifact again without its experiment."""
 
+import copy
 import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from marin_assets import storage
 from marin_assets.artifacts.graph import codec
@@ -17,7 +17,7 @@ from marin_assets.errors import MarinError, Unavailable
 
 
 @dataclass(frozen=True, eq=False)
-class _Original:
+class _RecordedSource:
     """A source as a record has it: the same commit, or the same files, whatever has been added beside them."""
 
     source: Source
@@ -41,7 +41,7 @@ class _Original:
         return now
 
 
-def records_behind(record: Record, store: Store) -> dict[str, Record]:
+def lineage_records(record: Record, store: Store) -> dict[str, Record]:
     """A record and those of all its ancestors, inputs first, each as it was when its dependents were built."""
     records: dict[str, Record] = {}
     stack = [record]
@@ -60,7 +60,7 @@ def records_behind(record: Record, store: Store) -> dict[str, Record]:
     return records
 
 
-def replay(records: Mapping[str, Record], code_folder: str, types: Mapping[str, type]) -> list[ArtifactStep]:
+def to_handles(records: Mapping[str, Record], code_folder: str, types: Mapping[str, type]) -> list[ArtifactStep]:
     """A handle for each record. Its code is written out from the record, and only its worker imports that."""
     handles: dict[str, ArtifactStep] = {}
     for number, record in enumerate(records.values()):
@@ -69,6 +69,8 @@ def replay(records: Mapping[str, Record], code_folder: str, types: Mapping[str, 
         folder = os.path.join(code_folder, str(number))
         for path, text in record.provenance["code"].items():
             storage.write_bytes(_moved(path, folder), text.encode())
+        for code in codec.code_references(config := copy.deepcopy(record.config)):
+            code.update(file=_moved(code["file"], folder), roots=[_moved(root, folder) for root in code["roots"]])
         recipe = codec.decode(record.config, types, with_code=False)
         handle: ArtifactStep = ArtifactStep(
             record.name, record.version, recipe, codec.decode(record.provenance["resources"], types)
@@ -76,8 +78,8 @@ def replay(records: Mapping[str, Record], code_folder: str, types: Mapping[str, 
         vars(handle).update(
             inputs=tuple(handles[name] for name in record.inputs),
             canonical=record.recipe,
-            config=_relocate(record.config, folder),
-            sources=[_Original(source, record.sources[source.label]) for source in recipe.sources()],
+            config=config,
+            sources=[_RecordedSource(source, record.sources[source.label]) for source in recipe.sources()],
         )
         handles[record.name] = handle
     return list(handles.values())
@@ -86,16 +88,3 @@ def replay(records: Mapping[str, Record], code_folder: str, types: Mapping[str, 
 def _moved(path: str, folder: str) -> str:
     """Below `folder`, whatever the path, and no longer taken for an installed library."""
     return folder + os.path.normpath("/" + path).replace("//", "/").replace("/site-packages/", "/packages/")
-
-
-def _relocate(config: Any, folder: str) -> Any:
-    if isinstance(config, list):
-        return [_relocate(item, folder) for item in config]
-    if not isinstance(config, dict):
-        return config
-    if "$code" in config and "file" in config:
-        return config | {
-            "file": _moved(config["file"], folder),
-            "roots": [_moved(root, folder) for root in config["roots"]],
-        }
-    return {key: _relocate(item, folder) for key, item in config.items()}
