@@ -34,6 +34,9 @@ def run_isolated(command):
         for setting in ("cpuset.cpus", "cpuset.mems"):
             if (group / setting).exists():
                 (group / setting).write_text((group.parent / setting).read_text())
+        # The whole node would count as one process beside other tests, and its small pods would starve.
+        if (group / "cpu.shares").exists():
+            (group / "cpu.shares").write_text(str(4 * 1024))
 
     def join_groups():
         for group in groups:
