@@ -8,7 +8,7 @@ from marin_assets.orchestration.experiments import load_declarations, named_expe
 from marin_assets.orchestration.selection import accept_folder_globs
 from marin_assets.orchestration.settings import open_settings
 from marin_assets.orchestration.submitted import clean_up_sensors, submitted_job
-from marin_assets.orchestration.sweeping import sweeper_sensor
+from marin_assets.orchestration.sweeping import orphan_sensor
 
 accept_folder_globs()
 
@@ -17,7 +17,7 @@ _targets, _automations = load_declarations(named_experiments())
 _schedules, _sensors = schedules_and_sensors(_automations, _store)
 _submitted = submitted_job(_compute)
 if _compute.has_backend:
-    _sensors += [sweeper_sensor(_store, _compute), *clean_up_sensors(_submitted, _compute)]
+    _sensors += [orphan_sensor(_store, _compute), *clean_up_sensors(_submitted, _compute)]
 
 defs = dg.Definitions(
     assets=[build_assets(_targets, _store, _compute)],

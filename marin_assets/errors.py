@@ -2,7 +2,7 @@
 
 
 class MarinError(RuntimeError):
-    """A mistake or failure whose message names the cause and, where there is one, the way out."""
+    """A mistake or failure whose message names the cause and, where there is one, the fix."""
 
 
 class ConfigError(MarinError, ValueError):
@@ -14,7 +14,7 @@ class UnknownKeyword(ConfigError, TypeError):
 
 
 class Unavailable(MarinError):
-    """A source is gone or out of reach. What was already built from it stays valid."""
+    """A source is gone or unreachable. What was already built from it stays valid."""
 
 
 class Interrupted(BaseException):
@@ -22,7 +22,7 @@ class Interrupted(BaseException):
 
 
 class Unreachable(Unavailable):
-    """It may well be there, behind a network that is not."""
+    """The network failed, so nothing is known about whether the source still exists."""
 
 
 def check_format(path: str, found: int, known: int) -> None:

@@ -10,28 +10,35 @@ from typing import Any
 
 Visual = dict[str, Any]
 
-_MOST_POINTS = 200
+_TYPE_KEY = "exhibit"  # Records store this name.
+_MAX_POINTS = 200
 _COLOURS = ("#4f43dd", "#d9480f", "#0b8a6f", "#c2255c", "#1c7ed6", "#9c6f00", "#7048e8", "#5c940d", "#495057")
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 640, 320, 56, 24, 28, 40
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> Visual:
-    return {"exhibit": "table", "columns": list(columns), "rows": [list(row) for row in rows]}
+    return {_TYPE_KEY: "table", "columns": list(columns), "rows": [list(row) for row in rows]}
 
 
 def chart(series: Mapping[str, Sequence[Sequence[float]]], *, x: str, y: str) -> Visual:
-    return {"exhibit": "chart", "x": x, "y": y, "series": {label: _thin(points) for label, points in series.items()}}
+    return {
+        "exhibit": "chart",
+        "x": x,
+        "y": y,
+        "series": {label: _downsample(points) for label, points in series.items()},
+    }
 
 
 def visual_type(value: object) -> str | None:
-    return value.get("exhibit") if isinstance(value, dict) else None
+    """Either "table" or "chart", or None for any other value of a summary."""
+    return value.get(_TYPE_KEY) if isinstance(value, dict) else None
 
 
-def _thin(points: Sequence[Sequence[float]]) -> list[list[float]]:
-    """Means over equal stretches, which also smooths a long curve."""
-    size = math.ceil(len(points) / _MOST_POINTS) or 1
-    stretches = (points[start : start + size] for start in range(0, len(points), size))
-    return [[part[-1][0], round(sum(y for _, y in part) / len(part), 5)] for part in stretches]
+def _downsample(points: Sequence[Sequence[float]]) -> list[list[float]]:
+    """Averages over equal windows, which also smooths a long curve."""
+    size = math.ceil(len(points) / _MAX_POINTS) or 1
+    windows = (points[start : start + size] for start in range(0, len(points), size))
+    return [[part[-1][0], round(sum(y for _, y in part) / len(part), 5)] for part in windows]
 
 
 def format_value(value: Any) -> str:
@@ -48,8 +55,8 @@ def _ticks(low: float, high: float) -> list[float]:
     return [index * step for index in range(math.floor(low / step), math.ceil(high / step) + 1)]
 
 
-def chart_svg(exhibit: Visual) -> str:
-    series: dict[str, list[list[float]]] = exhibit["series"]
+def chart_svg(visual: Visual) -> str:
+    series: dict[str, list[list[float]]] = visual["series"]
     xs, ys = (_ticks(min(values), max(values)) for values in zip(*(p for s in series.values() for p in s), strict=True))
     bottom, right = _HEIGHT - _BOTTOM, _WIDTH - _RIGHT
 
@@ -61,7 +68,7 @@ def chart_svg(exhibit: Visual) -> str:
         printable = "".join(filter(str.isprintable, content))
         return f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="{colour}">{html.escape(printable)}</text>'
 
-    parts = [text(_LEFT, 16, exhibit["y"], "start"), text((_LEFT + right) / 2, _HEIGHT - 6, exhibit["x"], "middle")]
+    parts = [text(_LEFT, 16, visual["y"], "start"), text((_LEFT + right) / 2, _HEIGHT - 6, visual["x"], "middle")]
     for tick in ys:
         y = place(xs[0], tick)[1]
         parts += [f'<path d="M{_LEFT} {y}H{right}" stroke="#e9ecef"/>', text(_LEFT - 8, y + 4, f"{tick:g}", "end")]

@@ -35,7 +35,7 @@ for _command in (
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A model's text need not fit the terminal's encoding.
-    atexit.register(freeze)  # Taking Dagster's objects apart would add a fifth of a second.
+    atexit.register(freeze)  # Garbage-collecting Dagster's objects at exit would add a fifth of a second.
     try:
         commands(prog_name="marin-assets")
     except (MarinError, OSError) as error:

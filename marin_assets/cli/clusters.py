@@ -6,7 +6,7 @@ import time
 import click
 
 from marin_assets.cli.output import json_option, print_json
-from marin_assets.compute import sweeper
+from marin_assets.compute import orphans
 from marin_assets.compute.config_file import FILE_NAME, find_config
 from marin_assets.errors import MarinError
 from marin_assets.orchestration.display import format_table, printable
@@ -62,8 +62,8 @@ def list_clusters(as_json: bool) -> None:
     )
 
 
-@cluster.command()
-def sweep() -> None:
+@cluster.command("sweep")
+def delete_orphans() -> None:
     """Delete the Jobs or TPU slices whose coordinator is gone.
 
     It touches only what marin-assets made for this cluster's stores. Telling a live coordinator from a dead one takes a
@@ -71,14 +71,14 @@ def sweep() -> None:
     """
     store, compute = open_settings()
     if not compute.has_backend:
-        raise MarinError("name the cluster to sweep with --cluster")
-    prefixes = sweeper.prefixes_of(compute.cluster, store.prefix)
-    result = sweeper.sweep(compute.backend, prefixes, {})
+        raise MarinError("name the cluster to clean up with --cluster")
+    prefixes = orphans.prefixes_of(compute.cluster, store.prefix)
+    result = orphans.delete_orphans(compute.backend, prefixes, {})
     deleted = result.deleted
-    if result.sightings:
+    if result.seen_leases:
         click.echo(f"Watching for {result.seconds:g} s whether coordinators are alive.", err=True)
         time.sleep(result.seconds + 1)
-        result = sweeper.sweep(compute.backend, prefixes, result.sightings)
+        result = orphans.delete_orphans(compute.backend, prefixes, result.seen_leases)
         deleted += result.deleted
     lines = [*(f"deleted {owned.name}" for owned in deleted), *result.failures]
     click.echo(printable("\n".join(lines) or "Nothing was left behind."))

@@ -1,4 +1,4 @@
-"""`gc`: clearing away the user's own dev versions."""
+"""`gc`: deleting the user's own dev versions."""
 
 import datetime
 import json

@@ -18,7 +18,7 @@ from marin_assets.orchestration.display import format_table, printable
 from marin_assets.orchestration.settings import open_store
 
 
-def _facts(record: Record) -> dict[str, dict[str, Any]]:
+def _compared_fields(record: Record) -> dict[str, dict[str, Any]]:
     data = {name: f"{ancestor.version} {ancestor.digest[:12]}" for name, ancestor in record.ancestors.items()}
     for artifact in [*record.ancestors.values(), record.as_ancestor()]:
         data |= {f"source {label}": identity[:12] for label, identity in artifact.sources.items()}
@@ -54,7 +54,7 @@ def diff(a: str, b: str, as_json: bool) -> None:
     """Show how two artifacts differ in config, data, code and results."""
     store = open_store()
     first, second = built_record(store, a)[1], built_record(store, b)[1]
-    old, new = _facts(first), _facts(second)
+    old, new = _compared_fields(first), _compared_fields(second)
     changes = {
         part: {
             name: [old[part].get(name), new[part].get(name)]

@@ -1,4 +1,4 @@
-"""`submit` and `job`: runs that a deployed Dagster carries out."""
+"""`submit` and `job`: runs that a deployed Dagster executes."""
 
 import dataclasses
 import shlex
@@ -10,7 +10,7 @@ import click
 
 from marin_assets.cli.options import options_for, variables_option
 from marin_assets.cli.output import json_option, print_json
-from marin_assets.compute.variables import given_names
+from marin_assets.compute.variables import command_line_names
 from marin_assets.errors import MarinError, Unavailable
 from marin_assets.orchestration import submission
 from marin_assets.orchestration.deployment import Deployment, Entry
@@ -36,7 +36,7 @@ def submit(experiment: Sequence[str]) -> None:
     The project's files and dependencies go along, so the run needs nothing more of this machine.
     """
     store, compute = open_settings()
-    if given_names() and not compute.has_backend:
+    if command_line_names() and not compute.has_backend:
         raise MarinError("-e needs a cluster whose secrets can carry the value. Name one with --cluster.")
     targets = load_experiments(experiment)
     for decision in plan_on(compute, store, targets):
@@ -97,14 +97,16 @@ def describe(run_id: str, as_json: bool) -> None:
     if as_json:
         print_json(dataclasses.asdict(run) | {"artifacts": artifacts, "error": error, "url": url})
         return
-    facts = {"id": run.id, "status": run.status, "what": run.what, "user": run.user, "created": run.created}
-    facts |= {"took": _duration(run.seconds), "done": ", ".join(artifacts), "page": url, "error": error}
-    click.echo(printable(format_table([[name, value] for name, value in facts.items() if value])))
+    fields = {"id": run.id, "status": run.status, "what": run.what, "user": run.user, "created": run.created}
+    fields |= {"took": _duration(run.seconds), "done": ", ".join(artifacts), "page": url, "error": error}
+    click.echo(printable(format_table([[name, value] for name, value in fields.items() if value])))
 
 
 @job.command()
 @click.argument("run_id")
-@click.option("-f", "--follow", is_flag=True, help="Go on until the run ends, and exit with 1 unless it succeeded.")
+@click.option(
+    "-f", "--follow", is_flag=True, help="Keep printing until the run ends, and exit with 1 unless it succeeded."
+)
 def logs(run_id: str, follow: bool) -> None:
     """Print a run's log, with its workers' output."""
     deployment = _deployment()
@@ -130,7 +132,7 @@ def _print_entries(entries: Sequence[Entry]) -> None:
 @job.command()
 @click.argument("run_id")
 def stop(run_id: str) -> None:
-    """Stop a run. Its workers save their state, and submitting it again goes on from there."""
+    """Stop a run. Its workers save their state, and submitting it again resumes it."""
     deployment = _deployment()
     run = deployment.run(run_id)
     if run.has_ended:

@@ -70,7 +70,7 @@ def run(experiment: Sequence[str]) -> None:
     try:
         StepRunner().run(targets)
     except KeyboardInterrupt:
-        click.echo("Stopped. Run the same command to go on from here.", err=True)
+        click.echo("Stopped. Run the same command to resume.", err=True)
         sys.exit(_INTERRUPTED_STATUS)
     checkpoints = [handle for handle in lineage(targets) if handle.recipe.kind == "checkpoint"]
     comparisons = [handle for handle in lineage(targets) if handle.recipe.kind in ("comparison", "leaderboard")]
@@ -93,19 +93,19 @@ def _describe(handle: ArtifactStep, store: Store) -> str:
     folder = store.folder(handle.name, handle.version)
     if (record := folder.record()) is None:
         return f"\n{handle} was deleted"
-    figures = record.summary
+    metrics = record.summary
     if record.kind != "checkpoint":
-        return f"\n{handle}\n{format_visual(figures['funnel' if record.kind == 'documents' else 'results'])}"
-    rows = [["loss", f"{figures['first_loss']:.2f} before training, {figures['final_loss']:.2f} after"]]
-    if "validation_loss" in figures:
+        return f"\n{handle}\n{format_visual(metrics['funnel' if record.kind == 'documents' else 'results'])}"
+    rows = [["loss", f"{metrics['first_loss']:.2f} before training, {metrics['final_loss']:.2f} after"]]
+    if "validation_loss" in metrics:
         rows.append(
-            ["validation", f"loss {figures['validation_loss']:.2f}, {figures['bits_per_byte']:.2f} bits per byte"]
+            ["validation", f"loss {metrics['validation_loss']:.2f}, {metrics['bits_per_byte']:.2f} bits per byte"]
         )
     rows += [
-        ["trained", f"{figures['parameters']:,} parameters, {figures['tokens_per_second']:,} tokens/s"],
+        ["trained", f"{metrics['parameters']:,} parameters, {metrics['tokens_per_second']:,} tokens/s"],
         ["model", short_path(f"{folder.path}/hf")],
-        *([["W&B", figures["wandb_url"]]] if "wandb_url" in figures else []),
-        ["sample", printable(figures["sample"].strip())],
+        *([["W&B", metrics["wandb_url"]]] if "wandb_url" in metrics else []),
+        ["sample", printable(metrics["sample"].strip())],
     ]
     return f"\n{handle}\n" + textwrap.indent(format_table(rows), "  ")
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import click
 
 from marin_assets.compute.placement import THIS_MACHINE, Compute
-from marin_assets.compute.variables import give_variables
+from marin_assets.compute.variables import set_command_line_variables
 
 
 def _set_variable(_: click.Context, option: click.Parameter, value: str | None) -> None:
@@ -14,8 +14,8 @@ def _set_variable(_: click.Context, option: click.Parameter, value: str | None) 
         os.environ[f"MARIN_{str(option.name).upper()}"] = value
 
 
-def _give(_: click.Context, option: click.Parameter, pairs: Sequence[tuple[str, str]]) -> None:
-    give_variables(dict(pairs))
+def _set_variables(_: click.Context, option: click.Parameter, pairs: Sequence[tuple[str, str]]) -> None:
+    set_command_line_variables(dict(pairs))
 
 
 def options_for(compute: Compute) -> list[str]:
@@ -39,7 +39,7 @@ variables_option = click.option(
     nargs=2,
     multiple=True,
     metavar="KEY VALUE",
-    callback=_give,
+    callback=_set_variables,
     expose_value=False,
     help="Set an environment variable, here and for the workers.",
 )

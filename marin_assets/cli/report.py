@@ -70,7 +70,7 @@ def _results(record: Record) -> str:
             parts.append(f"<h3>{escape(name.replace('_', ' ').capitalize())}</h3>{drawn}")
     checks = ((name, "passed" if r["passed"] else "FAILED", r["message"]) for name, r in record.checks.items())
     provenance, git = record.provenance, record.provenance["git"]
-    facts = {
+    fields = {
         "built": f"{provenance['finished']} by {provenance['user']}",
         "size": format_size(record.size),
         "digest": record.digest,
@@ -80,7 +80,7 @@ def _results(record: Record) -> str:
     }
     return (
         "".join(parts)
-        + f"<h3>Checks</h3>{_table(checks)}<details><summary>Provenance</summary>{_table(facts.items())}</details>"
+        + f"<h3>Checks</h3>{_table(checks)}<details><summary>Provenance</summary>{_table(fields.items())}</details>"
     )
 
 
@@ -116,7 +116,7 @@ def render(title: str, plan: Sequence[Decision]) -> str:
 @click.option("-o", "--output", default="report.html", show_default=True, type=click.Path(dir_okay=False))
 def report(experiment: Sequence[str], output: str) -> None:
     """Write one HTML page with an experiment's lineage, configs, curves, results and failed attempts."""
-    plan = Planner(open_store(), only_looking=True).plan(load_experiments(experiment))
+    plan = Planner(open_store(), dry_run=True).plan(load_experiments(experiment))
     page = render(", ".join(name.rpartition("/")[2] for name in experiment), plan)
     storage.write_bytes(storage.absolute(output), page.encode(errors="replace"))
     click.echo(f"Wrote {output}")

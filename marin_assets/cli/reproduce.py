@@ -49,7 +49,7 @@ def reproduce(artifact: str, into: str | None, as_json: bool) -> None:
     with contextlib.nullcontext(storage.absolute(into)) if into else tempfile.TemporaryDirectory() as folder:
         scratch = Store(folder, store.user)
         handles = to_handles(records, storage.join(folder, ".code"), STORED_TYPES)
-        # The copy is no news for the UI's history or for W&B.
+        # Keep the copy out of the UI's history and out of W&B.
         os.environ.update(DAGSTER_HOME=storage.join(folder, ".dagster"), WANDB_MODE="disabled")
         from marin_assets.orchestration.execution import execute
 

@@ -32,8 +32,8 @@ def _find_model(text: str) -> tuple[ModelFiles, CustomModel | None, int | None]:
     folder, record = built_record(store, name)
     if record.kind != "checkpoint":
         raise MarinError(f"{folder} is not a checkpoint. `marin-assets ls` lists what there is.")
-    if faults := size_mismatches(record.files, folder.sizes()):
-        raise MarinError(f"{folder} is damaged: {shorten_list(faults)}. Run `marin-assets verify {folder} --repair`.")
+    if problems := size_mismatches(record.files, folder.sizes()):
+        raise MarinError(f"{folder} is damaged: {shorten_list(problems)}. Run `marin-assets verify {folder} --repair`.")
     files, config = ModelFiles.in_folder(folder.path, str(folder)), codec.decode(record.config["model"], STORED_TYPES)
 
     def path_of(pointer: Pointer) -> str:

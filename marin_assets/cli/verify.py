@@ -42,16 +42,16 @@ def verify(artifact: Sequence[str], repair: bool, as_json: bool) -> None:
     folders = [folder for text in artifact for folder in store.find(text)] if artifact else store.folders()
     reports = []
     for folder in folders:
-        faults, foreign = _check(folder)
-        if faults and repair:
+        damage, foreign = _check(folder)
+        if damage and repair:
             _repair(folder)
-        status = "damaged" if foreign or (faults and not repair) else "repaired" if faults else "ok"
+        status = "damaged" if foreign or (damage and not repair) else "repaired" if damage else "ok"
         if status == "ok" and not storage.exists(storage.join(folder.path, RECORD_FILE)):
             status = "unbuilt"
-        problems = [*faults, *(f"{name} was not written by marin-assets; move it away" for name in foreign)]
+        problems = [*damage, *(f"{name} was not written by marin-assets; move it away" for name in foreign)]
         reports.append({"name": folder.name, "version": folder.version, "status": status, "problems": problems})
         if not as_json:
-            if faults:
+            if damage:
                 problems.append(
                     "withdrawn: run its experiment to build it again"
                     if repair

@@ -55,12 +55,12 @@ class Archive:
         if left := [f"{os.path.relpath(path, root)} ({cause})" for path, cause in causes.items() if cause]:
             notify(f"not sent to the cluster: {shorten_list(left)}")
 
-    def _try_to_add(self, path: str, most_bytes: int) -> str | None:
-        """Returns what speaks against the file, if anything does."""
+    def _try_to_add(self, path: str, max_bytes: int) -> str | None:
+        """Returns the reason to leave the file out, if there is one."""
         if mirror(path) in self._contents:
             return None
-        if os.path.getsize(path) > most_bytes:
-            return f"is larger than {most_bytes >> 20} MB"
+        if os.path.getsize(path) > max_bytes:
+            return f"is larger than {max_bytes >> 20} MB"
         content = storage.read_bytes(path)
         for name, value in self._secrets.items():
             if os.fsencode(value) in content:
@@ -73,7 +73,7 @@ class Archive:
         return None
 
     def upload(self, url: str, manifest: Mapping[str, Any]) -> str:
-        """Returns the SHA-256 by which the other side knows that this is what it got."""
+        """Returns the SHA-256 with which the receiver verifies the archive."""
         self.add_bytes(MANIFEST, json.dumps(manifest).encode())
         packed = io.BytesIO()
         with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=3) as archive:

@@ -1,4 +1,4 @@
-"""What the Kubernetes and TPU-VM back ends have in common: they make machines, tell how those fare, and free them."""
+"""The interface of the Kubernetes and TPU-VM back ends: create machines, report their state, and delete them."""
 
 import uuid
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from marin_assets.artifacts.graph.resources import ResourceConfig
-from marin_assets.compute.order import Order
+from marin_assets.compute.job_request import JobRequest
 from marin_assets.errors import MarinError
 
 OWNER_LABEL, OWNER = "managed-by", "marin-assets"
@@ -20,7 +20,7 @@ Probe = Callable[[Collection[int]], Mapping[int, MarinError]]
 
 @dataclass(frozen=True, kw_only=True)
 class Launch:
-    order: Order
+    request: JobRequest
     name: str
     regions: Sequence[str]
     arguments: Sequence[str]
@@ -30,7 +30,7 @@ class Launch:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Owned:
+class ClusterResource:
     """A Job or a queued resource that marin-assets created."""
 
     name: str
@@ -47,9 +47,9 @@ class Backend(Protocol):
     def launch(self, launch: Launch) -> AbstractContextManager[Probe]:
         """Start the hosts, and delete everything again at the end of the block."""
 
-    def owned(self) -> list[Owned]: ...
+    def owned(self) -> list[ClusterResource]: ...
 
-    def delete(self, owned: Owned) -> None:
+    def delete(self, owned: ClusterResource) -> None:
         """Ask for it to be deleted, without waiting."""
 
     def put_secret(self, name: str, values: Mapping[str, str]) -> None:

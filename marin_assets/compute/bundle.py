@@ -1,6 +1,6 @@
 """Packing a request for other machines, with marin-assets itself, the user's project and the local data that it reads.
 
-A worker runs the very marin-assets that its coordinator runs. Its image supplies only the libraries.
+A worker runs the same copy of marin-assets that its coordinator runs. Its image supplies only the libraries.
 """
 
 import dataclasses
@@ -19,70 +19,72 @@ from marin_assets.artifacts.graph.sources import find_files
 from marin_assets.artifacts.redaction import FORWARDED, redact, redactor, secret_values
 from marin_assets.artifacts.user_code.modules import is_project_file
 from marin_assets.compute.archive import Archive, mirror, mirror_root
+from marin_assets.compute.job_request import JobRequest
 from marin_assets.compute.mailbox import Mailbox
-from marin_assets.compute.order import Order
 from marin_assets.compute.project import project_root
-from marin_assets.compute.protocol import Request
-from marin_assets.compute.requirements import Needs, Resolver
+from marin_assets.compute.protocol import WorkerRequest
+from marin_assets.compute.requirements import Dependencies, Resolver
 
 WITHHELD = "_MARIN_WITHHELD"
 """Carries, with the other secrets, the strings that were taken out of the manifest."""
 
-submitted_needs: dict[str, Needs] = {}
+submitted_dependencies: dict[str, Dependencies] = {}
 """For each platform, in the process of a submitted run: only the machine that it came from could work them out."""
 
 _PACKAGE = pathlib.Path(__file__).parents[1]
 _MARK = "\x01marin-withheld "
 
 
-def upload_bundle(order: Order, variables: Mapping[str, str]) -> tuple[str, dict[str, str]]:
-    """Returns the bundle's SHA-256, and the variables that must reach the hosts by a safer way."""
+def upload_bundle(request: JobRequest, variables: Mapping[str, str]) -> tuple[str, dict[str, str]]:
+    """Returns the bundle's SHA-256, and the variables that must reach the hosts through a secret store."""
     variables = {**variables, FORWARDED: ",".join(variables)}
     archive = Archive(secret_values(os.environ) | secret_values(variables))
     library = _add_library(archive)
-    codes = codec.code_in(order.handle.recipe)
-    sources = [path for code in codes for path in user_code.source_files(code, order.handle.analyses)]
-    sources = [path for path in sources if is_project_file(path) and not lies_in(path, [str(_PACKAGE)])]
-    references = codec.code_references(order.request.config)
+    codes = codec.code_in(request.handle.recipe)
+    sources = [path for code in codes for path in user_code.source_files(code, request.handle.analyses)]
+    sources = [path for path in sources if is_project_file(path) and not is_inside(path, [str(_PACKAGE)])]
+    references = codec.code_references(request.worker.config)
     installed = [each["module"] for each in references if not is_project_file(each["file"])]
-    needs = find_needs(sources, installed, order.handle.resources.platform, order.request.python_path)
-    add_needs(archive, needs, order.notify)
-    request = _with_staged_data(order)
+    needs = find_dependencies(sources, installed, request.handle.resources.platform, request.worker.python_path)
+    add_dependencies(archive, needs, request.notify)
+    worker = _with_staged_data(request)
     manifest = {
-        "request": dataclasses.asdict(request) | {"python_path": []},
+        "request": dataclasses.asdict(worker) | {"python_path": []},
         "needs": dataclasses.asdict(needs) | {"files": []},
         "directory": os.getcwd(),
-        "folder": order.folder,
-        "count": order.count,
-        "lease": [order.lease.path, order.lease.holder],
+        "folder": request.folder,
+        "count": request.count,
+        "lease": [request.lease.path, request.lease.holder],
     }
-    manifest, withheld = withhold(manifest, variables, always=request.arguments[1:])
-    digest = archive.upload(Mailbox(order.folder).bundle, {**manifest, "library": library})
+    manifest, withheld = mask_secrets(manifest, variables, always=worker.arguments[1:])
+    digest = archive.upload(Mailbox(request.folder).bundle, {**manifest, "library": library})
     return digest, variables | {WITHHELD: withheld}
 
 
-def find_needs(files: Sequence[str], modules: Sequence[str], platform: str, python_path: Iterable[str]) -> Needs:
-    """Of the user's code: some files of projects, and some modules of installed packages."""
-    if submitted_needs and (files or modules):
-        return submitted_needs[platform]
+def find_dependencies(
+    files: Sequence[str], modules: Sequence[str], platform: str, python_path: Iterable[str]
+) -> Dependencies:
+    """The dependencies of the user's code: some files of projects, and some modules of installed packages."""
+    if submitted_dependencies and (files or modules):
+        return submitted_dependencies[platform]
     resolver = Resolver(platform)
     for file in files:
         resolver.add_project(project_root(file))
     for module in modules:
         resolver.add_module(module)
     needs = resolver.needs
-    own_paths = [path for path in python_path if lies_in(path, needs.projects) and is_project_file(f"{path}/.py")]
+    own_paths = [path for path in python_path if is_inside(path, needs.projects) and is_project_file(f"{path}/.py")]
     paths = list(dict.fromkeys([*own_paths, *needs.import_paths]))
     return dataclasses.replace(needs, files=[*files, *needs.files], import_paths=paths)
 
 
-def add_needs(archive: Archive, needs: Needs, notify: Callable[[str], None]) -> None:
+def add_dependencies(archive: Archive, needs: Dependencies, notify: Callable[[str], None]) -> None:
     archive.add_needed(filter(os.path.isfile, needs.files))
     for root in needs.projects:
         archive.add_project(root, notify)
 
 
-def lies_in(path: str, folders: Iterable[str]) -> bool:
+def is_inside(path: str, folders: Iterable[str]) -> bool:
     return any(pathlib.Path(path).is_relative_to(folder) for folder in folders)
 
 
@@ -99,52 +101,55 @@ def _add_library(archive: Archive) -> str:
     return parent
 
 
-def _with_staged_data(order: Order) -> Request:
+def _with_staged_data(request: JobRequest) -> WorkerRequest:
     """Local files that the step reads go to the job's folder in the bucket."""
     staged: list[str] = []
 
     def stage(location: str, names: Iterable[str]) -> str:
         if not staged:
-            order.notify("copying the local files that it reads to the bucket")
-        staged.append(storage.join(order.folder, "staged", str(len(staged)), posixpath.basename(location)))
+            request.notify("copying the local files that it reads to the bucket")
+        staged.append(storage.join(request.folder, "staged", str(len(staged)), posixpath.basename(location)))
         storage.copy_files(location, staged[-1], names)
         return staged[-1]
 
     sources = {
         label: state | {"location": stage(state["location"], state["files"])}
-        for label, state in order.request.sources.items()
+        for label, state in request.worker.sources.items()
         if state["files"] and storage.is_local(state["location"])
     }
     inputs = {
         name: stage(*find_files(path, lambda name: True))
-        for name, path in order.request.inputs.items()
+        for name, path in request.worker.inputs.items()
         if storage.is_local(path)
     }
-    request = order.request
-    return dataclasses.replace(request, sources=request.sources | sources, inputs=request.inputs | inputs)
+    worker = request.worker
+    return dataclasses.replace(worker, sources=worker.sources | sources, inputs=worker.inputs | inputs)
 
 
-def withhold(manifest: dict[str, Any], variables: Mapping[str, str], always: Iterable[str] = ()) -> tuple[Any, str]:
-    """Replace each string that holds a secret with a mark. Also returns what the marks stand for."""
-    hiders, private = [redactor(), redactor(variables)], set(always)
+def mask_secrets(manifest: dict[str, Any], variables: Mapping[str, str], always: Iterable[str] = ()) -> tuple[Any, str]:
+    """Replace each string that holds a secret with a placeholder. Also returns what those stand for."""
+    redactors, private = [redactor(), redactor(variables)], set(always)
     marks: dict[str, str] = {}
 
     def mask(text: str) -> str:
-        if text not in private and all(hide(text) == text for hide in hiders):
+        if text not in private and all(hide(text) == text for hide in redactors):
             return text
         return marks.setdefault(text, f"{_MARK}{len(marks)}")
 
     return redact(manifest, mask), json.dumps({mark: text for text, mark in marks.items()})
 
 
-def restore(manifest: dict[str, Any]) -> dict[str, Any]:
+def unmask_secrets(manifest: dict[str, Any]) -> dict[str, Any]:
     texts = json.loads(os.environ.pop(WITHHELD, "{}"))
     return redact(manifest, lambda text: texts.get(text, text))
 
 
-def unpacked(manifest: dict[str, Any], folder: str) -> tuple[Request, Needs]:
+def unpacked(manifest: dict[str, Any], folder: str) -> tuple[WorkerRequest, Dependencies]:
     """With the paths of code leading into the unpacked bundle."""
-    request, needs = Request(**manifest["request"]), Needs(**manifest["needs"]).moved(files := mirror_root(folder))
+    request, needs = (
+        WorkerRequest(**manifest["request"]),
+        Dependencies(**manifest["needs"]).moved(files := mirror_root(folder)),
+    )
 
     def moved(paths: Iterable[str]) -> list[str]:
         return list(filter(os.path.exists, (files + path for path in paths)))

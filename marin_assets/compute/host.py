@@ -1,4 +1,4 @@
-"""A worker's keeper on a pod or a TPU VM: it stands in for the coordinator, and talks to it through the mailbox."""
+"""A worker's supervisor on a pod or a TPU VM. It talks to the coordinator through the mailbox in the bucket."""
 
 import contextlib
 import dataclasses
@@ -16,12 +16,12 @@ from marin_assets.artifacts.redaction import redactor
 from marin_assets.artifacts.store.lease import LeaseWatch
 from marin_assets.compute.archive import mirror
 from marin_assets.compute.backend import EVICTED_STATUS, ORPHANED_STATUS
-from marin_assets.compute.bundle import restore, unpacked
-from marin_assets.compute.installer import install_on_top, is_satisfied
+from marin_assets.compute.bundle import unmask_secrets, unpacked
+from marin_assets.compute.installer import install_in_overlay, is_satisfied
+from marin_assets.compute.job_request import result_path
 from marin_assets.compute.mailbox import Mailbox, Message
-from marin_assets.compute.order import result_path
 from marin_assets.compute.process import free_address, run_worker
-from marin_assets.compute.protocol import Result, parse_line
+from marin_assets.compute.protocol import WorkerResult, parse_line
 from marin_assets.errors import Interrupted, MarinError
 
 _TICK_SECONDS = 0.5
@@ -32,7 +32,7 @@ _MEGASCALE_PORT = 8081
 def serve(folder: str, manifest: dict[str, Any]) -> int:
     """Returns 0 whenever the coordinator has been told how the worker ended, even if it failed."""
     rank = int(os.environ["MARIN_FIRST_RANK"]) + int(os.environ.get("JOB_COMPLETION_INDEX", 0))
-    host = Host(folder, restore(manifest), rank)
+    host = Host(folder, unmask_secrets(manifest), rank)
     signal.signal(signal.SIGTERM, lambda *_: host.evicted.set())
     return host.run()
 
@@ -48,22 +48,22 @@ class Host:
         self._done, self.evicted = threading.Event(), threading.Event()
 
     def run(self) -> int:
-        self._listen()
+        self._poll_coordinator()
         if self._is_orphaned:
             return ORPHANED_STATUS
         self._post()
-        keeper = threading.Thread(target=self._keep_in_touch, daemon=True)
-        keeper.start()
+        heartbeat = threading.Thread(target=self._send_heartbeats, daemon=True)
+        heartbeat.start()
         try:
             status = self._work()
         except Interrupted:
             status = -signal.SIGTERM
         except (MarinError, OSError) as error:
-            failure = Result(status="failed", error=self._hide(str(error)))
+            failure = WorkerResult(status="failed", error=self._hide(str(error)))
             storage.write_json(result_path(self._mailbox.folder, self._rank), dataclasses.asdict(failure))
             status = 1
         self._done.set()
-        keeper.join()
+        heartbeat.join()
         if self._is_orphaned:
             return ORPHANED_STATUS
         if status and self.evicted.is_set():
@@ -71,7 +71,7 @@ class Host:
             return EVICTED_STATUS
         self._post(status)
         if os.environ.get("MARIN_WATCHDOG"):
-            self._outlast_job()
+            self._wait_for_job_end()
         return 0
 
     def _should_stop(self) -> bool:
@@ -86,7 +86,7 @@ class Host:
         os.makedirs(directory := os.path.join(self._folder, mirror(self._manifest["directory"])), exist_ok=True)
         os.chdir(directory)
         count, address = self._manifest["count"], ""
-        if count > 1 and not request.is_share and not (address := self._meet_others(count)):
+        if count > 1 and not request.is_share and not (address := self._rendezvous(count)):
             return -signal.SIGTERM
         rank = {"index": self._rank, "count": count, "address": address}
         request = dataclasses.replace(request, rank=rank, result=result_path(self._mailbox.folder, self._rank))
@@ -98,10 +98,10 @@ class Host:
             return sys.executable
         self._on_line("installing the project's dependencies" if self._rank == 0 else "")
         environment = os.path.join(self._folder, "environment")
-        install_on_top(lines, environment, lambda: self._should_stop() or self._should_kill())
+        install_in_overlay(lines, environment, lambda: self._should_stop() or self._should_kill())
         return os.path.join(environment, "bin", "python")
 
-    def _meet_others(self, count: int) -> str:
+    def _rendezvous(self, count: int) -> str:
         """Waiting here and not in JAX lets the last machine take longer to come than JAX would allow."""
         self._mailbox.check_in(self._rank, free_address(os.environ["MARIN_HOST_IP"]))
         while self._mailbox.count_checked_in() < count:
@@ -136,25 +136,25 @@ class Host:
         self._posted += 1
         self._mailbox.post(Message(rank=self._rank, boot=self._boot, number=self._posted, lines=lines, status=status))
 
-    def _listen(self) -> None:
+    def _poll_coordinator(self) -> None:
         self._is_orphaned = self._is_orphaned or self._lease.holder() != self._holder
         command = self._mailbox.command()
         self._command, self._is_orphaned = command or "kill", self._is_orphaned or command is None
 
-    def _keep_in_touch(self) -> None:
-        last_post = last_listen = time.monotonic()
+    def _send_heartbeats(self) -> None:
+        last_post = last_poll = time.monotonic()
         while not self._done.wait(_TICK_SECONDS) and not self._is_orphaned:
             now = time.monotonic()
             with contextlib.suppress(OSError):
-                if now - last_listen >= self._lease.seconds / 30:
-                    last_listen = now
-                    self._listen()
+                if now - last_poll >= self._lease.seconds / 30:
+                    last_poll = now
+                    self._poll_coordinator()
                 if not self._lines.empty() or now - last_post >= self._lease.seconds / _BEATS_PER_LEASE:
                     last_post = now
                     self._post()
 
-    def _outlast_job(self) -> None:
+    def _wait_for_job_end(self) -> None:
         """When a TPU VM's host ends, it deletes its slice. The other hosts may still be working."""
         while not self._is_orphaned and not self.evicted.wait(self._lease.seconds / _BEATS_PER_LEASE):
             with contextlib.suppress(OSError):
-                self._listen()
+                self._poll_coordinator()

@@ -14,7 +14,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 
 from marin_assets.errors import Interrupted, MarinError
 
-_MOST_SECONDS = 1800
+_TIMEOUT_SECONDS = 1800
 _REPORTED_LINES = 25  # of each end of pip's output, where it names the package and the cause
 
 
@@ -29,7 +29,7 @@ def is_satisfied(lines: Iterable[str]) -> bool:
         return False
 
 
-def install_on_top(lines: Sequence[str], folder: str, should_stop: Callable[[], bool]) -> str:
+def install_in_overlay(lines: Sequence[str], folder: str, should_stop: Callable[[], bool]) -> str:
     """Install into a new environment that also sees this one, which stays as it is. Returns its site-packages."""
     packages = os.path.join(folder, "lib", f"python{sys.version_info[0]}.{sys.version_info[1]}", "site-packages")
     venv.create(folder, symlinks=True)
@@ -38,7 +38,7 @@ def install_on_top(lines: Sequence[str], folder: str, should_stop: Callable[[], 
     with open(listing := os.path.join(folder, "requirements.txt"), "w", encoding="utf-8") as file:
         file.write("\n".join(lines))
     pip = [os.path.join(folder, "bin", "python"), "-P", "-m", "pip", "install", "-q", "--disable-pip-version-check"]
-    deadline = time.monotonic() + _MOST_SECONDS
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen([*pip, "-r", listing], stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         try:
@@ -46,7 +46,9 @@ def install_on_top(lines: Sequence[str], folder: str, should_stop: Callable[[], 
                 if should_stop():
                     raise Interrupted
                 if time.monotonic() > deadline:
-                    raise MarinError(f"installing the project's dependencies took over {_MOST_SECONDS // 60} minutes")
+                    raise MarinError(
+                        f"installing the project's dependencies took over {_TIMEOUT_SECONDS // 60} minutes"
+                    )
                 time.sleep(0.1)
         finally:
             process.kill()

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 
 from marin_assets.artifacts.graph.resources import ResourceConfig, count_processes, machine_cores
-from marin_assets.compute.order import Order, result_path
+from marin_assets.compute.job_request import JobRequest, result_path
 from marin_assets.compute.process import free_address, run_worker
 from marin_assets.errors import MarinError
 
@@ -26,7 +26,7 @@ def machine_capacity() -> tuple[int, int]:
 
 
 def check_accelerators(resources: ResourceConfig) -> None:
-    """Refuse a request for a device that this machine plainly lacks, before any of its inputs are built."""
+    """Refuse a request for a device that this machine lacks, before any of its inputs are built."""
     if resources.platform == "cpu":
         return
     if not any(glob.glob(pattern) for pattern in _DEVICE_FILES[resources.platform]):
@@ -52,26 +52,29 @@ def check_extras(extras: Sequence[str]) -> None:
             ) from None
 
 
-def run_here(order: Order) -> list[int]:
-    """Run the ranks of one job to their end, and return their exit statuses. If one dies, the others are ended."""
-    address = free_address("127.0.0.1") if order.count > 1 else ""
+def run_locally(request: JobRequest) -> list[int]:
+    """Run the ranks of one job to their end, and return their exit statuses. If one dies, the others are killed."""
+    address = free_address("127.0.0.1") if request.count > 1 else ""
     lock, deadlines = threading.Lock(), [math.inf]
 
-    def pass_on(line: str) -> None:
+    def forward_line(line: str) -> None:
         with lock:
-            order.on_line(line)
+            request.on_line(line)
 
     def run_rank(index: int) -> int:
-        rank = {"index": index, "count": order.count, "address": address, "on_machine": index}
-        request = dataclasses.replace(order.request, rank=rank, result=result_path(order.folder, index))
+        rank = {"index": index, "count": request.count, "address": address, "on_machine": index}
+        worker = dataclasses.replace(request.worker, rank=rank, result=result_path(request.folder, index))
         status = run_worker(
-            request, pass_on, order.should_stop, lambda: order.should_kill() or time.monotonic() > min(deadlines)
+            worker,
+            forward_line,
+            request.should_stop,
+            lambda: request.should_kill() or time.monotonic() > min(deadlines),
         )
         if status:
             deadlines.append(time.monotonic() + _PEER_GRACE_SECONDS)
         return status
 
-    if order.count == 1:
+    if request.count == 1:
         return [run_rank(0)]
-    with ThreadPoolExecutor(order.count) as pool:
-        return list(pool.map(run_rank, range(order.count)))
+    with ThreadPoolExecutor(request.count) as pool:
+        return list(pool.map(run_rank, range(request.count)))

@@ -11,8 +11,8 @@ from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.artifacts.graph.resources import count_processes, size_bytes
 from marin_assets.compute.clusters import BACKENDS, Cluster
 from marin_assets.compute.config_file import FILE_NAME, ConfigFile
-from marin_assets.compute.local import check_accelerators, check_extras, machine_capacity, run_here
-from marin_assets.compute.order import Order
+from marin_assets.compute.job_request import JobRequest
+from marin_assets.compute.local import check_accelerators, check_extras, machine_capacity, run_locally
 from marin_assets.errors import MarinError
 from marin_assets.fields import reject
 from marin_assets.storage import buckets
@@ -28,7 +28,7 @@ class Compute:
     cluster: Cluster = THIS_MACHINE
     region: str | None = None
     env: Mapping[str, str | None] = field(default_factory=dict, repr=False)
-    stays_here: bool = False
+    force_local: bool = False
     """Whether all steps run on this machine, although the store is the cluster's."""
 
     @classmethod
@@ -39,7 +39,7 @@ class Compute:
         cluster = _choose_cluster(config, environment.get("MARIN_CLUSTER"), backend)
         if region and cluster is THIS_MACHINE:
             raise MarinError(f"the region {region} needs a cluster. Name one with --cluster or MARIN_CLUSTER.")
-        return cls(cluster, cluster.region(region), {**config.env, **cluster.env}, stays_here=backend == "local")
+        return cls(cluster, cluster.region(region), {**config.env, **cluster.env}, force_local=backend == "local")
 
     @cached_property
     def backend(self) -> "Backend":
@@ -64,18 +64,18 @@ class Compute:
         return self.cluster.backend != "local"
 
     def is_remote(self, handle: ArtifactStep) -> bool:
-        if self.stays_here or not self.has_backend or handle.recipe.is_light:
+        if self.force_local or not self.has_backend or handle.recipe.is_light:
             return False
         return self.cluster.backend == "kubernetes" or handle.resources.platform != "cpu"
 
-    def means(self) -> tuple[float, int]:
+    def capacity(self) -> tuple[float, int]:
         """The cores and bytes that steps beside the coordinator share. A pod has fewer than its machine."""
         (cores, memory), size = machine_capacity(), self.cluster.coordinator
         return min(cores, size.cpu or cores), min(memory, size_bytes(size.memory) or memory)
 
     def workers(self, handle: ArtifactStep) -> int:
         """Shards can be shared among any number, so here only as many start as their stated sizes allow."""
-        count, resources, (cores, memory) = count_workers(handle), handle.resources, self.means()
+        count, resources, (cores, memory) = count_workers(handle), handle.resources, self.capacity()
         if self.is_remote(handle) or not handle.recipe.is_sharded:
             return count
         sizes = ((cores, resources.cpu), (memory, size_bytes(resources.ram)))
@@ -108,15 +108,15 @@ class Compute:
         text = f"the store {prefix} is in {location} and this step may run in {', '.join(far)}"
         return [f"{text}. Traffic between regions is slower, and is charged for."] if far else []
 
-    def run(self, order: Order) -> list[int]:
+    def run(self, request: JobRequest) -> list[int]:
         """Returns the workers' exit statuses, or raises `WorkerLost`."""
-        if not self.is_remote(order.handle):
-            return run_here(order)
+        if not self.is_remote(request.handle):
+            return run_locally(request)
         from marin_assets.compute.remote import run_remotely
 
-        assert not storage.is_local(order.folder)
-        regions = self.cluster.regions_for(order.handle.resources, self.region)
-        return run_remotely(order, self.backend, regions, self.env, self.cluster.wait_minutes)
+        assert not storage.is_local(request.folder)
+        regions = self.cluster.regions_for(request.handle.resources, self.region)
+        return run_remotely(request, self.backend, regions, self.env, self.cluster.wait_minutes)
 
 
 def count_workers(handle: ArtifactStep) -> int:

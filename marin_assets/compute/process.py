@@ -14,7 +14,7 @@ import sys
 import threading
 from collections.abc import Callable
 
-from marin_assets.compute.protocol import Request
+from marin_assets.compute.protocol import WorkerRequest
 
 Flag = Callable[[], bool]
 
@@ -31,7 +31,11 @@ def free_address(host: str) -> str:
 
 
 def run_worker(
-    request: Request, on_line: Callable[[str], None], should_stop: Flag, should_kill: Flag, python: str = sys.executable
+    request: WorkerRequest,
+    on_line: Callable[[str], None],
+    should_stop: Flag,
+    should_kill: Flag,
+    python: str = sys.executable,
 ) -> int:
     environment = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_VERBOSITY": "error", **os.environ}
     package_parent = str(pathlib.Path(__file__).parents[2])

@@ -17,7 +17,7 @@ _PROGRESS_MARK = "\x01marin-progress "
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class WorkerRequest:
     name: str
     version: str
     config: dict[str, Any]
@@ -37,7 +37,7 @@ class Request:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Result:
+class WorkerResult:
     status: Literal["succeeded", "failed", "interrupted"]
     error: str = ""
     traceback: str = ""

@@ -1,4 +1,4 @@
-"""Running a job on a cluster: send the bundle, have the back end make hosts, and follow them to their end."""
+"""Running a job on a cluster: send the bundle, have the back end make hosts, and monitor them until they exit."""
 
 import contextlib
 import math
@@ -11,8 +11,8 @@ from marin_assets import storage
 from marin_assets.artifacts.store.lease import lease_seconds
 from marin_assets.compute.backend import Backend, Launch, Probe, unique_name
 from marin_assets.compute.bundle import upload_bundle
+from marin_assets.compute.job_request import JobRequest, WorkerLost
 from marin_assets.compute.mailbox import Command, Mailbox, Message
-from marin_assets.compute.order import Order, WorkerLost
 from marin_assets.compute.variables import forwarded_variables
 from marin_assets.errors import MarinError
 
@@ -21,88 +21,88 @@ _PEER_GRACE_SECONDS = 10
 
 
 def run_remotely(
-    order: Order, backend: Backend, regions: Sequence[str], env: Mapping[str, str | None], wait_minutes: float
+    request: JobRequest, backend: Backend, regions: Sequence[str], env: Mapping[str, str | None], wait_minutes: float
 ) -> list[int]:
-    mailbox, lapses = Mailbox(order.folder), order.lease.lapses
+    mailbox, expirations = Mailbox(request.folder), request.lease.expirations
     try:
-        digest, secrets = upload_bundle(order, forwarded_variables(env))
+        digest, secrets = upload_bundle(request, forwarded_variables(env))
         mailbox.set_command("run")
         bootstrap = pathlib.Path(__file__).with_name("bootstrap.py").read_text()
         launch = Launch(
-            order=order,
-            name=unique_name(order.handle.name),
+            request=request,
+            name=unique_name(request.handle.name),
             regions=regions,
             arguments=["-P", "-u", "-c", bootstrap, mailbox.bundle, digest],
             secrets=secrets,
         )
         with backend.launch(launch) as probe:
-            return _Watch(order, mailbox, probe, wait_minutes).follow()
+            return _JobMonitor(request, mailbox, probe, wait_minutes).follow()
     except MarinError as error:
-        order.lease.check()
-        if order.lease.lapses == lapses:
+        request.lease.check()
+        if request.lease.expirations == expirations:
             raise
         raise WorkerLost("its workers gave up while the coordinator was asleep or cut off") from error
     finally:
         with contextlib.suppress(OSError):
             for name in ("command", "bundle.tar.gz", "staged"):
-                storage.remove(storage.join(order.folder, name))
+                storage.remove(storage.join(request.folder, name))
 
 
-class _Watch:
-    def __init__(self, order: Order, mailbox: Mailbox, probe: Probe, wait_minutes: float) -> None:
-        self._order, self._mailbox, self._probe, self._wait_minutes = order, mailbox, probe, wait_minutes
+class _JobMonitor:
+    def __init__(self, request: JobRequest, mailbox: Mailbox, probe: Probe, wait_minutes: float) -> None:
+        self._request, self._mailbox, self._probe, self._wait_minutes = request, mailbox, probe, wait_minutes
         self._latest: dict[int, tuple[Message, float]] = {}
         self._statuses: dict[int, int] = {}
-        self._troubles: dict[int, MarinError] = {}
+        self._errors: dict[int, MarinError] = {}
         self._command: Command = "run"
         self._waiting_since, self._kill_at, self._next_probe = time.monotonic(), math.inf, 0.0
 
     def follow(self) -> list[int]:
-        while not self._order.should_kill():
-            self._look()
-            self._steer()
+        while not self._request.should_kill():
+            self._poll()
+            self._update_command()
             # Once the job is ending, a host that has not come up yet is not waited for.
-            if not [rank for rank in self._unsettled() if rank in self._latest or self._command == "run"]:
+            if not [rank for rank in self._pending_ranks() if rank in self._latest or self._command == "run"]:
                 break
             time.sleep(_POLL_SECONDS)
-        if self._troubles and not self._order.should_stop():
-            # A host that failed takes the others with it, and must not pass for one that was merely lost.
-            raise min(self._troubles.values(), key=lambda error: isinstance(error, WorkerLost))
-        return [self._statuses.get(rank, -signal.SIGTERM) for rank in range(self._order.count)]
+        if self._errors and not self._request.should_stop():
+            # A host that failed takes the others with it, and must not be reported as one that was only lost.
+            raise min(self._errors.values(), key=lambda error: isinstance(error, WorkerLost))
+        return [self._statuses.get(rank, -signal.SIGTERM) for rank in range(self._request.count)]
 
-    def _unsettled(self) -> list[int]:
-        return [rank for rank in range(self._order.count) if rank not in self._statuses and rank not in self._troubles]
+    def _pending_ranks(self) -> list[int]:
+        return [rank for rank in range(self._request.count) if rank not in self._statuses and rank not in self._errors]
 
-    def _look(self) -> None:
-        """The back end is asked first. A host that it calls ended has posted all that it ever will."""
-        now, verdicts = time.monotonic(), {}
+    def _poll(self) -> None:
+        """The back end is asked first, so a host that it reports as ended has no messages still to come."""
+        now, errors = time.monotonic(), {}
         if now >= self._next_probe:
             self._next_probe = now + lease_seconds() / 12
-            verdicts = dict(self._probe(self._unsettled()))
+            errors = dict(self._probe(self._pending_ranks()))
         for message in self._mailbox.collect():
             self._read(message)
-        for rank in self._unsettled():
-            if error := verdicts.get(rank) or self._overdue(rank, now):
-                self._troubles[rank] = error
+        for rank in self._pending_ranks():
+            if error := errors.get(rank) or self._timeout_error(rank, now):
+                self._errors[rank] = error
 
     def _read(self, message: Message) -> None:
         rank = message.rank
         before = self._latest[rank][0] if rank in self._latest else None
         if before and before.boot != message.boot:
-            if rank in self._unsettled():
-                self._troubles[rank] = WorkerLost(f"the machine of worker {rank} restarted")
+            if rank in self._pending_ranks():
+                self._errors[rank] = WorkerLost(f"the machine of worker {rank} restarted")
             return
         if before and message.number <= before.number:
             return
         self._latest[rank] = message, time.monotonic()
-        if self._order.request.is_share:
+        if self._request.worker.is_share:
             self._waiting_since = time.monotonic()  # Shares may take turns on a small cluster.
         for line in message.lines:
-            self._order.on_line(line)
+            self._request.on_line(line)
         if message.status is not None:
             self._statuses[rank] = message.status
 
-    def _overdue(self, rank: int, now: float) -> MarinError | None:
+    def _timeout_error(self, rank: int, now: float) -> MarinError | None:
         if rank in self._latest:
             limit = 2 * lease_seconds()
             is_silent = now - self._latest[rank][1] > limit
@@ -111,13 +111,13 @@ class _Watch:
             return MarinError(f"worker {rank} did not start within wait_minutes={self._wait_minutes:g}")
         return None
 
-    def _steer(self) -> None:
+    def _update_command(self) -> None:
         """After one rank has ended badly, the others get a moment to say why, or to finish saving."""
-        if (self._troubles or any(self._statuses.values())) and self._command == "run":
-            is_anyone_left = any(rank in self._latest for rank in self._unsettled())
-            self._kill_at = min(self._kill_at, time.monotonic() + _PEER_GRACE_SECONDS * is_anyone_left)
+        if (self._errors or any(self._statuses.values())) and self._command == "run":
+            has_running_peers = any(rank in self._latest for rank in self._pending_ranks())
+            self._kill_at = min(self._kill_at, time.monotonic() + _PEER_GRACE_SECONDS * has_running_peers)
         command: Command = (
-            "kill" if time.monotonic() >= self._kill_at else "stop" if self._order.should_stop() else "run"
+            "kill" if time.monotonic() >= self._kill_at else "stop" if self._request.should_stop() else "run"
         )
         if command != self._command:
             self._mailbox.set_command(command)

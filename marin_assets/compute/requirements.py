@@ -22,7 +22,7 @@ _OWN_NAME = "marin-assets"
 
 
 def _installed(name: str) -> tuple[str | None, dict[str, Any]]:
-    """The version that an index would have, if any, and what pip noted of where the package came from."""
+    """The version that an index would have, if any, and pip's record of where the package came from."""
     try:
         distribution = importlib.metadata.distribution(name)
     except importlib.metadata.PackageNotFoundError:
@@ -41,7 +41,7 @@ def origin_of(name: str) -> str | None:
 
 
 def _requirements_of(name: str, extras: Sequence[str]) -> Iterator[Requirement]:
-    """On Linux."""
+    """Those that apply on Linux."""
     for requirement in map(Requirement, importlib.metadata.requires(name) or ()):
         marker, requirement.marker = requirement.marker, None
         if not marker or any(marker.evaluate({"extra": extra, "sys_platform": "linux"}) for extra in ("", *extras)):
@@ -59,27 +59,27 @@ def installed_versions() -> list[str]:
 
 
 @dataclass
-class Needs:
+class Dependencies:
     """What must reach another machine for a project's code to run there. All paths are absolute."""
 
     lines: list[str] = field(default_factory=list)
-    """Of a requirements file."""
+    """The lines of a requirements file."""
     files: list[str] = field(default_factory=list)
     projects: list[str] = field(default_factory=list)
     import_paths: list[str] = field(default_factory=list)
 
-    def moved(self, folder: str) -> "Needs":
-        """As they are once this machine's files lie below a folder."""
+    def moved(self, folder: str) -> "Dependencies":
+        """With every path moved below a folder."""
         lines = [line.replace("file:///", f"file://{urllib.parse.quote(folder)}/") for line in self.lines]
         paths = (self.files, self.projects, self.import_paths)
-        return Needs(lines, *([folder + path for path in each] for each in paths))
+        return Dependencies(lines, *([folder + path for path in each] for each in paths))
 
 
 class Resolver:
-    """A package that came from a folder is on no index, so it travels as files. Its bare name could be a stranger's."""
+    """A package that came from a folder is on no index, so its files are sent. Its name could be someone else's."""
 
     def __init__(self, platform: str) -> None:
-        self.needs, self._platform = Needs(), platform
+        self.needs, self._platform = Dependencies(), platform
         self._seen: set[str] = set()
         # A worker's image has these, built for its hardware.
         self._provided = {canonicalize_name(each.name) for each in own_requirements(["gcs", "s3"])} | {"jaxlib"}
@@ -92,12 +92,12 @@ class Resolver:
         project = settings.get("project", {})
         if project.get("name") == _OWN_NAME:
             return
-        off_index = set(map(canonicalize_name, settings.get("tool", {}).get("uv", {}).get("sources", {})))
+        uv_sources = set(map(canonicalize_name, settings.get("tool", {}).get("uv", {}).get("sources", {})))
         lines = [*project.get("dependencies", ()), *project.get("optional-dependencies", {}).get(self._platform, ())]
         if "dependencies" not in project and os.path.isfile(path := os.path.join(root, "requirements.txt")):
             self._add_requirements_file(path)
         for line in lines:
-            self._add_entry("", line, root, off_index)
+            self._add_entry("", line, root, uv_sources)
 
     def add_module(self, module: str) -> None:
         """Add the installed package that a module belongs to."""
@@ -122,7 +122,7 @@ class Resolver:
             elif type(entry) is parser.InvalidRequirementLine:
                 self.needs.lines.append(entry.line)  # A newer pip may know its option, or says what is wrong.
 
-    def _add_entry(self, option: str, value: str, folder: str, off_index: Collection[str] = ()) -> None:
+    def _add_entry(self, option: str, value: str, folder: str, uv_sources: Collection[str] = ()) -> None:
         written = re.sub(r"^file:(//)?|\[.*\]$", "", value)
         path = os.path.normpath(os.path.join(folder, written))
         is_path = bool(written) and os.path.exists(path) and bool(option or re.search(r"^\.|/|\.whl$", written))
@@ -130,7 +130,7 @@ class Resolver:
             return
         if not is_path:
             try:
-                self._add(Requirement(line := f"{option} {value}".strip()), off_index)
+                self._add(Requirement(line := f"{option} {value}".strip()), uv_sources)
             except InvalidRequirement:
                 self.needs.lines.append(line)
         elif option == "--requirement":
@@ -146,7 +146,7 @@ class Resolver:
             self.add_project(folder)
             self.needs.import_paths += filter(os.path.isdir, [os.path.join(folder, "src"), folder])
 
-    def _add(self, requirement: Requirement, off_index: Collection[str] = ()) -> None:
+    def _add(self, requirement: Requirement, uv_sources: Collection[str] = ()) -> None:
         name, (version, origin) = canonicalize_name(requirement.name), _installed(requirement.name)
         if name == _OWN_NAME or str(requirement) in self._seen:
             return None
@@ -160,7 +160,7 @@ class Resolver:
         if url:
             requirement.url, requirement.specifier = url, SpecifierSet()
             self.needs.files += filter(None, [path])
-        elif name in off_index and not version:
+        elif name in uv_sources and not version:
             raise MarinError(f"{name} comes from [tool.uv.sources] and is not installed here. Run `uv sync` first.")
         elif version and name not in self._provided and requirement.specifier.contains(version, prereleases=True):
             requirement.specifier = SpecifierSet(f"=={version}")

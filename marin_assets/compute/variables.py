@@ -8,7 +8,7 @@ from marin_assets.compute.config_file import VARIABLE
 from marin_assets.errors import ConfigError
 
 _ALWAYS = ("WANDB_API_KEY", "HF_TOKEN")
-_GIVEN = "_MARIN_GIVEN"
+_COMMAND_LINE = "_MARIN_GIVEN"
 
 
 def _names(variable: str) -> list[str]:
@@ -20,18 +20,18 @@ def _add_names(variable: str, names: Mapping[str, object]) -> None:
         os.environ[variable] = ",".join(dict.fromkeys([*_names(variable), *names]))
 
 
-def give_variables(variables: Mapping[str, str]) -> None:
+def set_command_line_variables(variables: Mapping[str, str]) -> None:
     """Set what `-e` gives, here and for workers. It wins over `env:`."""
     for name in variables:
         if not VARIABLE.fullmatch(name):
             raise ConfigError(f"-e takes a name and then a value, and `{name.partition('=')[0]}…` is not a name")
     os.environ.update(variables)
-    _add_names(_GIVEN, variables)
+    _add_names(_COMMAND_LINE, variables)
     _add_names(FORWARDED, variables)
 
 
-def given_names() -> list[str]:
-    return _names(_GIVEN)
+def command_line_names() -> list[str]:
+    return _names(_COMMAND_LINE)
 
 
 def load_variables(section: Mapping[str, str | None]) -> None:
@@ -47,4 +47,4 @@ def forwarded_variables(section: Mapping[str, str | None]) -> dict[str, str]:
         return {name: os.environ[name] for name in names if name in os.environ}
 
     written = {name: value for name, value in section.items() if value is not None}
-    return here([*_ALWAYS, *section]) | written | here(given_names())
+    return here([*_ALWAYS, *section]) | written | here(command_line_names())

@@ -20,7 +20,7 @@ from marin_assets.artifacts.store.output_files import close_files_under, hash_fi
 from marin_assets.artifacts.store.provenance import describe_machine
 from marin_assets.artifacts.user_code.modules import import_projects_from_source
 from marin_assets.artifacts.user_code.tracebacks import describe_error
-from marin_assets.compute.protocol import Request, Result, progress_line
+from marin_assets.compute.protocol import WorkerRequest, WorkerResult, progress_line
 from marin_assets.errors import Interrupted
 from marin_assets.steps.stored_types import STORED_TYPES
 
@@ -39,7 +39,7 @@ def _reporter(is_first: bool) -> Callable[[Progress], None]:
     return report
 
 
-def _build(request: Request) -> Result:
+def _build(request: WorkerRequest) -> WorkerResult:
     recipe = codec.decode(request.config, STORED_TYPES)
     job = Job(
         name=request.name,
@@ -56,12 +56,12 @@ def _build(request: Request) -> Result:
     )
     if request.is_share:
         recipe.build_share(job)
-        return Result(status="succeeded")
+        return WorkerResult(status="succeeded")
     summary = recipe.build(job)
     close_files_under(request.output)
     if job.rank.index:
-        return Result(status="succeeded")
-    return Result(
+        return WorkerResult(status="succeeded")
+    return WorkerResult(
         status="succeeded",
         files=hash_files(request.output),
         summary=redact(summary),
@@ -70,9 +70,9 @@ def _build(request: Request) -> Result:
     )
 
 
-def _die_with_coordinator(lifeline: BinaryIO) -> None:
+def _die_with_coordinator(coordinator_pipe: BinaryIO) -> None:
     """The coordinator keeps standard input open for as long as it lives."""
-    lifeline.read()
+    coordinator_pipe.read()
     os.killpg(0, signal.SIGKILL)
 
 
@@ -81,10 +81,10 @@ def _interrupt(*_: object) -> None:
 
 
 def main() -> None:
-    lifeline = os.fdopen(os.dup(0), "rb")
+    coordinator_pipe = os.fdopen(os.dup(0), "rb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    request = Request(**json.loads(lifeline.readline()))
-    threading.Thread(target=_die_with_coordinator, args=[lifeline], daemon=True).start()
+    request = WorkerRequest(**json.loads(coordinator_pipe.readline()))
+    threading.Thread(target=_die_with_coordinator, args=[coordinator_pipe], daemon=True).start()
     sys.path[:], sys.argv[:] = dict.fromkeys([*request.python_path, *sys.path]), request.arguments
     import_projects_from_source()
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
@@ -93,9 +93,11 @@ def main() -> None:
             signal.signal(number, _interrupt)
         result = _build(request)
     except Interrupted as stop:
-        result = Result(status="interrupted", error=str(stop))
+        result = WorkerResult(status="interrupted", error=str(stop))
     except BaseException as error:
-        result = Result(status="failed", error=redact(describe_error(error)), traceback=redact(traceback.format_exc()))
+        result = WorkerResult(
+            status="failed", error=redact(describe_error(error)), traceback=redact(traceback.format_exc())
+        )
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
     try:

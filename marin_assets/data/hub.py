@@ -1,4 +1,4 @@
-"""Talking to the Hugging Face Hub: commits, listings and file content, with retries and errors that say what to do."""
+"""A Hugging Face Hub client: commits, listings and file content, with retries and errors that say what to do."""
 
 import contextlib
 import io
@@ -104,7 +104,7 @@ class Repository:
         return self._retry(f"{name} of the", fetch)
 
     def stream(self, file: HubFile, start: int, end: int, write: Callable[[bytes], object]) -> None:
-        """Pass bytes `start` to `end` of a file to `write`, picking up where a broken transfer stopped."""
+        """Pass bytes `start` to `end` of a file to `write`, resuming where a broken transfer stopped."""
         url = huggingface_hub.hf_hub_url(self.id, file.name, repo_type=self.type, revision=self.revision)
         position = start
 

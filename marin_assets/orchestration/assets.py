@@ -121,9 +121,9 @@ def _check_again(handle: ArtifactStep, store: Store, selected: Any) -> Iterator[
     """Checks by themselves build nothing. If every byte is as it was, so are the results in the record."""
     folder = store.folder(handle.name, handle.version)
     record = folder.record()
-    faults = content_mismatches(record.files, record.location or folder.path) if record else ["it is not built"]
-    results = FILES_INTACT.result(not faults, shorten_list(faults) or "every byte matches the record")
-    yield from check_events(handle, record.checks | results if record and not faults else results, selected)
+    problems = content_mismatches(record.files, record.location or folder.path) if record else ["it is not built"]
+    results = FILES_INTACT.result(not problems, shorten_list(problems) or "every byte matches the record")
+    yield from check_events(handle, record.checks | results if record and not problems else results, selected)
 
 
 def cancel_poll(context: Context) -> Callable[[], bool]:

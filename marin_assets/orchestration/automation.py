@@ -19,7 +19,7 @@ from marin_assets.errors import ConfigError, MarinError
 from marin_assets.orchestration.assets import VERSIONS_TAG, code_versions
 from marin_assets.orchestration.metadata import as_markdown_text
 from marin_assets.orchestration.results import asset_key, check_events, materialization
-from marin_assets.orchestration.triggers import judge
+from marin_assets.orchestration.triggers import evaluate_tick
 
 AUTOMATION_TAG, STATE_TAG = "marin/automation", "marin/state"
 
@@ -33,13 +33,13 @@ def _tick(
     last = next(iter(instance.get_runs(dg.RunsFilter(tags={AUTOMATION_TAG: name}), limit=1)), None)
     if last is not None and not last.is_finished:
         return dg.SkipReason(f"its run {last.run_id[:8]} has not ended")
-    verdict = judge(automation, store, datetime.datetime.now(zoneinfo.ZoneInfo(automation.timezone)))
-    if verdict.state is None:
-        return dg.SkipReason(verdict.reason)
-    if last is not None and not last.is_success and last.tags.get(STATE_TAG) == verdict.state:
+    tick_result = evaluate_tick(automation, store, datetime.datetime.now(zoneinfo.ZoneInfo(automation.timezone)))
+    if tick_result.state is None:
+        return dg.SkipReason(tick_result.reason)
+    if last is not None and not last.is_success and last.tags.get(STATE_TAG) == tick_result.state:
         return dg.SkipReason(f"its run {last.run_id[:8]} did not succeed, and nothing has changed since")
-    versions = {VERSIONS_TAG: json.dumps(verdict.versions)} if verdict.versions else {}
-    return dg.RunRequest(tags={AUTOMATION_TAG: name, STATE_TAG: verdict.state, **versions})
+    versions = {VERSIONS_TAG: json.dumps(tick_result.versions)} if tick_result.versions else {}
+    return dg.RunRequest(tags={AUTOMATION_TAG: name, STATE_TAG: tick_result.state, **versions})
 
 
 def _definition(automation: Automation, name: str, store: Store) -> Any:

@@ -19,11 +19,11 @@ from marin_assets.artifacts.store.lease import Lease, hold_lease
 from marin_assets.artifacts.store.provenance import describe_code
 from marin_assets.artifacts.store.record import Record, payload_digest, size_mismatches
 from marin_assets.artifacts.user_code.tracebacks import describe_error
-from marin_assets.compute.order import Order, StopSignal, WorkerLost
+from marin_assets.compute.job_request import JobRequest, StopSignal, WorkerLost
 from marin_assets.compute.placement import Compute
-from marin_assets.compute.protocol import Result
+from marin_assets.compute.protocol import WorkerResult
 from marin_assets.errors import Interrupted, MarinError, shorten_list
-from marin_assets.orchestration.confirmation import input_changes, may_have_mixed, source_changes
+from marin_assets.orchestration.confirmation import input_changes, inputs_changed_since, source_changes
 from marin_assets.orchestration.events import Event, Finished, Notice
 from marin_assets.orchestration.relay import Relay
 from marin_assets.orchestration.workers import make_request, run_workers
@@ -58,7 +58,7 @@ class Builder:
                 return Finished(self.handle, decision)
             if decision.action not in BUILDS:
                 raise MarinError(decision.reason)
-            record = self._build_through_losses(folder, decision, lease)
+            record = self._build_with_restarts(folder, decision, lease)
             done = Decision(
                 self.handle,
                 decision.folder,
@@ -84,27 +84,27 @@ class Builder:
 
         return wait
 
-    def _build_through_losses(self, folder: Folder, decision: Decision, lease: Lease) -> Record:
-        """Each restart is a new attempt, which keeps a worker that was only thought lost away from its files."""
+    def _build_with_restarts(self, folder: Folder, decision: Decision, lease: Lease) -> Record:
+        """Each restart is a new attempt, so a worker that was wrongly presumed dead cannot write to its files."""
         for warning in self.compute.warnings(self.handle, self.store.prefix):
             self.emit(Notice(self.handle, f"warning: {warning}"))
-        restarts, most = 0, self.compute.cluster.max_restarts
+        restarts, limit = 0, self.compute.cluster.max_restarts
         while True:
             try:
                 return self._build(folder, decision, lease)
             except WorkerLost as loss:
                 if self.stop.requested.is_set():
                     raise Interrupted from loss
-                if restarts == most:
-                    raise MarinError(f"{loss}, and max_restarts={most} is used up. Run again to go on.") from loss
+                if restarts == limit:
+                    raise MarinError(f"{loss}, and max_restarts={limit} is used up. Run again to resume.") from loss
                 restarts += 1
-                decision = dataclasses.replace(decision, reason=f"{loss} (restart {restarts} of at most {most})")
+                decision = dataclasses.replace(decision, reason=f"{loss} (restart {restarts} of at most {limit})")
 
     def _build(self, folder: Folder, decision: Decision, lease: Lease) -> Record:
         for parent in self.inputs:
             if not storage.exists(parent.path):
                 raise MarinError(f"its input {parent.handle} is gone from {parent.path}")
-        if changes := input_changes(self.inputs) + source_changes(decision, self.inputs, gone_counts=True):
+        if changes := input_changes(self.inputs) + source_changes(decision, self.inputs, missing_is_change=True):
             raise MarinError(f"its inputs have changed ({shorten_list(changes)}). Run again.")
         attempt = Attempt(
             folder=folder.new_attempt_folder(),
@@ -116,17 +116,19 @@ class Builder:
         )
         code = describe_code(self.handle)
         earlier = folder.last_attempt()
-        may_resume = self.handle.recipe.resumable and not (earlier and may_have_mixed(earlier, decision, self.inputs))
+        may_resume = self.handle.recipe.resumable and not (
+            earlier and inputs_changed_since(earlier, decision, self.inputs)
+        )
         resumes = folder.begin(attempt, self.handle.recipe.live_files, may_resume)
         self.emit(Notice(self.handle, f"{'resuming' if resumes else 'building'}: {decision.reason}"))
         try:
             result = self._checked(attempt, self._run_workers(folder, attempt, decision, lease))
             if foreign := folder.foreign_files(folder.sizes(), None):
                 raise MarinError(f"something else wrote {shorten_list(foreign)} into {folder.path}. Move that away.")
-            if changes := input_changes(self.inputs) + source_changes(decision, self.inputs, gone_counts=True):
+            if changes := input_changes(self.inputs) + source_changes(decision, self.inputs, missing_is_change=True):
                 storage.remove(attempt.work)
                 raise MarinError(f"its inputs changed while it was being built ({shorten_list(changes)}). Run again.")
-            # Files that were too fresh to be stamped at the start can be now, which spares hashing them on each run.
+            # Files that were too fresh to be stamped at the start can be now, which avoids hashing them on each run.
             sources = {s.label: s.observe(decision.sources[s.label], pinned=True) for s in self.handle.sources}
             if any(state.identity != decision.sources[label].identity for label, state in sources.items()):
                 sources = decision.sources
@@ -135,22 +137,22 @@ class Builder:
             record = self._record(attempt, result, sources, provenance)
             folder.commit(attempt, record, lease.confirm)
         except (Interrupted, WorkerLost) as stop:
-            self._give_up(attempt, decision, "interrupted", str(stop) or None)
+            self._record_failure(attempt, decision, "interrupted", str(stop) or None)
             raise
         except Exception as error:
-            self._give_up(attempt, decision, "failed", message := describe_error(error))
+            self._record_failure(attempt, decision, "failed", message := describe_error(error))
             raise CheckFailure(f"{message}\nLog: {attempt.log}", getattr(error, "results", {})) from error
         return record
 
-    def _checked(self, attempt: Attempt, result: Result) -> Result:
+    def _checked(self, attempt: Attempt, result: WorkerResult) -> WorkerResult:
         """Add the coordinator's own check to the worker's, and raise if a blocking one has failed."""
-        faults = size_mismatches(result.files, storage.list_files(attempt.work))
+        problems = size_mismatches(result.files, storage.list_files(attempt.work))
         message = (
-            f"changed after the step had finished: {shorten_list(faults)}"
-            if faults
+            f"changed after the step had finished: {shorten_list(problems)}"
+            if problems
             else "every file has its recorded size"
         )
-        checks = FILES_INTACT.result(not faults, message) | result.checks
+        checks = FILES_INTACT.result(not problems, message) | result.checks
         failed = failures(checks)
         for check in (FILES_INTACT, *self.handle.recipe.checks()):
             if check.blocking and (check.name in failed or check.name not in checks):
@@ -158,17 +160,17 @@ class Builder:
                 raise CheckFailure(failed.get(check.name, f"check {check.name} gave no result"), checks)
         return dataclasses.replace(result, checks=checks)
 
-    def _give_up(self, attempt: Attempt, decision: Decision, status: Status, error: str | None) -> None:
+    def _record_failure(self, attempt: Attempt, decision: Decision, status: Status, error: str | None) -> None:
         with contextlib.suppress(OSError):
-            if source_changes(decision, self.inputs, gone_counts=False):
+            if source_changes(decision, self.inputs, missing_is_change=False):
                 storage.remove(attempt.work)
             attempt.finish(status, error)
 
-    def _run_workers(self, folder: Folder, attempt: Attempt, decision: Decision, lease: Lease) -> Result:
+    def _run_workers(self, folder: Folder, attempt: Attempt, decision: Decision, lease: Lease) -> WorkerResult:
         with contextlib.closing(Relay(self.handle, attempt, folder, self.emit)) as relay:
-            order = Order(
+            request = JobRequest(
                 handle=self.handle,
-                request=make_request(decision, self.inputs, attempt, self.store.cache),
+                worker=make_request(decision, self.inputs, attempt, self.store.cache),
                 count=self.compute.workers(self.handle),
                 folder=attempt.results,
                 lease=lease,
@@ -178,9 +180,11 @@ class Builder:
                 should_stop=self.stop.requested.is_set,
                 should_kill=lambda: self.stop.forced.is_set() or lease.is_lost(),
             )
-            return run_workers(order, self.compute, relay)
+            return run_workers(request, self.compute, relay)
 
-    def _record(self, attempt: Attempt, result: Result, sources: dict[str, SourceState], provenance: dict) -> Record:
+    def _record(
+        self, attempt: Attempt, result: WorkerResult, sources: dict[str, SourceState], provenance: dict
+    ) -> Record:
         recipe, files, location = self.handle.recipe, result.files, None
         if recipe.adopts:
             (state,) = sources.values()

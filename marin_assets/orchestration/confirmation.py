@@ -1,4 +1,4 @@
-"""Confirming that what a step read stood still while it worked. If not, its work may be a mix of two versions."""
+"""Checking that a step's inputs did not change while it ran. If they did, its output may mix two versions."""
 
 import datetime
 from collections.abc import Sequence
@@ -20,13 +20,13 @@ def _sources(decision: Decision, inputs: Sequence[Decision]) -> list[tuple[Sourc
     return pairs
 
 
-def source_changes(decision: Decision, inputs: Sequence[Decision], *, gone_counts: bool) -> list[str]:
+def source_changes(decision: Decision, inputs: Sequence[Decision], *, missing_is_change: bool) -> list[str]:
     changes = []
     for source, before in _sources(decision, inputs):
         try:
             after = source.observe(before, pinned=True)
         except MarinError as error:
-            changes += [str(error)] if gone_counts or not isinstance(error, Unavailable) else []
+            changes += [str(error)] if missing_is_change or not isinstance(error, Unavailable) else []
             continue
         if after.identity != before.identity:
             changes.append(describe_change(source.label, before, after))
@@ -41,17 +41,18 @@ def input_changes(inputs: Sequence[Decision]) -> list[str]:
             changes.append(f"input {parent.handle} was deleted or rebuilt")
         elif not before.location:
             changes += [
-                f"input {parent.handle}: {fault}" for fault in size_mismatches(before.files, parent.folder.sizes())
+                f"input {parent.handle}: {mismatch}"
+                for mismatch in size_mismatches(before.files, parent.folder.sizes())
             ]
     return changes
 
 
-def may_have_mixed(earlier: Attempt, decision: Decision, inputs: Sequence[Decision]) -> bool:
+def inputs_changed_since(earlier: Attempt, decision: Decision, inputs: Sequence[Decision]) -> bool:
     """Whether something changed after an earlier attempt began, although it is back to what it was."""
     for parent in inputs:
         attempts = parent.folder.attempts()
         if len({attempt.key for attempt in attempts if attempt.started > earlier.started}) > 1:
             return True
-    # An attempt that ended in good order has checked its sources itself.
+    # An attempt that ended cleanly has checked its sources itself.
     started = datetime.datetime.fromisoformat(earlier.started).timestamp()
     return earlier.status == "started" and any(changed_since(state, started) for _, state in _sources(decision, inputs))

@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from marin_assets.artifacts.graph.recipe import Progress
 from marin_assets.orchestration.display import format_duration, format_size, printable
-from marin_assets.orchestration.events import Advanced, Event, Failed, Finished, Notice, Output
+from marin_assets.orchestration.events import Event, Failed, Finished, Notice, Output, ProgressReport
 
 _LINE_SECONDS = 5
 
@@ -36,7 +36,7 @@ class ProgressLog:
     def line(self, progress: Progress) -> str | None:
         text, now = self.text(progress), time.monotonic()
         is_final = progress.unit == "steps" and progress.done == progress.total
-        # Ever rarer as the build goes on, up to once a minute.
+        # Less often as the build goes on, down to once a minute.
         pause = min(max(_LINE_SECONDS, (now - (self.first or (now,))[0]) / 20), 60)
         if now - self.last_line < pause and not is_final:
             return None
@@ -51,7 +51,7 @@ class Console:
 
     def show(self, event: Event) -> None:
         match event:
-            case Advanced(handle, progress):
+            case ProgressReport(handle, progress):
                 self._advance(handle.name, progress)
             case Notice(handle, text) | Output(handle, text):
                 self._write(f"{'':<8} {handle.name}: {text}")

@@ -13,7 +13,7 @@ from marin_assets.artifacts.graph.resources import size_bytes
 from marin_assets.artifacts.planning.planner import BUILDS, Planner
 from marin_assets.artifacts.store import Store
 from marin_assets.artifacts.user_code.tracebacks import describe_error
-from marin_assets.compute.order import STOP_GRACE_SECONDS, StopSignal
+from marin_assets.compute.job_request import STOP_GRACE_SECONDS, StopSignal
 from marin_assets.compute.placement import Compute
 from marin_assets.errors import Interrupted
 from marin_assets.orchestration.builder import Builder
@@ -42,7 +42,7 @@ class Coordinator:
         self._stop = StopSignal()
         self._running: dict[str, tuple[ArtifactStep, threading.Thread]] = {}
         self._ended: set[str] = set()
-        self._means = (*compute.means(), 1, compute.cluster.max_steps_at_once)
+        self._capacity = (*compute.capacity(), 1, compute.cluster.max_steps_at_once)
 
     def run(self) -> Generator[Event]:
         """Yields one `Finished` or `Failed` for each artifact that it reaches, inputs first.
@@ -54,7 +54,7 @@ class Coordinator:
             while self._running:
                 event = self._next_event()
                 if isinstance(event, Finished | Failed):
-                    self._settle(event)
+                    self._record_outcome(event)
                 yield event
                 if isinstance(event, Finished | Failed):
                     yield from self._advance()
@@ -64,25 +64,25 @@ class Coordinator:
     def _advance(self) -> Iterator[Event]:
         """Report what is known by now, and start what is ready."""
         plan = self._planner.plan(self._targets)
-        unsettled: set[str] = set()
+        pending: set[str] = set()
         for decision in plan:
             handle = decision.handle
             if handle.name in self._ended:
                 continue
             # Even a cache hit is not final while an ancestor, deleted earlier, is being built again.
-            must_wait = any(parent.name in unsettled for parent in handle.inputs)
+            must_wait = any(parent.name in pending for parent in handle.inputs)
             if decision.action == "refused" or (decision.action == "cached" and not must_wait):
                 self._ended.add(handle.name)
                 yield (
                     Finished(handle, decision) if decision.record else Failed(handle, decision.reason, decision.checks)
                 )
             elif must_wait or decision.action != "skip" or handle.name in self._running:
-                unsettled.add(handle.name)
+                pending.add(handle.name)
                 if decision.action in BUILDS and not must_wait and self._can_start(handle):
                     self._start(handle)
 
     def _demand(self, handle: ArtifactStep) -> list[float]:
-        """Cores, memory, the accelerators as a whole, and places on the cluster.
+        """Cores, memory, the accelerators as a whole, and slots on the cluster.
 
         A step that asks for more than there is gets all of it.
         """
@@ -90,13 +90,13 @@ class Coordinator:
             return [0, 0, 0, 1]
         resources, copies = handle.resources, self._compute.workers(handle)
         wanted = (resources.cpu or handle.recipe.cores, size_bytes(resources.ram), resources.platform != "cpu", 0)
-        return [min(copies * amount, limit) for amount, limit in zip(wanted, self._means, strict=True)]
+        return [min(copies * amount, limit) for amount, limit in zip(wanted, self._capacity, strict=True)]
 
     def _can_start(self, handle: ArtifactStep) -> bool:
         if handle.name in self._running:
             return False
         demands = [self._demand(other) for other, _ in self._running.values()] + [self._demand(handle)]
-        return all(sum(used) <= limit for used, limit in zip(zip(*demands, strict=True), self._means, strict=True))
+        return all(sum(used) <= limit for used, limit in zip(zip(*demands, strict=True), self._capacity, strict=True))
 
     def _start(self, handle: ArtifactStep) -> None:
         ancestors = {other.name: self._planner.decisions[other.name] for other in lineage(handle.inputs)}
@@ -116,7 +116,7 @@ class Coordinator:
                 self._events.put(builder.run())
             except Interrupted as stop:
                 note = f" ({stop})" if str(stop) else ""
-                self._events.put(Failed(handle, f"its worker was stopped{note}. Run again to go on."))
+                self._events.put(Failed(handle, f"its worker was stopped{note}. Run again to resume."))
             except BaseException as error:
                 self._events.put(Failed(handle, describe_error(error), getattr(error, "results", {})))
 
@@ -132,7 +132,7 @@ class Coordinator:
         except queue.Empty:
             return Idle()
 
-    def _settle(self, event: Finished | Failed) -> None:
+    def _record_outcome(self, event: Finished | Failed) -> None:
         name = event.handle.name
         del self._running[name]
         self._ended.add(name)

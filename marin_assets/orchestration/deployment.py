@@ -69,7 +69,7 @@ class Deployment:
     def __init__(self, url: str) -> None:
         self._url, self.address = url.rstrip("/"), redact_url(url.rstrip("/"))
 
-    def _ask(self, query: str, **variables: Any) -> Any:
+    def _query(self, query: str, **variables: Any) -> Any:
         """The value of the query's only field."""
         try:
             response = httpx2.post(f"{self._url}/graphql", json={"query": query, "variables": variables}, timeout=120)
@@ -89,7 +89,7 @@ class Deployment:
     def location(self) -> dict[str, str]:
         """Selects the job that takes submitted experiments."""
         fields = _ERROR + " ... on RepositoryConnection { nodes { name location { name } jobs { name } } }"
-        for repository in self._ask(f"{{ repositoriesOrError {{ {fields} }} }}")["nodes"]:
+        for repository in self._query(f"{{ repositoriesOrError {{ {fields} }} }}")["nodes"]:
             if {"name": SUBMITTED_JOB} in repository["jobs"]:
                 names = {"repositoryName": repository["name"], "repositoryLocationName": repository["location"]["name"]}
                 return names | {"jobName": SUBMITTED_JOB}
@@ -102,7 +102,7 @@ class Deployment:
             "executionMetadata": {"tags": [{"key": key, "value": value} for key, value in tags.items()]},
         }
         fields = f"{_ERROR} ... on LaunchRunSuccess {{ run {{ runId }} }}"
-        answer = self._ask(
+        answer = self._query(
             f"mutation($p: ExecutionParams!) {{ launchRun(executionParams: $p) {{ {fields} }} }}", p=launch
         )
         if "run" not in answer:
@@ -113,7 +113,7 @@ class Deployment:
         """Newest first."""
         fields = f"{_ERROR} ... on Runs {{ results {{ {_RUN} }} }}"
         query = f"query($n: Int, $ids: [String]) {{ runsOrError(limit: $n, filter: {{runIds: $ids}}) {{ {fields} }} }}"
-        return list(map(_run, self._ask(query, n=limit, ids=ids)["results"]))
+        return list(map(_run, self._query(query, n=limit, ids=ids)["results"]))
 
     def run(self, text: str) -> Run:
         """The run whose id is, or starts with, the text."""
@@ -132,7 +132,7 @@ class Deployment:
         query = f"query($id: ID!, $cursor: String) {{ logsForRun(runId: $id, afterCursor: $cursor) {{ {fields} }} }}"
         entries: list[Entry] = []
         while True:
-            page = self._ask(query, id=run_id, cursor=cursor)
+            page = self._query(query, id=run_id, cursor=cursor)
             entries += map(_entry, page["events"])
             cursor = page["cursor"]
             if not page["hasMore"]:
@@ -140,4 +140,4 @@ class Deployment:
 
     def stop(self, run_id: str) -> None:
         fields = f"{_ERROR} ... on TerminateRunFailure {{ message }}"
-        self._ask(f"mutation($id: String!) {{ terminateRun(runId: $id) {{ {fields} }} }}", id=run_id)
+        self._query(f"mutation($id: String!) {{ terminateRun(runId: $id) {{ {fields} }} }}", id=run_id)

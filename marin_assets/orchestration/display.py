@@ -1,4 +1,4 @@
-"""Figures as text for people."""
+"""Sizes, durations and tables as text."""
 
 import re
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """Text from a corpus or a model must not drive the terminal."""
+    """Text from a corpus or a model must not send control codes to the terminal."""
     return _CONTROL_CHARACTERS.sub("\ufffd", text.encode(errors="replace").decode())
 
 

@@ -1,4 +1,4 @@
-"""What the coordinator tells of a run while it goes on."""
+"""The events that the coordinator emits during a run."""
 
 from dataclasses import dataclass, field
 
@@ -23,7 +23,7 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Advanced:
+class ProgressReport:
     handle: ArtifactStep
     progress: Progress
 
@@ -45,7 +45,7 @@ class Failed:
 
 @dataclass(frozen=True)
 class Idle:
-    """Nothing has happened for a moment, so whatever was held back can be written."""
+    """Nothing has happened for a moment, so buffered output can be written."""
 
 
-Event = Notice | Output | Advanced | Finished | Failed | Idle
+Event = Notice | Output | ProgressReport | Finished | Failed | Idle

@@ -15,7 +15,7 @@ from marin_assets.compute.placement import Compute
 from marin_assets.errors import MarinError
 from marin_assets.orchestration.assets import Outcome, build_assets
 from marin_assets.orchestration.results import asset_key
-from marin_assets.orchestration.settings import dagster_home, uncollected
+from marin_assets.orchestration.settings import dagster_home, gc_paused
 
 # The console shows the run in a few lines. Dagster's own events still go to its database.
 _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
@@ -46,7 +46,7 @@ def execute(targets: Sequence[ArtifactStep], store: Store, compute: Compute, *, 
 def _open_instance() -> dg.DagsterInstance:
     home = dagster_home()
     # Two runs that start together in a new home would both try to create its tables.
-    with open(os.path.join(home, ".setup.lock"), "w") as lock, uncollected():
+    with open(os.path.join(home, ".setup.lock"), "w") as lock, gc_paused():
         fcntl.flock(lock, fcntl.LOCK_EX)
         return dg.DagsterInstance.from_config(home)
 

@@ -39,7 +39,7 @@ def load_declarations(names: Sequence[str]) -> tuple[list[ArtifactStep], list[Au
 
 
 def experiment_module(name: str) -> ModuleType | None:
-    """Of an experiment that has been loaded, unless it is a shipped one."""
+    """The module of an experiment that has been loaded, unless it is a shipped one."""
     return None if name in shipped_experiments() else _import(name)
 
 

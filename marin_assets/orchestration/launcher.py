@@ -20,7 +20,7 @@ from dagster._grpc.types import ExecuteRunArgs
 from dagster._serdes import ConfigurableClass, ConfigurableClassData
 
 from marin_assets.compute.config_file import find_config
-from marin_assets.compute.order import STOP_GRACE_SECONDS
+from marin_assets.compute.job_request import STOP_GRACE_SECONDS
 from marin_assets.compute.placement import Compute
 from marin_assets.errors import MarinError
 from marin_assets.fields import suggests_keywords

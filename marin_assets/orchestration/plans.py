@@ -14,7 +14,7 @@ from marin_assets.compute.placement import Compute
 def plan_on(
     compute: Compute, store: Store, targets: Sequence[ArtifactStep], *, retry_failed: bool = True
 ) -> list[Decision]:
-    """What this machine lacks, a network too, refuses nothing, so that a laptop can plan any run."""
+    """A device or a network that this machine lacks is no reason to refuse, so that a laptop can plan any run."""
 
     def check(handle: ArtifactStep) -> None:
         if compute.is_remote(handle):
@@ -24,7 +24,7 @@ def plan_on(
         dataclasses.replace(decision, warnings=(*decision.warnings, *compute.warnings(decision.handle, store.prefix)))
         if decision.action in BUILDS
         else decision
-        for decision in Planner(store, retry_failed=retry_failed, check=check, only_looking=True).plan(targets)
+        for decision in Planner(store, retry_failed=retry_failed, check=check, dry_run=True).plan(targets)
     ]
 
 

@@ -1,4 +1,4 @@
-"""Passing on what a running worker produces: its output to the attempt's log, and its live files to the artifact."""
+"""Forwarding what a running worker produces: its output to the attempt's log, and its live files to the artifact."""
 
 import contextlib
 import time
@@ -11,8 +11,8 @@ from marin_assets.artifacts.store.attempt import Attempt
 from marin_assets.artifacts.store.folder import Folder
 from marin_assets.artifacts.store.lease import LeaseLost
 from marin_assets.compute.protocol import parse_line
-from marin_assets.orchestration.events import Advanced, Event, Notice, Output
-from marin_assets.storage.growing import GrowingFile, pause_for
+from marin_assets.orchestration.events import Event, Notice, Output, ProgressReport
+from marin_assets.storage.growing import GrowingFile, flush_interval
 
 
 class Relay:
@@ -33,7 +33,7 @@ class Relay:
         if progress is not None:
             if time.monotonic() >= self._next_copy:
                 self._copy_live_files()
-            self._emit(Advanced(self._handle, progress))
+            self._emit(ProgressReport(self._handle, progress))
 
     def notify(self, text: str) -> None:
         self.log(self._hide(text))
@@ -55,7 +55,7 @@ class Relay:
                     with storage.open_file(target, "ab" if offset else "wb") as copy:
                         self._copied[name] += copy.write(new[: new.rfind(b"\n") + 1])
                 else:
-                    self._next_copy = time.monotonic() + pause_for(0)
+                    self._next_copy = time.monotonic() + flush_interval(0)
                     storage.copy_file(source, target)
 
     def close(self) -> None:

@@ -5,7 +5,7 @@ import time
 import dagster as dg
 
 from marin_assets.orchestration.console import ProgressLog
-from marin_assets.orchestration.events import Advanced, Event, Finished, Notice, Output
+from marin_assets.orchestration.events import Event, Finished, Notice, Output, ProgressReport
 
 Context = dg.AssetExecutionContext | dg.OpExecutionContext
 
@@ -25,13 +25,13 @@ class RunLog:
         match event:
             case Notice(handle, text) | Output(handle, text):
                 self._lines.append(f"{handle.name}: {text}")
-            case Advanced(handle, progress):
+            case ProgressReport(handle, progress):
                 if line := self._progress.setdefault(handle.name, ProgressLog()).line(progress):
                     self._lines.append(f"{handle.name}: {line}")
             case Finished(handle, decision):
                 for warning in decision.warnings:
                     self._context.log.warning(f"{handle}: {warning}")
-        if not isinstance(event, Output | Advanced) or time.monotonic() - self._last_flush > _FLUSH_SECONDS:
+        if not isinstance(event, Output | ProgressReport) or time.monotonic() - self._last_flush > _FLUSH_SECONDS:
             self.close()
 
     def close(self) -> None:

@@ -7,7 +7,7 @@ from marin_assets.artifacts.graph.handle import ArtifactStep, as_handles
 from marin_assets.artifacts.user_code.modules import StopImport, is_importing
 from marin_assets.fields import suggests_keywords
 from marin_assets.orchestration.plans import format_plan, plan_on
-from marin_assets.orchestration.settings import open_settings, uncollected
+from marin_assets.orchestration.settings import gc_paused, open_settings
 
 Handles = TypeVar("Handles")
 
@@ -45,7 +45,7 @@ class StepRunner:
             print(format_plan(plan))
             paths = {decision.handle.name: decision.path for decision in plan}
         elif targets:
-            with uncollected():
+            with gc_paused():
                 from marin_assets.orchestration.execution import execute
 
             paths = execute(targets, self._store, self._compute, retry_failed=force_run_failed)

@@ -34,7 +34,7 @@ def open_store() -> Store:
 
 
 @contextlib.contextmanager
-def uncollected() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """Loading Dagster makes a great many objects that all stay, and looking for garbage among them is slow."""
     was_enabled = gc.isenabled()
     gc.disable()

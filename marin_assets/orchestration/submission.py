@@ -18,9 +18,9 @@ from marin_assets.artifacts.store import Store
 from marin_assets.artifacts.user_code.modules import is_project_file, project_modules
 from marin_assets.compute.archive import Archive
 from marin_assets.compute.backend import unique_name
-from marin_assets.compute.bundle import WITHHELD, add_needs, find_needs, withhold
+from marin_assets.compute.bundle import WITHHELD, add_dependencies, find_dependencies, mask_secrets
 from marin_assets.compute.placement import Compute
-from marin_assets.compute.requirements import Needs
+from marin_assets.compute.requirements import Dependencies
 from marin_assets.compute.variables import forwarded_variables
 from marin_assets.errors import MarinError
 from marin_assets.orchestration.deployment import EXPERIMENTS_TAG, SECRET_TAG, USER_TAG, Deployment
@@ -38,9 +38,9 @@ def submit(
     variables = forwarded_variables(compute.env) if compute.has_backend else {}
     variables[FORWARDED] = ",".join(variables)
     archive = Archive(secret_values(os.environ) | secret_values(variables))
-    needs = _needs(names)
+    needs = _dependencies(names)
     for each in needs.values():
-        add_needs(archive, each, notify if each is needs["cpu"] else lambda text: None)
+        add_dependencies(archive, each, notify if each is needs["cpu"] else lambda text: None)
     archive.add_needed(_local_data(targets, is_elsewhere=compute.has_backend))
     own = [name for name in names if name not in shipped_experiments()]
     manifest = {
@@ -48,10 +48,10 @@ def submit(
         "needs": {platform: dataclasses.asdict(each) for platform, each in needs.items()},
         "directory": os.getcwd(),
         "accelerator": os.environ.get("ACCELERATOR", "cpu"),
-        "expected": outline(targets) if own == list(names) else {},
+        "expected": graph_hashes(targets) if own == list(names) else {},
     }
     if compute.has_backend:
-        manifest, variables[WITHHELD] = withhold(manifest, variables)
+        manifest, variables[WITHHELD] = mask_secrets(manifest, variables)
     bundle = storage.join(store.prefix, SUBMITTED_FOLDER, f"{uuid.uuid4().hex}.tar.gz")
     secret = unique_name("submitted") if compute.has_backend else ""
     with contextlib.ExitStack() as undo:
@@ -68,7 +68,7 @@ def submit(
     return run_id
 
 
-def outline(targets: Sequence[ArtifactStep]) -> dict[str, str]:
+def graph_hashes(targets: Sequence[ArtifactStep]) -> dict[str, str]:
     """Differs between two machines if an experiment means something else on each."""
     return {
         str(handle): storage.hash_json([handle.fingerprint, codec.encode(handle.resources, canonical=True)])
@@ -76,14 +76,14 @@ def outline(targets: Sequence[ArtifactStep]) -> dict[str, str]:
     }
 
 
-def _needs(names: Sequence[str]) -> dict[str, Needs]:
+def _dependencies(names: Sequence[str]) -> dict[str, Dependencies]:
     modules = list(filter(None, map(experiment_module, names)))
     # The deployment loads the experiments again, so it needs whatever loading them has imported here.
     loaded = list(filter(os.path.isfile, project_modules().values()))
     installed = [module.__name__ for module in modules if not is_project_file(module.__file__)]
     paths = list(map(os.path.abspath, sys.path))
     return {
-        platform: find_needs(loaded if modules else [], installed, platform, paths)
+        platform: find_dependencies(loaded if modules else [], installed, platform, paths)
         for platform in ("cpu", "gpu", "tpu")
     }
 
@@ -100,8 +100,10 @@ def _local_data(targets: Sequence[ArtifactStep], is_elsewhere: bool) -> list[str
                 location, names = find_files(source.pattern, source.folder_filter)
                 paths += [storage.join(location, name) for name in names]
             elif is_elsewhere or is_relative:
-                way_out = "a URL" if handle.recipe.adopts else "a relative path or a URL"
-                raise MarinError(f"{handle} reads {source.label}, which a submitted run cannot find. Use {way_out}.")
+                alternative = "a URL" if handle.recipe.adopts else "a relative path or a URL"
+                raise MarinError(
+                    f"{handle} reads {source.label}, which a submitted run cannot find. Use {alternative}."
+                )
     return paths
 
 

@@ -1,4 +1,4 @@
-"""The job that runs what `marin-assets submit` hands in. Each of its runs has a process to itself."""
+"""The job that runs what `marin-assets submit` sends. Each of its runs has a process to itself."""
 
 import contextlib
 import dataclasses
@@ -18,17 +18,17 @@ from marin_assets.artifacts.store import Store
 from marin_assets.artifacts.user_code.modules import project_modules
 from marin_assets.compute.archive import mirror, mirror_root
 from marin_assets.compute.bootstrap import unpack
-from marin_assets.compute.bundle import WITHHELD, restore, submitted_needs
-from marin_assets.compute.installer import install_on_top, is_satisfied
+from marin_assets.compute.bundle import WITHHELD, submitted_dependencies, unmask_secrets
+from marin_assets.compute.installer import install_in_overlay, is_satisfied
 from marin_assets.compute.placement import Compute
-from marin_assets.compute.requirements import Needs
-from marin_assets.compute.variables import give_variables
+from marin_assets.compute.requirements import Dependencies
+from marin_assets.compute.variables import set_command_line_variables
 from marin_assets.errors import Interrupted, MarinError, shorten_list
 from marin_assets.orchestration.assets import Outcome, cancel_poll, code_versions, report
 from marin_assets.orchestration.coordinator import Coordinator
 from marin_assets.orchestration.deployment import SECRET_TAG, SUBMITTED_JOB
 from marin_assets.orchestration.experiments import load_experiments
-from marin_assets.orchestration.submission import SUBMITTED_FOLDER, outline
+from marin_assets.orchestration.submission import SUBMITTED_FOLDER, graph_hashes
 
 _CONFIG = dict.fromkeys(("bundle", "sha256", "prefix", "user", "backend", "region"), str)
 
@@ -67,13 +67,13 @@ def _build(context: dg.OpExecutionContext, compute: Compute, folder: str) -> Non
         raise MarinError("a submitted run cannot be run again, as its code and secrets are deleted. Submit it anew.")
     if secret := context.run.tags.get(SECRET_TAG):
         _take_variables(compute.backend.take_secret(secret))
-    manifest = restore(unpack(config["bundle"], config["sha256"], folder))
+    manifest = unmask_secrets(unpack(config["bundle"], config["sha256"], folder))
     try:
         _enter_project(manifest, folder, cancel_poll(context))
     except Interrupted:
         raise dg.DagsterExecutionInterruptedError from None
     targets = load_experiments(manifest["experiments"])
-    _check_same(manifest["expected"], outline(targets))
+    _check_same(manifest["expected"], graph_hashes(targets))
     coordinator = Coordinator(
         Store(config["prefix"], config["user"]),
         targets,
@@ -99,16 +99,22 @@ def _take_variables(secret: Mapping[str, str]) -> None:
     os.environ.update(secret)
     if WITHHELD not in os.environ:
         raise MarinError("the Secret with its variables is gone, or was made in another namespace. Submit it anew.")
-    give_variables({name: os.environ[name] for name in os.environ[FORWARDED].split(",") if name in os.environ})
+    set_command_line_variables(
+        {name: os.environ[name] for name in os.environ[FORWARDED].split(",") if name in os.environ}
+    )
 
 
 def _enter_project(manifest: dict[str, Any], folder: str, should_stop: Callable[[], bool]) -> None:
-    submitted_needs.update({name: Needs(**each).moved(mirror_root(folder)) for name, each in manifest["needs"].items()})
-    needs = submitted_needs["cpu"]
+    submitted_dependencies.update(
+        {name: Dependencies(**each).moved(mirror_root(folder)) for name, each in manifest["needs"].items()}
+    )
+    needs = submitted_dependencies["cpu"]
     for root in needs.projects:
         os.makedirs(os.path.join(root, ".git"), exist_ok=True)  # All that is in it belongs to the project.
     if not is_satisfied(needs.lines):
-        sys.path.insert(0, packages := install_on_top(needs.lines, os.path.join(folder, "environment"), should_stop))
+        sys.path.insert(
+            0, packages := install_in_overlay(needs.lines, os.path.join(folder, "environment"), should_stop)
+        )
         site.addsitedir(packages)
     os.makedirs(directory := os.path.join(folder, mirror(manifest["directory"])), exist_ok=True)
     os.chdir(directory)

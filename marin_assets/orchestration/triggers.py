@@ -17,39 +17,39 @@ from marin_assets.artifacts.store.record import Record
 
 
 @dataclass(frozen=True)
-class Verdict:
+class TickResult:
     reason: str
     state: str | None = None
-    """Stands for the recipes and sources that a run would build from. None if there should be no run."""
+    """A hash of the recipes and sources that a run would build from. None if there should be no run."""
     versions: dict[str, str] = field(default_factory=dict)
 
 
-def judge(automation: Automation, store: Store, now: datetime.datetime) -> Verdict:
+def evaluate_tick(automation: Automation, store: Store, now: datetime.datetime) -> TickResult:
     targets, declared = list(automation.targets), lineage(automation.targets)
     if not automation.new_versions and not os.environ.get("MARIN_USER"):
-        return Verdict("dev versions belong to someone: set MARIN_USER where the daemon runs")
+        return TickResult("dev versions belong to someone: set MARIN_USER where the daemon runs")
     # Before anything is hashed: a file that is still being copied would be read in vain.
     for source in {source for handle in declared for source in handle.sources if isinstance(source, FileSource)}:
         if now.timestamp() - source.last_change() < automation.quiet_seconds:
-            return Verdict(f"waiting until {source.label} has been unchanged for {automation.quiet_seconds:g} s")
+            return TickResult(f"waiting until {source.label} has been unchanged for {automation.quiet_seconds:g} s")
     if automation.new_versions:
         targets = with_new_versions(targets, store, now.date())
     plan = Planner(store).plan(targets)
     if refused := next((decision for decision in plan if decision.action == "refused"), None):
-        return Verdict(f"{refused.handle} cannot be built: {refused.reason}")
+        return TickResult(f"{refused.handle} cannot be built: {refused.reason}")
     builds = [decision for decision in plan if decision.action in BUILDS]
     if not builds:
-        return Verdict("everything is up to date")
-    if automation.on in ("files", "hub") and not _sources_moved(targets, plan, store, automation):
-        return Verdict("no file has changed" if automation.on == "files" else "no Hub repository has a new commit")
+        return TickResult("everything is up to date")
+    if automation.on in ("files", "hub") and not _sources_changed(targets, plan, store, automation):
+        return TickResult("no file has changed" if automation.on == "files" else "no Hub repository has a new commit")
     recipes = [[handle.fingerprint, handle.recipe.edition] for handle in declared]
     state = storage.hash_json([recipes, {each.handle.name: identities(each.sources) for each in plan}])[:16]
     versions = {decision.handle.name: decision.handle.version for decision in plan} if automation.new_versions else {}
-    return Verdict(f"{builds[0].handle}: {builds[0].reason}", state, versions)
+    return TickResult(f"{builds[0].handle}: {builds[0].reason}", state, versions)
 
 
 def _last_record(target: ArtifactStep, store: Store) -> Record | None:
-    """Of the target itself or, if that is a new dated version, of the one before."""
+    """The record of the target itself or, if that is a new dated version, of the one before."""
     earlier = (
         [] if target.is_dev else sorted(storage.children(storage.join(store.prefix, target.name)), key=version_order)
     )
@@ -59,7 +59,7 @@ def _last_record(target: ArtifactStep, store: Store) -> Record | None:
     return None
 
 
-def _sources_moved(
+def _sources_changed(
     targets: Sequence[ArtifactStep], plan: Sequence[Decision], store: Store, automation: Automation
 ) -> bool:
     """Whether a target has never been built from what the watched kind of source holds now."""

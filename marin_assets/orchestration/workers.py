@@ -1,4 +1,4 @@
-"""An attempt's workers: running its jobs one after another, and reading what they made of it."""
+"""An attempt's workers: running its jobs one after another, and reading their results."""
 
 import dataclasses
 import os
@@ -10,16 +10,16 @@ from marin_assets import storage
 from marin_assets.artifacts.graph import codec
 from marin_assets.artifacts.planning.planner import Decision
 from marin_assets.artifacts.store.attempt import Attempt
-from marin_assets.compute.order import Order, result_path
+from marin_assets.compute.job_request import JobRequest, result_path
 from marin_assets.compute.placement import Compute
-from marin_assets.compute.protocol import Request, Result
+from marin_assets.compute.protocol import WorkerRequest, WorkerResult
 from marin_assets.errors import Interrupted, MarinError
 from marin_assets.orchestration.relay import Relay
 
 
-def make_request(decision: Decision, inputs: Sequence[Decision], attempt: Attempt, cache: str) -> Request:
+def make_request(decision: Decision, inputs: Sequence[Decision], attempt: Attempt, cache: str) -> WorkerRequest:
     handle = decision.handle
-    return Request(
+    return WorkerRequest(
         name=handle.name,
         version=handle.version,
         config=handle.config,
@@ -33,28 +33,28 @@ def make_request(decision: Decision, inputs: Sequence[Decision], attempt: Attemp
     )
 
 
-def run_workers(order: Order, compute: Compute, relay: Relay) -> Result:
+def run_workers(request: JobRequest, compute: Compute, relay: Relay) -> WorkerResult:
     """In a sharded step, all workers write their shares, and then one puts them together."""
-    if order.handle.recipe.is_sharded and order.count > 1:
-        for number in range(order.handle.recipe.rounds):
-            share = dataclasses.replace(order.request, is_share=True, round=number)
-            folder = storage.join(order.folder, f"shares-{number}")
-            _run_job(dataclasses.replace(order, request=share, folder=folder), compute, relay)
-        order = dataclasses.replace(order, count=1)
-    return _run_job(order, compute, relay)
+    if request.handle.recipe.is_sharded and request.count > 1:
+        for number in range(request.handle.recipe.rounds):
+            share = dataclasses.replace(request.worker, is_share=True, round=number)
+            folder = storage.join(request.folder, f"shares-{number}")
+            _run_job(dataclasses.replace(request, worker=share, folder=folder), compute, relay)
+        request = dataclasses.replace(request, count=1)
+    return _run_job(request, compute, relay)
 
 
-def _run_job(order: Order, compute: Compute, relay: Relay) -> Result:
+def _run_job(request: JobRequest, compute: Compute, relay: Relay) -> WorkerResult:
     try:
-        statuses = compute.run(order)
+        statuses = compute.run(request)
     finally:
-        order.lease.check()  # If it is lost, that is why the job ended.
-    written = storage.in_parallel(order.folder, lambda rank: _read_result(order.folder, rank), range(order.count))
+        request.lease.check()  # If it is lost, that is why the job ended.
+    written = storage.in_parallel(request.folder, lambda rank: _read_result(request.folder, rank), range(request.count))
     results = list(filter(None, written))
     for status in (status for status, result in zip(statuses, written, strict=True) if result is None):
-        was_stopped = order.should_stop() or status in (-signal.SIGTERM, -signal.SIGINT)
+        was_stopped = request.should_stop() or status in (-signal.SIGTERM, -signal.SIGINT)
         error = "" if was_stopped else _explain_exit(status, relay.last_line)
-        results.append(Result(status="interrupted" if was_stopped else "failed", error=error))
+        results.append(WorkerResult(status="interrupted" if was_stopped else "failed", error=error))
     # A rank that could say what went wrong explains more than one that was ended because of it.
     result = next((each for each in results if each.status != "succeeded"), results[0])
     relay.log(result.traceback or result.error)
@@ -65,9 +65,9 @@ def _run_job(order: Order, compute: Compute, relay: Relay) -> Result:
     return result
 
 
-def _read_result(folder: str, rank: int) -> Result | None:
+def _read_result(folder: str, rank: int) -> WorkerResult | None:
     try:
-        return Result(**storage.read_json(result_path(folder, rank)))
+        return WorkerResult(**storage.read_json(result_path(folder, rank)))
     except FileNotFoundError:
         return None
 
@@ -76,4 +76,4 @@ def _explain_exit(status: int, last_line: str) -> str:
     if status == -signal.SIGKILL:
         return "its worker was killed, perhaps because the machine ran out of memory"
     how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
-    return f"its worker {how} and left no result" + (f". Its last words: {last_line}" if last_line else "")
+    return f"its worker {how} and left no result" + (f". Its last output: {last_line}" if last_line else "")

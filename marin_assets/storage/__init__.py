@@ -145,7 +145,7 @@ def _walk_url(folder: str, depth: int) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _walk(fs: LocalFileSystem, folder: str, depth: int, follow_links: bool) -> Iterator[tuple[str, dict[str, Any]]]:
-    """fsspec's own walk passes over a folder that it cannot read, which would silently drop its files."""
+    """fsspec's own walk skips a folder that it cannot read, which would silently drop its files."""
     try:
         entries = fs.ls(folder, detail=True)
     except (FileNotFoundError, NotADirectoryError):
@@ -197,7 +197,7 @@ def create(path: str) -> Iterator[IO[bytes]]:
 
 
 def remove_partial_files(folder: str) -> None:
-    """Clear away what `create` was writing when its process was killed."""
+    """Delete what `create` was writing when its process was killed."""
     for name in list_files(folder):
         if name.endswith(".partial") and posixpath.basename(name).startswith("."):
             remove(join(folder, name))
@@ -233,8 +233,8 @@ def copy_file(source: str, target: str) -> None:
 
 
 def copy_files(source: str, target: str, names: Iterable[str]) -> None:
-    far_side = target if is_local(source) else source
-    in_parallel(far_side, lambda name: copy_file(join(source, name), join(target, name)), names)
+    remote = target if is_local(source) else source
+    in_parallel(remote, lambda name: copy_file(join(source, name), join(target, name)), names)
 
 
 def move(source: str, target: str) -> None:

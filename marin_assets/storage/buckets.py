@@ -34,9 +34,9 @@ def read_versioned(path: str) -> Versioned:
 
 
 def swap(path: str, version: str | None, content: bytes) -> str | None:
-    """Write only if the object still has `version`. Returns the new version, or None if another writer was first.
+    """Compare-and-swap: write only if the object still has `version`. Returns the new version, or None if not.
 
-    `content` must be unique: reading it back is what tells a refusal from a success whose answer was lost.
+    `content` must be unique: reading it back is what tells a failed condition from a success whose response was lost.
     """
     condition: dict[str, object] = {"mode": "create"}
     if version is not None:
@@ -62,13 +62,13 @@ def require_conditional_writes(folder: str) -> None:
     path = storage.join(folder, f".probe-{uuid.uuid4().hex}")
     try:
         first = swap(path, None, b"1")
-        is_sound = first and not swap(path, None, b"2") and swap(path, first, b"3") and not swap(path, first, b"4")
+        is_enforced = first and not swap(path, None, b"2") and swap(path, first, b"3") and not swap(path, first, b"4")
     except FileNotFoundError:
         raise MarinError(f"there is no bucket {'/'.join(folder.split('/')[:3])}. Create it first.") from None
     finally:
         with contextlib.suppress(OSError):
             storage.remove(path)
-    if not is_sound:
+    if not is_enforced:
         raise MarinError(
             f"the store at {'/'.join(folder.split('/')[:3])} ignores conditional writes, so it cannot keep two "
             "builders apart. Use one that enforces them, such as Cloud Storage, S3 or a current MinIO."
@@ -77,7 +77,7 @@ def require_conditional_writes(folder: str) -> None:
 
 @functools.cache
 def bucket_location(path: str) -> str | None:
-    """None if the store will not say."""
+    """The bucket's region, or None if the store does not report it."""
     bucket = path.split("/")[2]
     with contextlib.suppress(Exception):
         if cloud_of(path) == "gcs":

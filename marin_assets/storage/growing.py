@@ -34,7 +34,7 @@ class GrowingFile:
                 self._written = len(content)
 
     def _keep_flushing(self) -> None:
-        while not self._closed.wait(pause_for(len(self._content))):
+        while not self._closed.wait(flush_interval(len(self._content))):
             with contextlib.suppress(OSError):
                 self.flush()
 
@@ -45,6 +45,6 @@ class GrowingFile:
             self._file.close()
 
 
-def pause_for(size: int) -> float:
+def flush_interval(size: int) -> float:
     """The seconds between two writes of a growing object. A larger one is written less often."""
     return max(_MIN_SECONDS, size / _BYTES_PER_SECOND)

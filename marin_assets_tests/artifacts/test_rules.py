@@ -137,14 +137,14 @@ def test_an_old_failure_does_not_hold_back_a_new_recipe(project):
 
 @both_versions
 @pytest.mark.parametrize(
-    ("name", "content", "fault"),
+    ("name", "content", "problem"),
     [
         ("data.txt", None, "data.txt is missing"),
         ("data.txt", "he", "data.txt has 2 bytes instead of 5"),
         ("artifact.json", '{"format": 1', "artifact.json is not a valid record"),
     ],
 )
-def test_damage(project, version, name, content, fault):
+def test_damage(project, version, name, content, problem):
     first, last = chain(version)
     project.build(last)
     path = project.path(first) / name
@@ -153,7 +153,7 @@ def test_damage(project, version, name, content, fault):
         assert project.build(last).built == ["a"]
         assert (project.path(first) / "data.txt").read_text() == "hello"
     else:
-        assert fault in (message := project.error(last))
+        assert problem in (message := project.error(last))
         assert f"marin-assets verify a@{VERSION} --repair" in message
 
 

@@ -146,7 +146,7 @@ def test_a_missing_bucket_and_wrong_keys_are_named(project, bucket, monkeypatch)
     assert "another-made-up-secret" not in output
 
 
-def test_passing_errors_are_retried(project, bucket, minio, monkeypatch):
+def test_transient_errors_are_retried(project, bucket, minio, monkeypatch):
     project.write("race.py", EXPERIMENT)
     with servers.flaky_proxy(minio["AWS_ENDPOINT_URL"]) as (url, faults), monkeypatch.context() as patch:
         patch.setenv("AWS_ENDPOINT_URL", url)

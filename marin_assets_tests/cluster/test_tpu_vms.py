@@ -143,7 +143,7 @@ def test_code_dependencies_and_variables_arrive_and_no_secret_is_left_anywhere(p
 @pytest.mark.parametrize(
     ("body", "message"), [("raise ValueError('no luck')", "no luck"), ("os._exit(0)", "status 0 and left no result")]
 )
-def test_a_step_that_fails_gives_its_slice_back(project, service, body, message):
+def test_a_step_that_fails_releases_its_slice(project, service, body, message):
     assert message in project.cli("run", write_step(project, body, ONE_CHIP), status=1)
     assert len(service.created) == 1
     assert folder(project, "raw/work").record() is None
@@ -162,7 +162,7 @@ def test_a_vm_that_cannot_install_says_what_failed_and_why(project, service, tmp
     assert len(output) < 10_000
 
 
-def test_a_zone_without_capacity_gives_way_to_the_next(project, service):
+def test_a_zone_without_capacity_falls_back_to_the_next(project, service):
     service.full = {"us-central1-a"}
     assert "no v6e-1 in us-central1-a: There is no more capacity" in project.cli(
         "run", write_step(project, WRITE, ONE_CHIP)
@@ -223,13 +223,13 @@ def test_the_watchdog_deletes_the_slice_of_a_killed_coordinator(project, service
     assert list(service.deleted_by.values()) == ["worker"]
 
 
-def test_the_sweeper_deletes_a_slice_that_has_no_watchdog_yet_and_nothing_else(project, service, bucket):
+def test_cluster_sweep_deletes_a_slice_that_has_no_watchdog_yet_and_nothing_else(project, service, bucket):
     service.queued = {"us-central1-a"}
     run, _ = start_run(project, write_step(project, SLEEP, ONE_CHIP), "waiting for resources")
-    lapsed = {"marin-lease": f"{bucket}/.locks/none.lock", "marin-holder": "gone"}
-    service.plant("unlabelled", {}, lapsed)
+    expired = {"marin-lease": f"{bucket}/.locks/none.lock", "marin-holder": "gone"}
+    service.plant("unlabelled", {}, expired)
     service.plant(
-        "another-store", {"managed-by": "marin-assets"}, lapsed | {"marin-lease": "s3://store/theirs/.locks/a"}
+        "another-store", {"managed-by": "marin-assets"}, expired | {"marin-lease": "s3://store/theirs/.locks/a"}
     )
     assert "Nothing was left behind" in project.cli("cluster", "sweep")
     run.kill()

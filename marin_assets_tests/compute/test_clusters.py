@@ -9,7 +9,7 @@ from marin_assets import MarinError, ResourceConfig, tokenized
 from marin_assets.artifacts.graph.resources import machine_cores
 from marin_assets.compute.config_file import find_config
 from marin_assets.compute.placement import Compute
-from marin_assets.compute.variables import forwarded_variables, give_variables
+from marin_assets.compute.variables import forwarded_variables, set_command_line_variables
 from marin_assets.orchestration.settings import open_settings
 from marin_assets_tests.artifacts.test_handle import checkpoint
 from marin_assets_tests.support.project import VERSION
@@ -149,7 +149,7 @@ def test_only_the_named_variables_are_forwarded():
     expected = {"HF_TOKEN": "hub", "FROM_SHELL": "shell", "NUMBER": "007", "FLAG": "yes"}
     assert forwarded_variables(compute.env) == expected
     assert (os.environ["NUMBER"], os.environ["FLAG"]) == ("shell", "yes")
-    give_variables({"NUMBER": "given"})
+    set_command_line_variables({"NUMBER": "given"})
     assert forwarded_variables(compute.env) == expected | {"NUMBER": "given"}
 
 

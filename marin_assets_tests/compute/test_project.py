@@ -10,7 +10,7 @@ import pytest
 from marin_assets import MarinError
 from marin_assets.compute import archive
 from marin_assets.compute.bootstrap import unpack
-from marin_assets.compute.installer import install_on_top, is_satisfied
+from marin_assets.compute.installer import install_in_overlay, is_satisfied
 from marin_assets.compute.project import project_files, project_root
 from marin_assets.compute.requirements import Resolver, own_requirements
 from marin_assets_tests.support.project import CHECKOUT
@@ -41,7 +41,7 @@ def names(project, root):
 
 
 @pytest.mark.parametrize("has_git", [False, True])
-def test_a_project_travels_without_its_keys_environments_and_stores(project, has_git):
+def test_a_project_is_sent_without_its_keys_environments_and_stores(project, has_git):
     for name in [*SENT, *KEPT]:
         project.write(name, "")
     if has_git:
@@ -51,7 +51,7 @@ def test_a_project_travels_without_its_keys_environments_and_stores(project, has
     assert names(project, project_root(str(project.root / "lib/helper.py"))) == SENT
 
 
-def test_of_a_folder_that_is_no_project_only_python_files_travel(project):
+def test_of_a_folder_that_is_no_project_only_python_files_are_sent(project):
     for name in ("run.py", "helper.py", "diary.txt", "photos/a.py"):
         project.write(name, "")
     assert names(project, project_root(str(project.root / "run.py"))) == ["helper.py", "run.py"]
@@ -102,11 +102,11 @@ def test_a_requirements_file_reads_the_same_however_it_was_saved(project, encodi
 def test_a_failed_install_names_its_cause(tmp_path):
     lines = ["--no-index", str(make_unbuildable(tmp_path / "native"))]
     with pytest.raises(MarinError, match=r"(?s)could not be installed.*did not run successfully.*no compiler") as error:
-        install_on_top(lines, str(tmp_path / "environment"), lambda: False)
+        install_in_overlay(lines, str(tmp_path / "environment"), lambda: False)
     assert len(str(error.value).splitlines()) < 60
 
 
-def test_a_requirements_files_options_reach_pip_and_its_local_files_travel(project):
+def test_a_requirements_files_options_reach_pip_and_its_local_files_are_sent(project):
     wheel, pins = project.write("wheels/a-1-py3-none-any.whl", ""), project.write("my pins.txt", "")
     project.write("more.txt", "second ; python_version < '3'")
     lines = [

@@ -9,7 +9,7 @@ from marin_assets import MarinError, adopt, automate, hf_download
 from marin_assets.artifacts.planning.new_versions import with_versions
 from marin_assets.orchestration.assets import build_assets
 from marin_assets.orchestration.automation import schedules_and_sensors, store_sensor
-from marin_assets.orchestration.triggers import judge
+from marin_assets.orchestration.triggers import evaluate_tick
 from marin_assets_tests.support.project import CHECKOUT, VERSION, wait_until
 from marin_assets_tests.support.steps import fail_while, shout, write
 from marin_assets_tests.support.text import sentences
@@ -26,22 +26,22 @@ def from_files(version="dev", **arguments):
 def test_files_count_only_after_a_quiet_period_and_a_tick_with_nothing_new_starts_no_run(project):
     project.write("inbox/a.txt", "one")
     automation = automate(from_files(), on="files", quiet_seconds=60)
-    assert "waiting until inbox" in judge(automation, project.store, later(seconds=30)).reason
-    assert judge(automation, project.store, later(seconds=90)).state
+    assert "waiting until inbox" in evaluate_tick(automation, project.store, later(seconds=30)).reason
+    assert evaluate_tick(automation, project.store, later(seconds=90)).state
     project.build(*automation)
-    assert judge(automation, project.store, later(seconds=90)).state is None
+    assert evaluate_tick(automation, project.store, later(seconds=90)).state is None
     project.write("inbox/b.txt", "two")
-    assert "b.txt was added" in judge(automation, project.store, later(seconds=90)).reason
+    assert "b.txt was added" in evaluate_tick(automation, project.store, later(seconds=90)).reason
 
 
-def test_each_sensor_answers_to_its_own_kind_of_change(project, hub):
+def test_each_sensor_responds_to_its_own_kind_of_change(project, hub):
     def firing(text="hello"):
         download = hf_download("raw/hub", "org/corpus", version="dev")
         handle = write(name="made", version="dev", text=text, note=[download, adopt("raw/files", "inbox", "dev")])
         kinds = [
             on
             for on in ("files", "hub", "inputs")
-            if judge(automate(handle, on=on), project.store, later(hours=1)).state
+            if evaluate_tick(automate(handle, on=on), project.store, later(hours=1)).state
         ]
         project.build(handle)
         return kinds
@@ -65,10 +65,10 @@ def test_new_versions_are_dated_by_the_tick_and_keep_the_earlier_ones(project, h
     automation = automate([target, fixed], on="hub", new_versions=True)
 
     def tick(day):
-        verdict = judge(automation, project.store, datetime.datetime(2031, 1, day, tzinfo=datetime.UTC))
-        if verdict.state:
-            project.build(*with_versions(automation.targets, verdict.versions))
-        return verdict.versions.get("made")
+        tick_result = evaluate_tick(automation, project.store, datetime.datetime(2031, 1, day, tzinfo=datetime.UTC))
+        if tick_result.state:
+            project.build(*with_versions(automation.targets, tick_result.versions))
+        return tick_result.versions.get("made")
 
     hub.commit("org/corpus", {"a.txt": "first"})
     project.build(*automation)
@@ -93,7 +93,7 @@ def test_what_cannot_be_automated(project, monkeypatch):
         with pytest.raises(MarinError, match=message):
             schedules_and_sensors([automate(**{"steps": from_files(), **options})], project.store)
     monkeypatch.delenv("MARIN_USER")
-    assert "set MARIN_USER" in judge(automate(from_files(), on="files"), project.store, later(hours=1)).reason
+    assert "set MARIN_USER" in evaluate_tick(automate(from_files(), on="files"), project.store, later(hours=1)).reason
 
 
 def test_everything_starts_off_and_a_failed_run_is_not_repeated_until_something_changes(project):

@@ -19,9 +19,9 @@ def machine(monkeypatch):
     monkeypatch.setattr("marin_assets.compute.placement.machine_capacity", lambda: (2, 8 << 30))
 
 
-def pair(resources=None, patience=60.0):
+def pair(resources=None, timeout=60.0):
     return [
-        meet(name=me, version=VERSION, me=me, other=other, patience=patience, resources=resources)
+        meet(name=me, version=VERSION, me=me, other=other, timeout=timeout, resources=resources)
         for me, other in ("ab", "ba")
     ]
 
@@ -33,7 +33,7 @@ def test_independent_steps_run_side_by_side(project, machine):
 
 @pytest.mark.parametrize("resources", [{"cpu": 2}, {"cpu": 100}, {"ram": "5g"}])
 def test_steps_that_do_not_fit_together_take_turns(project, machine, resources):
-    handles = pair(ResourceConfig.with_cpu(**resources), patience=1.0)
+    handles = pair(ResourceConfig.with_cpu(**resources), timeout=1.0)
     project.build(*handles)
     assert (project.path(handles[0]) / "data.txt").read_text() == "alone"
 

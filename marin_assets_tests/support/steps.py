@@ -36,10 +36,10 @@ def count_tries(output, *, flag, note="", spoil=None):
 
 
 @step
-def meet(output, *, me, other, patience=60.0, source=None):
+def meet(output, *, me, other, timeout=60.0, source=None):
     """Leave a file, and wait for another."""
     Path(me).write_text(str(os.getpid()))
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     while not os.path.exists(other) and time.monotonic() < deadline:
         time.sleep(0.02)
     Path(output, "data.txt").write_text("met" if os.path.exists(other) else "alone")

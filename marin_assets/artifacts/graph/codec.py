@@ -170,7 +170,7 @@ def _encode_dataclass(value: Any, canonical: bool, inner: Callable[[Any], Any]) 
 
 
 def _unloaded(*arguments: Any, **keywords: Any) -> None:
-    """Code from a record."""
+    """Stands in for a record's code, which only its worker imports."""
 
 
 def decode(encoded: Any, types: Mapping[str, type], *, with_code: bool = True) -> Any:

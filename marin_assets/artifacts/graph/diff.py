@@ -18,7 +18,7 @@ def flatten_values(encoded: Any) -> dict[str, Any]:
 
 
 class _Name(str):
-    """Of a type, a function or an artifact, which is shown without quotes."""
+    """The name of a type, a function or an artifact, which is shown without quotes."""
 
 
 def _flatten(encoded: Any, path: str) -> dict[str, Any]:

@@ -32,14 +32,14 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Rank:
-    """A worker's place among those that build one artifact together."""
+    """A worker's index among the workers that build one artifact together."""
 
     index: int = 0
     count: int = 1
     address: str = ""
-    """Where the first one listens for the others."""
+    """Where rank 0 listens for the others."""
     on_machine: int = 0
-    """Its place among those that share its machine."""
+    """Its local rank: its index among the workers on its machine."""
 
 
 @dataclass(frozen=True)
@@ -84,13 +84,13 @@ class Recipe:
     live_files: ClassVar[tuple[str, ...]] = ()
     """Line-by-line logs that show in the artifact's folder while it is being built."""
     cores: ClassVar[float] = 1
-    """The cores to set aside when the resources name no number."""
+    """The cores to reserve when the resources name no number."""
     is_distributed: ClassVar[bool] = False
     """Whether `build` runs in all the processes of its resources at once."""
     is_sharded: ClassVar[bool] = False
     """Whether those processes each run `build_share`, before one runs `build`."""
     rounds: ClassVar[int] = 1
-    """How often they do. All have finished one round before any starts the next."""
+    """How many times they run `build_share`. All have finished one round before any starts the next."""
     is_light: ClassVar[bool] = False
     """Whether it is too little work for a cluster, and runs beside the coordinator."""
     adopts: ClassVar[bool] = False
@@ -98,12 +98,12 @@ class Recipe:
 
     @property
     def resumable(self) -> bool:
-        """Whether `build` can carry on from the files of an interrupted attempt."""
+        """Whether `build` can resume from the files of an interrupted attempt."""
         return True
 
     @property
     def extras(self) -> tuple[str, ...]:
-        """Those of marin-assets that a worker needs for it."""
+        """The optional dependencies (extras) of marin-assets that its worker needs."""
         return ()
 
     def reads_logs_of(self, parent: "Recipe") -> bool:
@@ -119,7 +119,7 @@ class Recipe:
         raise NotImplementedError
 
     def build_share(self, job: Job) -> None:
-        """Do the part of `build` that falls to `job.rank`, and leave it where `build` finds it as finished work."""
+        """Do `job.rank`'s part of `build`, and leave it where `build` finds it as finished work."""
         raise NotImplementedError
 
     def checks(self) -> tuple[Check, ...]:

@@ -47,7 +47,7 @@ class Source(Protocol):
         """The source as the user wrote it, without secrets."""
 
     def observe(self, known: SourceState | None, pinned: bool) -> SourceState:
-        """Look at the source now, or raise `Unavailable`. A pinned source that has revisions keeps the known one."""
+        """Read the state of the source, or raise `Unavailable`. A pinned source that has revisions keeps the known one."""
 
 
 def find_files(pattern: str, folder_filter: Callable[[str], bool]) -> tuple[str, list[str]]:
@@ -94,7 +94,7 @@ class FileSource:
                 raise Unavailable(f"{self._explain_nothing(location)}. {self.hint}".strip())
             return observe_files(location, names, known)
         except OSError as error:
-            # A store that is out of reach says nothing of its content. A local file that cannot be read has changed.
+            # An unreachable store says nothing of its content. A local file that cannot be read has changed.
             failure = MarinError if storage.is_local(self.pattern) else Unavailable
             raise failure(redact_url(f"cannot read {self.pattern}: {error}")) from error
 
@@ -141,7 +141,7 @@ def _hash_once(path: str, stamp: str) -> str:
 
 
 def _size_and_stamp(path: str) -> tuple[int, str | None]:
-    """The stamp changes whenever the content does, which spares hashing a corpus on every run."""
+    """The stamp changes whenever the content does, which avoids hashing a corpus on every run."""
     if storage.is_local(path):
         status = os.stat(path)
         # Unlike the modification time, the change time cannot be set back.
@@ -160,10 +160,10 @@ def changed_since(state: SourceState, timestamp: float) -> bool:
 def describe_change(label: str, before: SourceState, after: SourceState) -> str:
     if not after.files:
         return f"source {label}: commit {before.identity[:12]} -> {after.identity[:12]}"
-    notes = []
+    changes = []
     for name in sorted({*before.files, *after.files}) if before.files else ():
         old, new = before.files.get(name), after.files.get(name)
         if old is None or new is None or old["sha256"] != new["sha256"]:
             verb = "was added" if old is None else "was removed" if new is None else "changed"
-            notes.append(f"{name or posixpath.basename(label)} {verb}")
-    return f"source {label}: {shorten_list(notes) or 'its content changed'}"
+            changes.append(f"{name or posixpath.basename(label)} {verb}")
+    return f"source {label}: {shorten_list(changes) or 'its content changed'}"

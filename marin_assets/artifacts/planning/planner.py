@@ -37,7 +37,7 @@ class Decision:
     """It has no record, not even a withdrawn one: it was never finished, or its folder was deleted."""
     warnings: tuple[str, ...] = ()
     checks: CheckResults = field(default_factory=dict)
-    """Those that it was refused for."""
+    """The results of the checks that it was refused for."""
 
     @property
     def path(self) -> str:
@@ -71,15 +71,15 @@ class Planner:
         known: Mapping[str, Decision] | None = None,
         check: Callable[[ArtifactStep], None] = lambda handle: None,
         follow_branches: bool = False,
-        only_looking: bool = False,
+        dry_run: bool = False,
     ) -> None:
         """`check` raises if a build cannot run here.
 
-        With `follow_branches`, a new Hub commit counts as a change for a calendar version too. With `only_looking`, a
-        source that is out of reach refuses nothing.
+        With `follow_branches`, a new Hub commit counts as a change for a calendar version too. With `dry_run`, a
+        source that is unreachable is a warning and not a refusal.
         """
         self._check, self._follow_branches = check, follow_branches
-        self._only_looking, self._out_of_reach = only_looking, set[type]()
+        self._dry_run, self._unreachable = dry_run, set[type]()
         self.store = store
         self.retry_failed = retry_failed
         self.decisions = dict(known or {})
@@ -102,7 +102,7 @@ class Planner:
         return plan[::-1]
 
     def update(self, decision: Decision, handles: Sequence[ArtifactStep]) -> None:
-        """Note how a build ended, and forget the decisions that rested on the earlier one."""
+        """Note how a build ended, and forget the decisions that depended on the earlier one."""
         outdated = {decision.handle.name}
         for handle in handles:
             if any(parent.name in outdated for parent in handle.inputs):
@@ -111,7 +111,7 @@ class Planner:
         self.decisions[decision.handle.name] = decision
 
     def decide(self, handle: ArtifactStep, *, raise_outages: bool = False) -> Decision:
-        """Judge one artifact, whose inputs have been judged already."""
+        """Decide on one artifact, whose inputs have their decisions already."""
         folder = self.store.folder(handle.name, handle.version)
         try:
             return self._decide(handle, folder)
@@ -121,34 +121,34 @@ class Planner:
             return Decision(handle, folder, "refused", str(error), checks=getattr(error, "results", {}))
 
     def _decide(self, handle: ArtifactStep, folder: Folder) -> Decision:
-        record, faults = _inspect(folder)
-        if faults and not handle.is_dev:
+        record, problems = _inspect(folder)
+        if problems and not handle.is_dev:
             raise CheckFailure(
-                f"it is damaged: {shorten_list(faults)}. "
+                f"it is damaged: {shorten_list(problems)}. "
                 f"Run `marin-assets verify {folder} --repair`, and the next run builds it again.",
-                FILES_INTACT.result(False, shorten_list(faults)),
+                FILES_INTACT.result(False, shorten_list(problems)),
             )
         # A calendar version that was withdrawn for repair must come back as what it was.
         previous = record or folder.readable_record(withdrawn=True)
         if previous is None:
-            return self._decide_build(handle, folder, faults, None)
+            return self._decide_build(handle, folder, problems, None)
         comparison = self._compare(handle, previous)
         if comparison.changes and not handle.is_dev:
             raise MarinError(_explain_conflict(handle, comparison.changes))
-        if record is None or faults or comparison.changes:
-            is_unchanged = record is None and not (faults or comparison.changes or comparison.pending)
-            return self._decide_build(handle, folder, faults + comparison.changes, previous, restorable=is_unchanged)
+        if record is None or problems or comparison.changes:
+            is_unchanged = record is None and not (problems or comparison.changes or comparison.pending)
+            return self._decide_build(handle, folder, problems + comparison.changes, previous, restorable=is_unchanged)
         if comparison.pending:
-            fate = "rebuilt" if handle.is_dev else "refused"
-            reason = f"{fate} only if {' or '.join(comparison.pending)} comes out different"
+            outcome = "rebuilt" if handle.is_dev else "refused"
+            reason = f"{outcome} only if {' or '.join(comparison.pending)} comes out different"
             waiting = Decision(handle, folder, "wait", reason, needs=tuple(comparison.pending))
             return self._blocked(waiting) or waiting
         warnings = (*comparison.warnings, *failures(record.checks).values())
         return Decision(handle, folder, "cached", "up to date", record, comparison.sources, warnings=warnings)
 
     def _blocked(self, decision: Decision) -> Decision | None:
-        if stuck := tuple(name for name in decision.needs if self.decisions[name].action in ("refused", "blocked")):
-            return dataclasses.replace(decision, action="blocked", reason=f"needs {stuck[0]}", needs=stuck)
+        if blockers := tuple(name for name in decision.needs if self.decisions[name].action in ("refused", "blocked")):
+            return dataclasses.replace(decision, action="blocked", reason=f"needs {blockers[0]}", needs=blockers)
         return None
 
     def _decide_build(
@@ -172,7 +172,7 @@ class Planner:
             self._check(handle)
             sources = {s.label: self._observe(s, known.get(s.label), handle) for s in handle.sources}
         except MarinError as error:
-            if self._only_looking and isinstance(error, Unreachable):
+            if self._dry_run and isinstance(error, Unreachable):
                 return dataclasses.replace(decision, warnings=(str(error),))
             return dataclasses.replace(decision, action="refused", reason=str(error), needs=())
         decision = dataclasses.replace(decision, sources=sources)
@@ -195,11 +195,11 @@ class Planner:
         key = (source, known.identity if known and pinned else None)
         if key not in self._observed:
             try:
-                if self._only_looking and type(source) in self._out_of_reach and not pinned:
+                if self._dry_run and type(source) in self._unreachable and not pinned:
                     raise Unreachable(f"{source.label} is out of reach too")  # Each try could take seconds.
                 self._observed[key] = source.observe(known, pinned)
             except Unavailable as error:
-                self._out_of_reach |= {type(source)} if isinstance(error, Unreachable) else set()
+                self._unreachable |= {type(source)} if isinstance(error, Unreachable) else set()
                 self._observed[key] = error
         state = self._observed[key]
         if isinstance(state, Unavailable):
@@ -240,7 +240,7 @@ class Planner:
                 state = into.sources[source.label] = self._observe(source, before, handle)
             except Unavailable:
                 if handle.is_dev:
-                    into.warnings.append(f"{source.label} is gone or out of reach, so it was not checked for changes")
+                    into.warnings.append(f"{source.label} is gone or unreachable, so it was not checked for changes")
                 continue
             if state.identity != before.identity:
                 into.changes.append(describe_change(source.label, before, state))
@@ -269,24 +269,24 @@ class Planner:
 def _inspect(folder: Folder) -> tuple[Record | None, list[str]]:
     """The folder's record and what is wrong with its files. Raises if it holds anything that is not ours."""
     for _ in range(5):
-        record, faults = _read(folder)
+        record, problems = _read(folder)
         sizes = folder.sizes()
         foreign = folder.foreign_files(sizes, record)
         if (record and (record.name, record.version) != (folder.name, folder.version)) or (
-            faults and not folder.was_started()
+            problems and not folder.was_started()
         ):
             foreign.insert(0, RECORD_FILE)
         if record and not record.location:
-            faults = size_mismatches(record.files, sizes)
-        # Without the lease, a listing can catch another builder halfway. Believe a fault only if it stays.
-        if not (faults or foreign) or (_read(folder)[0] == record and folder.sizes() == sizes):
+            problems = size_mismatches(record.files, sizes)
+        # Without the lease, a listing can catch another builder halfway. Report a problem only if it persists.
+        if not (problems or foreign) or (_read(folder)[0] == record and folder.sizes() == sizes):
             break
     if foreign:
         raise MarinError(
             f"{folder.path} holds files that marin-assets did not write there: {shorten_list(foreign)}. "
             "Move them away, or use another name or version. Nothing was deleted."
         )
-    return record, faults
+    return record, problems
 
 
 def _read(folder: Folder) -> tuple[Record | None, list[str]]:

@@ -52,8 +52,8 @@ def lineage_records(record: Record, store: Store) -> dict[str, Record]:
             expected = current.ancestors[name]
             found = store.folder(name, expected.version).record()
             if found is None or found.digest != expected.digest:
-                fate = "deleted" if found is None else "rebuilt"
-                raise MarinError(f"{name}@{expected.version} was {fate} after {current.name} was built from it")
+                outcome = "deleted" if found is None else "rebuilt"
+                raise MarinError(f"{name}@{expected.version} was {outcome} after {current.name} was built from it")
             stack.append(found)
         if not waiting:
             records[current.name] = stack.pop()

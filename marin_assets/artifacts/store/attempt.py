@@ -65,7 +65,7 @@ class Attempt:
 
 
 def read_attempt(folder: str) -> Attempt | None:
-    """None if the attempt never got as far as describing itself."""
+    """None if the attempt ended before it wrote `attempt.json`."""
     try:
         content = storage.read_json(storage.join(folder, "attempt.json"))
         known = {field.name for field in dataclasses.fields(Attempt)}

@@ -1,12 +1,12 @@
-"""One artifact's folder: what is in it, which of that is ours, and the moves that commit or withdraw it.
+"""One artifact's folder: what is in it, which files we wrote, and the moves that commit or withdraw it.
 
     artifact.json            the commit, written last
     .marin/placed.json       the files that we put in the folder, listed before they get there
     .marin/attempts/<id>/    see attempt.py
     .marin/withdrawn/        the previous record and its files, until a new one is committed
 
-Whatever changes the folder must hold its lease. In a bucket a lease can lapse between the check and the change. So a
-commit only copies from its attempt's folder, which a successor empties before it does anything else of consequence.
+Whatever changes the folder must hold its lease. In a bucket a lease can expire between the check and the change. So a
+commit only copies from its attempt's folder, which a successor empties before it changes anything else.
 """
 
 import contextlib
@@ -21,12 +21,12 @@ from marin_assets.artifacts.store.attempt import Attempt, read_attempt
 from marin_assets.artifacts.store.record import RECORD_FILE, Record, UnreadableRecord, content_mismatches, read_record
 
 PRIVATE = ".marin"
-_LITTER = {".DS_Store", "Thumbs.db", "__pycache__", ".ipynb_checkpoints"}
+_JUNK_FILES = {".DS_Store", "Thumbs.db", "__pycache__", ".ipynb_checkpoints"}
 
 
 def is_junk_file(name: str) -> bool:
-    """Files that appear merely because someone looked at a folder."""
-    return not _LITTER.isdisjoint(name.split("/"))
+    """Files that a file browser, Python or Jupyter leaves behind."""
+    return not _JUNK_FILES.isdisjoint(name.split("/"))
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Folder:
         except (FileNotFoundError, NotADirectoryError, ValueError):
             return {"attempt": None, "files": []}
 
-    def _announce(self, attempt: str | None, names: Iterable[str]) -> None:
+    def _save_placed(self, attempt: str | None, names: Iterable[str]) -> None:
         self.guard()
         storage.write_json(self._private("placed.json"), {"attempt": attempt, "files": sorted(names)})
 
@@ -96,7 +96,7 @@ class Folder:
         return self._private("attempts", f"{number:06d}-{uuid.uuid4().hex[:8]}")
 
     def begin(self, attempt: Attempt, live_files: Iterable[str], resumable: bool) -> bool:
-        """Clear the way for an attempt. Returns whether it takes over the work of the one before."""
+        """Prepare the folder for an attempt. Returns whether it resumes the work of the previous one."""
         earlier, previous = self._attempt_folders(), self.last_attempt()
         self._remove(storage.join(folder, RECORD_FILE) for folder in earlier)
         self.withdraw()
@@ -105,10 +105,10 @@ class Folder:
         if resumes and previous and placed["attempt"] == previous.id and storage.is_local(self.path):
             self._move_files(placed["files"], self.path, previous.work)  # It was stopped in the middle of its commit.
         self._clear()
-        self._announce(None, live_files)
+        self._save_placed(None, live_files)
         resumes = resumes and previous is not None and storage.exists(previous.work)
         if resumes and previous:
-            self._take_over(previous.work, attempt.work)
+            self._inherit_work(previous.work, attempt.work)
         attempt.save()
         if resumes:
             storage.remove_partial_files(attempt.work)
@@ -116,11 +116,11 @@ class Folder:
         self._remove(storage.join(folder, name) for folder in earlier for name in ("work", "results"))
         return resumes
 
-    def _take_over(self, work: str, target: str) -> None:
+    def _inherit_work(self, work: str, target: str) -> None:
         """A bucket cannot rename. Until the new attempt is saved, the old one keeps all of its files."""
 
         def copy(name: str) -> None:
-            with contextlib.suppress(FileNotFoundError):  # An orphaned worker may still be tidying up.
+            with contextlib.suppress(FileNotFoundError):  # An orphaned worker may still be deleting files.
                 storage.copy_file(storage.join(work, name), storage.join(target, name))
 
         if storage.is_local(work):
@@ -140,7 +140,7 @@ class Folder:
         storage.write_json(storage.join(attempt.folder, RECORD_FILE), record.to_json())
         confirm_lease()
         self._clear()
-        self._announce(attempt.id, names)
+        self._save_placed(attempt.id, names)
         storage.in_parallel(self.path, lambda name: promote(attempt.work, name), names)
         promote(attempt.folder, RECORD_FILE)
         attempt.finish("succeeded")
@@ -149,12 +149,12 @@ class Folder:
             storage.remove(leftover)
 
     def withdraw(self) -> None:
-        """Take the record out of service, and set it aside with its files in case the rebuild never succeeds."""
+        """Move the record and its files aside, so that they no longer count as built but can be restored."""
         if not storage.exists(storage.join(self.path, RECORD_FILE)):
             return
         record = self.readable_record()
         names = self._placed()["files"] if record is None else [] if record.location else list(record.files)
-        self._announce(None, names)
+        self._save_placed(None, names)
         self._remove([self._private("withdrawn")])
         for group in ([RECORD_FILE], names):
             self._move_files(group, self.path, self._private("withdrawn"))
@@ -171,7 +171,7 @@ class Folder:
         if record.location or content_mismatches(record.files, self._private("withdrawn")):
             return False
         self._clear()
-        self._announce(None, record.files)
+        self._save_placed(None, record.files)
         for group in (record.files, [RECORD_FILE]):
             self._move_files(group, self._private("withdrawn"), self.path)
         self._remove([self._private("withdrawn")])
@@ -180,7 +180,7 @@ class Folder:
     def _clear(self) -> None:
         self._remove(storage.join(self.path, name) for name in self._placed()["files"])
         for name in set(storage.children(self.path)) - {PRIVATE} if storage.is_local(self.path) else ():
-            # A folder that is left with nothing but litter could stand in the way of a new file.
+            # A folder that is left with nothing but junk files could stand in the way of a new file.
             path = storage.join(self.path, name)
             if storage.is_folder(path) and all(map(is_junk_file, storage.list_files(path))):
                 self._remove([path])

@@ -21,7 +21,7 @@ from marin_assets.errors import MarinError
 from marin_assets.fields import reject
 from marin_assets.storage import buckets
 
-_BEATS_PER_LAPSE = 6
+_BEATS_PER_LEASE = 6
 
 
 class LeaseLost(MarinError):
@@ -40,7 +40,7 @@ def lease_seconds() -> float:
 
 
 class LeaseWatch:
-    """Follows a lease from outside."""
+    """Observes someone else's lease in a bucket, to tell when it has expired."""
 
     def __init__(self, path: str) -> None:
         self._path, self._content, self._since = path, b"", time.monotonic()
@@ -48,7 +48,7 @@ class LeaseWatch:
         self.changes = 0
 
     def holder(self, content: bytes | None = None) -> str | None:
-        """None if it is free or has lapsed. An outage counts as standing still."""
+        """None if it is free or has expired. During an outage it counts as unchanged."""
         before = time.monotonic()
         try:
             content = storage.read_bytes(self._path) if content is None else content
@@ -69,7 +69,7 @@ class LeaseWatch:
 
 
 class FileLease:
-    holder, lapses = "", 0
+    holder, expirations = "", 0
 
     def __init__(self, path: str) -> None:
         storage.make_folder(os.path.dirname(path))
@@ -106,8 +106,8 @@ class BucketLease:
         self._version: str | None = None
         self._renewed = (0.0, 0.0)
         self._next_try = 0.0
-        self.lapses = 0
-        """How often it has stood still for so long that others may have given it up."""
+        self.expirations = 0
+        """How often its heartbeat was so late that others may have seen it as expired."""
         self._lock, self._released = threading.Lock(), threading.Event()
 
     def try_acquire(self) -> bool:
@@ -124,7 +124,7 @@ class BucketLease:
         began = time.monotonic(), time.time()
         content = {"holder": holder, "seconds": self._seconds, "beat": uuid.uuid4().hex}
         self._version = buckets.swap(self.path, version, json.dumps(content).encode())
-        self.lapses += version is not None and self._age() > 0.8 * self._seconds
+        self.expirations += version is not None and self._age() > 0.8 * self._seconds
         self._renewed = began
         return self._version is not None
 
@@ -138,7 +138,7 @@ class BucketLease:
                 self._write(found.version, holder)
 
     def _beat(self) -> None:
-        while not self._released.wait(self._seconds / _BEATS_PER_LAPSE) and self._version is not None:
+        while not self._released.wait(self._seconds / _BEATS_PER_LEASE) and self._version is not None:
             with contextlib.suppress(OSError):
                 self._renew(None if self._released.is_set() else self.holder)
 
@@ -204,7 +204,7 @@ def is_leased(folder: Folder) -> bool:
     if not storage.is_local(folder.lock):
         watch = LeaseWatch(folder.lock)
         while (holder := watch.holder(buckets.read_versioned(folder.lock).content)) and watch.changes < 2:
-            time.sleep(watch.seconds / _BEATS_PER_LAPSE / 4)
+            time.sleep(watch.seconds / _BEATS_PER_LEASE / 4)
         return holder is not None
     try:
         with try_lease(folder) if os.path.exists(folder.lock) else contextlib.nullcontext():

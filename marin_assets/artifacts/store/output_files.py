@@ -1,4 +1,4 @@
-"""Sealing what a step wrote: closing its files, and hashing them."""
+"""Finalizing what a step wrote: closing its files, and hashing them."""
 
 import contextlib
 import gc

@@ -25,7 +25,7 @@ class UnreadableRecord(MarinError):
 
 @dataclass(frozen=True)
 class Ancestor:
-    """An artifact as it was when a descendant was built: enough to judge it after its own folder is deleted."""
+    """An artifact as it was when a descendant was built: enough to detect changes after its own folder is deleted."""
 
     version: str
     fingerprint: str
@@ -101,10 +101,10 @@ def size_mismatches(files: Files, sizes: Mapping[str, int]) -> list[str]:
 
 def content_mismatches(files: Files, root: str) -> list[str]:
     """Like `size_mismatches`, but reads every byte."""
-    faults = []
+    problems = []
     for name, file in files.items():
         path = storage.join(root, name)
         shown = name or path
         found = size_mismatches({shown: file}, {shown: storage.size(path)} if storage.exists(path) else {})
-        faults += found or ([f"{shown} has changed content"] if storage.sha256(path) != file["sha256"] else [])
-    return faults
+        problems += found or ([f"{shown} has changed content"] if storage.sha256(path) != file["sha256"] else [])
+    return problems

@@ -129,7 +129,7 @@ class _Walker:
         self.parts.add(storage.hash_json(["" if is_entry else module, name, *description]))
 
     def visit(self, module: str, names: tuple[str, ...], imported: bool) -> None:
-        """Cover `module.names[0]`. `imported` is false once the trail has passed an import inside a function."""
+        """Cover `module.names[0]`. `imported` is false once the search has followed an import inside a function."""
         source, _ = self._source(module)
         name, attributes = names[0], names[1:]
         if (module, ".".join(names), imported) in self._visited:
@@ -160,10 +160,10 @@ class _Walker:
         inner_imports = list(_imports(ast.walk(statement), package))
         written = syntax.written_globals(statement) if isinstance(statement, ast.FunctionDef | ast.ClassDef) else set()
         for used in sorted(syntax.free_names(statement)):
-            # A memo that this very function fills may hold anything by now, so only its source counts.
+            # A cache that this function itself fills may hold anything by now, so only its source counts.
             first = source.statements.get(used[0], [])[:1]
-            is_memo = used[0] in written and bool(first) and syntax.starts_blank(first[0])
-            self.visit(module, used, imported and not is_memo)
+            is_cache = used[0] in written and bool(first) and syntax.is_constant_or_empty(first[0])
+            self.visit(module, used, imported and not is_cache)
             for alias, origin in inner_imports:
                 if alias == used[0]:
                     self._follow([*origin.split("."), *used[1:]], imported=False)
@@ -181,8 +181,10 @@ class _Walker:
             line = _FACTORY_LINE
         for statement in self._source(module)[0].body:
             start = min(node.lineno for node in [statement, *getattr(statement, "decorator_list", ())])
-            is_its = start <= line <= (statement.end_lineno or 0) or name.split(".")[0] in syntax.bound_names(statement)
-            if is_its and (module, f"line {start}", True) not in self._visited:
+            contains_it = start <= line <= (statement.end_lineno or 0) or name.split(".")[0] in syntax.bound_names(
+                statement
+            )
+            if contains_it and (module, f"line {start}", True) not in self._visited:
                 self._visited.add((module, f"line {start}", True))
                 self._add(module, "", "source", syntax.canonical(statement))
                 self._visit_uses(module, statement, imported=True)

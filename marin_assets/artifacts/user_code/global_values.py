@@ -1,4 +1,4 @@
-"""A global's value as JSON, as far as it is plain data. For the rest, the statement that made it must do."""
+"""A global's value as JSON, as far as it is plain data. For the rest, only the source of its assignment is hashed."""
 
 import contextlib
 import dataclasses
@@ -63,7 +63,7 @@ def _settings(code: Any) -> list[Any]:
     for cell in code.__closure__ or ():
         with contextlib.suppress(ValueError):
             cells.append(cell.cell_contents)
-    # A decorator's wrapper often keeps a memo among its cells, so only what cannot change counts.
+    # A decorator's wrapper often keeps a cache among its cells, so only what cannot change counts.
     fixed = [item for item in cells if isinstance(item, str | int | float | tuple | frozenset) or callable(item)]
     return [code.__defaults__, code.__kwdefaults__, fixed]
 
@@ -81,14 +81,14 @@ def _parts(value: Any, project: Project) -> list[Any]:
     return [wrapped] if inspect.isfunction(wrapped) else []
 
 
-def _as_at_home(text: str) -> str:
+def _original_path(text: str) -> str:
     """A path in a cluster's copy of the project, as it is on the machine that sent the copy."""
     return re.sub(rf"^/.*/{MIRROR}(/|$)", "/", text) if MIRROR in text else text
 
 
 def _portable(text: str, entry_file: str) -> str:
     """Paths that derive from `__file__` must not tie the hash to where the project is checked out."""
-    text, folder = _as_at_home(text), os.path.dirname(_as_at_home(entry_file))
+    text, folder = _original_path(text), os.path.dirname(_original_path(entry_file))
     for levels_up in range(3):
         if folder.count("/") > 1 and (text + "/").startswith(folder + "/"):
             return "../" * levels_up + "." + text.removeprefix(folder)

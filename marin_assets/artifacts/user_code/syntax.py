@@ -106,8 +106,8 @@ def called_names(statement: ast.AST) -> set[str]:
     return {function.id for function in functions if isinstance(function, ast.Name)}
 
 
-def starts_blank(statement: ast.stmt) -> bool:
-    """Whether an assignment gives a value that owes nothing to the environment: a literal, or a new container."""
+def is_constant_or_empty(statement: ast.stmt) -> bool:
+    """Whether an assignment gives a value that cannot depend on the environment: a literal, or a new container."""
     value = getattr(statement, "value", None)
     if isinstance(value, ast.Call):
         is_container = ast.unparse(value.func).rpartition(".")[2] in _CONTAINERS

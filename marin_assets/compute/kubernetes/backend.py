@@ -1,4 +1,4 @@
-"""Creating a job's Jobs, judging their pods, and deleting them."""
+"""Creating a job's Jobs, diagnosing their pods, and deleting them."""
 
 import contextlib
 import re
@@ -8,17 +8,17 @@ from typing import Any
 
 from marin_assets.accelerators import GPUS
 from marin_assets.artifacts.graph.resources import ResourceConfig
-from marin_assets.compute.backend import EVICTED_STATUS, ORPHANED_STATUS, Launch, Owned, Probe
+from marin_assets.compute.backend import EVICTED_STATUS, ORPHANED_STATUS, ClusterResource, Launch, Probe
 from marin_assets.compute.clusters import Cluster
+from marin_assets.compute.job_request import WorkerLost
 from marin_assets.compute.kubernetes import manifests
 from marin_assets.compute.kubernetes.api import Namespace, is_in_pod
-from marin_assets.compute.order import WorkerLost
 from marin_assets.errors import MarinError, Unavailable
 
-_HOPELESS = ("ErrImageNeverPull", "InvalidImageName")
-_SUSPECT = ("ErrImagePull", "ImagePullBackOff", "CreateContainerConfigError", "CreateContainerError")
-_OWN_FAULT = re.compile("limit|Container worker was using")
-_SUSPECT_SECONDS = 120
+_FATAL_REASONS = ("ErrImageNeverPull", "InvalidImageName")
+_RETRYABLE_REASONS = ("ErrImagePull", "ImagePullBackOff", "CreateContainerConfigError", "CreateContainerError")
+_OVER_LIMIT = re.compile("limit|Container worker was using")
+_RETRY_SECONDS = 120
 _QUIET_SECONDS = 15
 
 
@@ -38,10 +38,12 @@ class Kubernetes:
 
     def check(self, resources: ResourceConfig, regions: Sequence[str]) -> None:
         manifests.node_labels(self._cluster, resources, regions)
-        most = GPUS[resources.variant].per_host if resources.variant in GPUS else max(g.per_host for g in GPUS.values())
-        if resources.platform == "gpu" and resources.count > most:
+        limit = (
+            GPUS[resources.variant].per_host if resources.variant in GPUS else max(g.per_host for g in GPUS.values())
+        )
+        if resources.platform == "gpu" and resources.count > limit:
             raise MarinError(
-                f"it asks for {resources.count} GPUs in each pod, and no node has over {most}. Use replicas."
+                f"it asks for {resources.count} GPUs in each pod, and no node has over {limit}. Use replicas."
             )
         context = self._context(next(iter(regions), None))
         if is_in_pod() and context != self._context(self._home):
@@ -55,32 +57,32 @@ class Kubernetes:
         try:
             created = [namespace.create(job) for job in jobs]
             namespace.create(manifests.secret(launch.name, launch.secrets, created[0]["metadata"]))
-            pods = f"{launch.order.count} pod" + "s" * (launch.order.count > 1)
-            launch.order.notify(f"started the Job {launch.name} with {pods} in the namespace {namespace.name}")
+            pods = f"{launch.request.count} pod" + "s" * (launch.request.count > 1)
+            launch.request.notify(f"started the Job {launch.name} with {pods} in the namespace {namespace.name}")
             yield _Pods(namespace, launch).probe
         finally:
             for name in (job["metadata"]["name"] for job in jobs):
                 try:
                     namespace.delete("job", name)
                 except Unavailable as error:
-                    launch.order.notify(f"the Job {name} is left for `marin-assets cluster sweep`: {error}")
+                    launch.request.notify(f"the Job {name} is left for `marin-assets cluster sweep`: {error}")
                 except MarinError:
                     break  # It was not allowed to be made either.
 
-    def owned(self) -> list[Owned]:
+    def owned(self) -> list[ClusterResource]:
         return [
-            Owned(
+            ClusterResource(
                 name=job["metadata"]["name"],
                 place=context or "",
-                lease=job["metadata"].get("annotations", {}).get(manifests.LEASE_NOTE, ""),
-                holder=job["metadata"].get("annotations", {}).get(manifests.HOLDER_NOTE, ""),
+                lease=job["metadata"].get("annotations", {}).get(manifests.LEASE_ANNOTATION, ""),
+                holder=job["metadata"].get("annotations", {}).get(manifests.HOLDER_ANNOTATION, ""),
                 run=job["metadata"]["labels"].get(manifests.RUN_LABEL, ""),
             )
             for context in set(map(self._context, self._cluster.regions or [None]))
-            for job in self._namespace(context).list("job", manifests.OURS)
+            for job in self._namespace(context).list("job", manifests.OWNER_LABELS)
         ]
 
-    def delete(self, owned: Owned) -> None:
+    def delete(self, owned: ClusterResource) -> None:
         self._namespace(owned.place or None).delete("job", owned.name)
 
     def put_secret(self, name: str, values: Mapping[str, str]) -> None:
@@ -98,8 +100,8 @@ class _Pods:
         self._namespace, self._launch = namespace, launch
         self._began = time.monotonic()
         self._seen: set[int] = set()
-        self._said: set[str] = set()
-        self._suspect_since: dict[int, float] = {}
+        self._reported: set[str] = set()
+        self._failing_since: dict[int, float] = {}
 
     def probe(self, ranks: Collection[int]) -> dict[int, MarinError]:
         labels = {manifests.JOB_LABEL: self._launch.name}
@@ -109,42 +111,44 @@ class _Pods:
         except Unavailable:
             return {}  # Pods outlive a control plane that is being upgraded, and their heartbeats still arrive.
         self._seen.update(pods)
-        verdicts = {}
+        errors = {}
         for rank in ranks:
             job = next((job for first, job in jobs.items() if first <= rank < first + job["spec"]["completions"]), None)
             if job is None:
-                verdicts[rank] = MarinError(f"its Job {self._launch.name} was deleted")
-            elif error := self._judge(rank, pods[rank]) if rank in pods else self._judge_absent(rank, job):
-                verdicts[rank] = error
-        return verdicts
+                errors[rank] = MarinError(f"its Job {self._launch.name} was deleted")
+            elif error := self._diagnose(rank, pods[rank]) if rank in pods else self._diagnose_missing_pod(rank, job):
+                errors[rank] = error
+        return errors
 
-    def _judge_absent(self, rank: int, job: dict[str, Any]) -> MarinError | None:
+    def _diagnose_missing_pod(self, rank: int, job: dict[str, Any]) -> MarinError | None:
         if rank in self._seen or job.get("status", {}).get("failed"):
             return WorkerLost(f"the pod of worker {rank} was deleted")
         name = job["metadata"]["name"]
         self._explain_wait(f"its pods have not been created. `kubectl describe job {name}` says why, such as a quota.")
         return None
 
-    def _judge(self, rank: int, pod: dict[str, Any]) -> MarinError | None:
+    def _diagnose(self, rank: int, pod: dict[str, Any]) -> MarinError | None:
         name, status = pod["metadata"]["name"], pod.get("status", {})
         worker: dict = next((each for each in status.get("containerStatuses", ()) if each["name"] == "worker"), {})
         ended, waiting = worker.get("state", {}).get("terminated"), worker.get("state", {}).get("waiting", {})
         conditions = {each["type"]: each for each in status.get("conditions", ())}
         if ended and ended.get("reason") == "OOMKilled":
             return MarinError(f"its pod {name} ran out of memory. Ask for more with ram=.")
-        if status.get("reason") == "Evicted" and _OWN_FAULT.search(status.get("message", "")):
+        if status.get("reason") == "Evicted" and _OVER_LIMIT.search(status.get("message", "")):
             return MarinError(f"its pod {name} used too much. Ask for more with ram= or disk=. {status['message']}")
         if ended and ended["exitCode"] == ORPHANED_STATUS:
             return WorkerLost(f"the pod {name} lost touch with its coordinator")
         if status.get("phase") in ("Failed", "Succeeded"):
-            was_taken = "deletionTimestamp" in pod["metadata"] or "DisruptionTarget" in conditions or "reason" in status
-            if not ended or was_taken or ended["exitCode"] == EVICTED_STATUS:
+            was_preempted = (
+                "deletionTimestamp" in pod["metadata"] or "DisruptionTarget" in conditions or "reason" in status
+            )
+            if not ended or was_preempted or ended["exitCode"] == EVICTED_STATUS:
                 return WorkerLost(f"the pod {name} was {'evicted' if 'reason' in status else 'deleted or preempted'}")
-            last_words = "".join(f": {line}" for line in ended.get("message", "").strip().splitlines()[-1:])
-            return MarinError(f"its pod {name} exited with status {ended['exitCode']} and left no result{last_words}")
-        if waiting.get("reason") in (*_HOPELESS, *_SUSPECT):
-            seconds = time.monotonic() - self._suspect_since.setdefault(rank, time.monotonic())
-            if waiting["reason"] in _HOPELESS or seconds > _SUSPECT_SECONDS:
+            last_output = "".join(f": {line}" for line in ended.get("message", "").strip().splitlines()[-1:])
+            return MarinError(f"its pod {name} exited with status {ended['exitCode']} and left no result{last_output}")
+        if waiting.get("reason") in (*_FATAL_REASONS, *_RETRYABLE_REASONS):
+            seconds = time.monotonic() - self._failing_since.setdefault(rank, time.monotonic())
+            if waiting["reason"] in _FATAL_REASONS or seconds > _RETRY_SECONDS:
                 return MarinError(f"its pod {name} cannot start: {waiting.get('message') or waiting['reason']}")
             self._explain_wait(waiting.get("message") or waiting["reason"])
         elif conditions.get("PodScheduled", {}).get("status") == "False":
@@ -152,9 +156,9 @@ class _Pods:
         return None
 
     def _explain_wait(self, cause: str) -> None:
-        if cause not in self._said and time.monotonic() - self._began > _QUIET_SECONDS:
-            self._said.add(cause)
-            self._launch.order.notify(f"waiting for Kubernetes: {cause}")
+        if cause not in self._reported and time.monotonic() - self._began > _QUIET_SECONDS:
+            self._reported.add(cause)
+            self._launch.request.notify(f"waiting for Kubernetes: {cause}")
 
 
 def _first_rank(item: dict[str, Any]) -> int:

@@ -9,11 +9,11 @@ from marin_assets.accelerators import parse_tpu
 from marin_assets.artifacts.graph.resources import ResourceConfig, size_bytes
 from marin_assets.compute.backend import OWNER, OWNER_LABEL, Launch
 from marin_assets.compute.clusters import Cluster
-from marin_assets.compute.order import STOP_GRACE_SECONDS
+from marin_assets.compute.job_request import STOP_GRACE_SECONDS
 from marin_assets.errors import MarinError
 
-OURS = {f"app.kubernetes.io/{OWNER_LABEL}": OWNER, "app.kubernetes.io/component": "worker"}
-JOB_LABEL, RUN_LABEL, LEASE_NOTE, HOLDER_NOTE = "marin/job", "marin/run", "marin/lease", "marin/holder"
+OWNER_LABELS = {f"app.kubernetes.io/{OWNER_LABEL}": OWNER, "app.kubernetes.io/component": "worker"}
+JOB_LABEL, RUN_LABEL, LEASE_ANNOTATION, HOLDER_ANNOTATION = "marin/job", "marin/run", "marin/lease", "marin/holder"
 FIRST_RANK_LABEL = "marin/first-rank"
 
 _DEFAULT_CPU, _DEFAULT_RAM = 1, "4g"
@@ -88,25 +88,33 @@ def _spot_labels(cluster: Cluster) -> Mapping[str, str]:
 
 def jobs(cluster: Cluster, launch: Launch) -> list[dict[str, Any]]:
     """One Job, or one for each slice of TPUs: a slice's pods must all land in one node pool."""
-    order = launch.order
-    tpu = parse_tpu(order.handle.resources.variant)
-    size = min(tpu.hosts, order.count) if tpu else order.count
-    return [_job(cluster, launch, first, size) for first in range(0, order.count, size)]
+    request = launch.request
+    tpu = parse_tpu(request.handle.resources.variant)
+    size = min(tpu.hosts, request.count) if tpu else request.count
+    return [_job(cluster, launch, first, size) for first in range(0, request.count, size)]
 
 
 def _job(cluster: Cluster, launch: Launch, first_rank: int, size: int) -> dict[str, Any]:
-    order = launch.order
-    labels = OURS | {JOB_LABEL: launch.name, FIRST_RANK_LABEL: str(first_rank), RUN_LABEL: order.dagster_run or ""}
-    notes = {"marin/artifact": str(order.handle), LEASE_NOTE: order.lease.path, HOLDER_NOTE: order.lease.holder}
+    request = launch.request
+    labels = OWNER_LABELS | {
+        JOB_LABEL: launch.name,
+        FIRST_RANK_LABEL: str(first_rank),
+        RUN_LABEL: request.dagster_run or "",
+    }
+    annotations = {
+        "marin/artifact": str(request.handle),
+        LEASE_ANNOTATION: request.lease.path,
+        HOLDER_ANNOTATION: request.lease.holder,
+    }
     pod = {
         "metadata": {"labels": labels, "annotations": {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}},
         "spec": _merge(_pod(cluster, launch, first_rank, size), cluster.pod),
     }
-    name = launch.name + (f"-{first_rank // size}" if size < order.count else "")
+    name = launch.name + (f"-{first_rank // size}" if size < request.count else "")
     return {
         "apiVersion": "batch/v1",
         "kind": "Job",
-        "metadata": {"name": name, "labels": labels, "annotations": notes},
+        "metadata": {"name": name, "labels": labels, "annotations": annotations},
         "spec": {
             "completionMode": "Indexed",
             "completions": size,
@@ -119,7 +127,7 @@ def _job(cluster: Cluster, launch: Launch, first_rank: int, size: int) -> dict[s
 
 
 def _pod(cluster: Cluster, launch: Launch, first_rank: int, size: int) -> dict[str, Any]:
-    resources = launch.order.handle.resources
+    resources = launch.request.handle.resources
     labels = node_labels(cluster, resources, launch.regions)
     choices = [{"key": key, "operator": "In", "values": values} for key, values in labels.items() if len(values) > 1]
     required = "requiredDuringSchedulingIgnoredDuringExecution"
@@ -147,7 +155,7 @@ def _pod(cluster: Cluster, launch: Launch, first_rank: int, size: int) -> dict[s
 
 
 def _container(cluster: Cluster, launch: Launch, first_rank: int, size: int) -> dict[str, Any]:
-    resources = launch.order.handle.resources
+    resources = launch.request.handle.resources
     limits = _accelerators(resources)
     limits |= {"memory": str(size_bytes(resources.ram))} if resources.ram else {}
     limits |= {"ephemeral-storage": str(size_bytes(resources.disk))} if resources.disk else {}
@@ -182,7 +190,7 @@ def secret(name: str, values: Mapping[str, str], owner: Mapping[str, Any] | None
     return {
         "apiVersion": "v1",
         "kind": "Secret",
-        "metadata": {"name": name, "labels": OURS, "ownerReferences": owners},
+        "metadata": {"name": name, "labels": OWNER_LABELS, "ownerReferences": owners},
         "immutable": True,
         "data": {key: base64.b64encode(os.fsencode(value)).decode() for key, value in values.items()},
     }

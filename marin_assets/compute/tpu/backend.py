@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 
 from marin_assets.artifacts.graph.resources import ResourceConfig, size_bytes
-from marin_assets.compute.backend import OWNER, OWNER_LABEL, Launch, Owned, Probe
+from marin_assets.compute.backend import OWNER, OWNER_LABEL, ClusterResource, Launch, Probe
 from marin_assets.compute.clusters import Cluster
-from marin_assets.compute.tpu import request
-from marin_assets.compute.tpu.service import RPC_OPTIONS, Service, explained
+from marin_assets.compute.tpu.queued_resource import HOLDER_KEY, LEASE_KEY, RUN_LABEL, network_of
+from marin_assets.compute.tpu.service import RPC_OPTIONS, Service, reporting_errors
 from marin_assets.compute.tpu.slices import Slices
 from marin_assets.errors import MarinError
 
@@ -39,7 +39,7 @@ class TpuVms:
             raise MarinError(f"it asks for a GPU, and the cluster {self._cluster.name} has only TPU VMs")
         if size_bytes(resources.disk) > size_bytes(_DISK):
             raise MarinError(f"it asks for disk={resources.disk!r}, and a TPU VM has {_DISK}")
-        request.network_of(self._cluster)
+        network_of(self._cluster)
         if not self._zones_with(resources.variant, regions):
             others = [region for region in self._cluster.regions if self._zones_with(resources.variant, [region])]
             advice = f"It is in {', '.join(others)}: pick one with --region." if others else "Nor does another region."
@@ -48,7 +48,7 @@ class TpuVms:
     @contextlib.contextmanager
     def launch(self, launch: Launch) -> Iterator[Probe]:
         slices = Slices(self._cluster, self._service, launch)
-        zones = self._zones_with(launch.order.handle.resources.variant, launch.regions)
+        zones = self._zones_with(launch.request.handle.resources.variant, launch.regions)
         with contextlib.ExitStack() as stack:
             stack.callback(self._discard_secret, launch.name)
             lifetime = datetime.timedelta(minutes=self._cluster.wait_minutes, hours=2)
@@ -63,8 +63,8 @@ class TpuVms:
         with contextlib.suppress(MarinError):  # It expires anyway.
             self._service.delete_secret(name)
 
-    def owned(self) -> list[Owned]:
-        with explained("list the project's TPUs"):
+    def owned(self) -> list[ClusterResource]:
+        with reporting_errors("list the project's TPUs"):
             nodes = {
                 resource.name: resource.tpu.node_spec[0].node
                 for zone in self._zones_in(list(self._cluster.regions))
@@ -72,18 +72,18 @@ class TpuVms:
                 if resource.tpu.node_spec and resource.state.state.name != "DELETING"
             }
         return [
-            Owned(
+            ClusterResource(
                 name=name.rpartition("/")[2],
                 place=name.split("/")[3],
-                lease=node.metadata.get(request.LEASE_KEY, ""),
-                holder=node.metadata.get(request.HOLDER_KEY, ""),
-                run=node.labels.get(request.RUN_LABEL, ""),
+                lease=node.metadata.get(LEASE_KEY, ""),
+                holder=node.metadata.get(HOLDER_KEY, ""),
+                run=node.labels.get(RUN_LABEL, ""),
             )
             for name, node in nodes.items()
             if node.labels.get(OWNER_LABEL) == OWNER
         ]
 
-    def delete(self, owned: Owned) -> None:
+    def delete(self, owned: ClusterResource) -> None:
         if not self._service.delete_resource(f"{self._service.zone(owned.place)}/queuedResources/{owned.name}"):
             raise MarinError(f"{owned.name} cannot be deleted until it has been provisioned")
         self._discard_secret(owned.name.rpartition("-")[0])

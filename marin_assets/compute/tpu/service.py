@@ -27,7 +27,7 @@ RPC_OPTIONS: dict[str, Any] = {"timeout": 60, "retry": _RETRY.wraps}
 
 
 @contextlib.contextmanager
-def explained(action: str) -> Iterator[None]:
+def reporting_errors(action: str) -> Iterator[None]:
     try:
         yield
     except auth_errors.DefaultCredentialsError:
@@ -75,7 +75,7 @@ class Service:
     @cached_property
     def zones(self) -> list[str]:
         names, token = [], ""
-        with explained("list the zones that have TPUs"):
+        with reporting_errors("list the zones that have TPUs"):
             while True:
                 page = self.tpu.list_locations({"name": self.project, "page_token": token}, **RPC_OPTIONS)
                 names += [location.location_id for location in page.locations]
@@ -83,7 +83,7 @@ class Service:
                     return sorted(names)
 
     def offers(self, zone: str, accelerator: str) -> bool:
-        with explained(f"look up {accelerator} in {zone}"):
+        with reporting_errors(f"look up {accelerator} in {zone}"):
             try:
                 self.tpu.get_accelerator_type(name=f"{self.zone(zone)}/acceleratorTypes/{accelerator}", **RPC_OPTIONS)
             except exceptions.NotFound:
@@ -91,13 +91,13 @@ class Service:
         return True
 
     def resource(self, name: str) -> tpu_v2.QueuedResource | None:
-        with explained(f"look up {name}"), contextlib.suppress(exceptions.NotFound):
+        with reporting_errors(f"look up {name}"), contextlib.suppress(exceptions.NotFound):
             return self.tpu.get_queued_resource(name=name, **RPC_OPTIONS)
         return None
 
     def delete_resource(self, name: str) -> bool:
         """False if the service will not yet, as it does while the slice is being provisioned."""
-        with explained(f"delete {name}"), contextlib.suppress(exceptions.NotFound):
+        with reporting_errors(f"delete {name}"), contextlib.suppress(exceptions.NotFound):
             try:
                 self.tpu.delete_queued_resource(request={"name": name, "force": True}, **RPC_OPTIONS)
             except (exceptions.BadRequest, exceptions.Conflict):
@@ -106,7 +106,7 @@ class Service:
 
     def start_up_error(self, node: str) -> str | None:
         """What the start-up script of one of the node's VMs has reported."""
-        with explained(f"look up {node}"), contextlib.suppress(exceptions.ClientError):
+        with reporting_errors(f"look up {node}"), contextlib.suppress(exceptions.ClientError):
             found = self.tpu.get_guest_attributes({"name": node, "query_path": "marin/"}, **RPC_OPTIONS)
             return next((item.value for each in found.guest_attributes for item in each.query_value.items), None)
         return None
@@ -115,19 +115,19 @@ class Service:
         return f"{self.project}/secrets/{name}/versions/latest"
 
     def put_secret(self, name: str, values: Mapping[str, str], lifetime: datetime.timedelta) -> None:
-        """It expires by itself, in case nobody lives to delete it."""
+        """It expires by itself, in case the coordinator dies before deleting it."""
         secret = secretmanager_v1.Secret(replication={"automatic": {}}, labels={OWNER_LABEL: OWNER}, ttl=lifetime)
-        with explained("keep the job's variables in Secret Manager"):
+        with reporting_errors("keep the job's variables in Secret Manager"):
             with contextlib.suppress(exceptions.Conflict):
                 self._secrets.create_secret(parent=self.project, secret_id=name, secret=secret, **RPC_OPTIONS)
             version = {"parent": f"{self.project}/secrets/{name}", "payload": {"data": json.dumps(values).encode()}}
             self._secrets.add_secret_version(version, **RPC_OPTIONS)
 
     def read_secret(self, name: str) -> dict[str, str]:
-        with explained(f"read the secret {name}"):
+        with reporting_errors(f"read the secret {name}"):
             version = self._secrets.access_secret_version(name=self.secret_version(name), **RPC_OPTIONS)
             return json.loads(version.payload.data)
 
     def delete_secret(self, name: str) -> None:
-        with explained(f"delete the secret {name}"), contextlib.suppress(exceptions.NotFound):
+        with reporting_errors(f"delete the secret {name}"), contextlib.suppress(exceptions.NotFound):
             self._secrets.delete_secret(name=f"{self.project}/secrets/{name}", **RPC_OPTIONS)

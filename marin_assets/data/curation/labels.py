@@ -1,4 +1,4 @@
-"""Asking a language model behind an OpenAI-compatible endpoint, and keeping every answer."""
+"""A client for an OpenAI-compatible endpoint, and a cache of every answer."""
 
 import itertools
 import os
@@ -18,7 +18,7 @@ from marin_assets.retries import RETRYABLE_STATUSES, retrying
 Answer = dict[str, Any]
 
 _ATTEMPTS = 16  # The waits between them come to two minutes.
-_REFUSALS = (400, 413, 422)
+_REJECTED_STATUSES = (400, 413, 422)
 _TIMEOUT = httpx2.Timeout(600, connect=5)
 _NUMBER = r"(-?\d+(?:\.\d+)?)"
 _SCORE = re.compile(rf"score\b(?:\s*\([^)]{{0,20}}\))?(?:\s+(?:is|of))?[ \t*_\"':=]*{_NUMBER}", re.IGNORECASE)
@@ -66,7 +66,7 @@ class Endpoint:
         self._stopping, self._has_answered = threading.Event(), False
 
     def ask_all(self, bodies: Sequence[Mapping[str, Any]], on_answer: Callable[[int, Answer], None]) -> None:
-        """After a failure or a stop nothing new is asked, and what was asked is waited for, because it is paid for."""
+        """After a failure or a stop, no new request is sent. Those in flight are awaited, because they are paid for."""
 
         def ask(number: int) -> None:
             try:
@@ -89,7 +89,7 @@ class Endpoint:
                 self._stopping.set()
 
     def _check_serving(self, client: httpx2.Client, body: Mapping[str, Any]) -> None:
-        """Some endpoints refuse with the same status whether a document offends them or the credit has run out."""
+        """Some endpoints return the same status for a rejected document and for an account without credit."""
         answer = self._ask(client, {**body, "messages": [{"role": "user", "content": "Answer with OK."}]})
         if answer and "refused" in answer:
             raise MarinError(f"{self.url} refuses every request: {answer['refused']}. The labels so far are kept.")
@@ -115,7 +115,7 @@ class Endpoint:
         status, cause = response.status_code, f"status {response.status_code}, {' '.join(response.text.split())[:300]}"
         if status in {409, *RETRYABLE_STATUSES} and "insufficient_quota" not in cause:
             raise httpx2.HTTPStatusError(cause, request=response.request, response=response)
-        if status in _REFUSALS:
+        if status in _REJECTED_STATUSES:
             return {"refused": cause}
         if status != 200:
             advice = " Set OPENAI_API_KEY to a key that it accepts." if status in (401, 403) else ""

@@ -26,9 +26,9 @@ DRY_RUN = ("--dry-run=server", "--validate=strict", "--warnings-as-errors")
 def jobs_for(resources, cloud="gke"):
     handle = checkpoint(resources=resources)
     lease = types.SimpleNamespace(path="s3://store/.locks/a", holder="holder")
-    order = types.SimpleNamespace(handle=handle, count=count_workers(handle), lease=lease, dagster_run=None)
+    request = types.SimpleNamespace(handle=handle, count=count_workers(handle), lease=lease, dagster_run=None)
     name = unique_name("checkpoints/A_very.long/name-that-goes-on-and-on-and-on-and-on-and-on")
-    launch = Launch(order=order, name=name, regions=resources.regions, arguments=["-c", "pass"], secrets={})
+    launch = Launch(request=request, name=name, regions=resources.regions, arguments=["-c", "pass"], secrets={})
     cluster = Cluster(name="a", backend="kubernetes", image="marin-assets:{platform}", cloud=cloud)
     return manifests.jobs(cluster, launch)
 

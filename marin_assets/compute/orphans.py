@@ -1,6 +1,6 @@
 """Deleting what a lost coordinator left on a cluster.
 
-Something is an orphan only if it has our label, names a lease under one of our prefixes, and that lease has lapsed or
+Something is an orphan only if it has our label, names a lease under one of our prefixes, and that lease has expired or
 passed to someone else. Whatever cannot be checked is left alone.
 """
 
@@ -11,30 +11,30 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from marin_assets import storage
-from marin_assets.compute.backend import Backend, Owned
+from marin_assets.compute.backend import Backend, ClusterResource
 from marin_assets.compute.clusters import Cluster
 from marin_assets.errors import MarinError
 from marin_assets.storage.buckets import read_versioned
 
-Sightings = dict[str, tuple[str, float]]
+SeenLeases = dict[str, tuple[str, float]]
 """For each lease that is held, a hash of its content and when that was first seen."""
 
 
 @dataclass
-class Sweep:
-    deleted: list[Owned] = field(default_factory=list)
-    sightings: Sightings = field(default_factory=dict)
+class Cleanup:
+    deleted: list[ClusterResource] = field(default_factory=list)
+    seen_leases: SeenLeases = field(default_factory=dict)
     failures: list[str] = field(default_factory=list)
     seconds: float = 0
-    """How much later another sweep could tell which of the held leases have lapsed."""
+    """How much later a second pass could tell which of the held leases have expired."""
 
 
 def prefixes_of(cluster: Cluster, store_prefix: str) -> set[str]:
     return {store_prefix, *filter(None, map(cluster.prefix_in, [None, *cluster.regions]))}
 
 
-def sweep(backend: Backend, prefixes: Iterable[str], earlier: Sightings) -> Sweep:
-    result, folders = Sweep(), tuple(storage.join(prefix, ".locks/") for prefix in prefixes)
+def delete_orphans(backend: Backend, prefixes: Iterable[str], earlier: SeenLeases) -> Cleanup:
+    result, folders = Cleanup(), tuple(storage.join(prefix, ".locks/") for prefix in prefixes)
     for owned in backend.owned():
         try:
             if owned.lease.startswith(folders) and not _may_be_alive(owned, earlier, result):
@@ -45,13 +45,13 @@ def sweep(backend: Backend, prefixes: Iterable[str], earlier: Sightings) -> Swee
     return result
 
 
-def _may_be_alive(owned: Owned, earlier: Sightings, result: Sweep) -> bool:
+def _may_be_alive(owned: ClusterResource, earlier: SeenLeases, result: Cleanup) -> bool:
     before = time.time()
     content = read_versioned(owned.lease).content
     state, mark = json.loads(content or "{}"), hashlib.sha256(content).hexdigest()[:16]
     if state.get("holder") != owned.holder:
         return False
     last_mark, since = earlier.get(owned.lease, ("", 0))
-    result.sightings[owned.lease] = mark, since if mark == last_mark else time.time()
+    result.seen_leases[owned.lease] = mark, since if mark == last_mark else time.time()
     result.seconds = max(result.seconds, state["seconds"])
     return mark != last_mark or before - since < state["seconds"]

@@ -33,17 +33,17 @@ def network_of(cluster: Cluster) -> tpu_v2.NetworkConfig:
 
 
 def queued_resource(
-    cluster: Cluster, service: Service, launch: Launch, name: str, patience: float
+    cluster: Cluster, service: Service, launch: Launch, name: str, timeout: float
 ) -> tpu_v2.QueuedResource:
-    """`name` is its full name. Unless it gets its chips within `patience` seconds, the service gives it up."""
-    order, resources = launch.order, launch.order.handle.resources
+    """`name` is its full name. Unless it gets its chips within `timeout` seconds, the service cancels it."""
+    request, resources = launch.request, launch.request.handle.resources
     tpu, (parent, _, own_id) = parse_tpu(resources.variant), name.rpartition("/queuedResources/")
     assert tpu is not None
     job = {
         "arguments": launch.arguments,
         "hosts": tpu.hosts,
         "python": f"{sys.version_info[0]}.{sys.version_info[1]}",
-        "requirements": ["pip", *map(str, own_requirements(["tpu", "gcs", "s3", *order.handle.recipe.extras]))],
+        "requirements": ["pip", *map(str, own_requirements(["tpu", "gcs", "s3", *request.handle.recipe.extras]))],
         "constraints": installed_versions(),
         "secret": f"{service.endpoints['secrets']}/v1/{service.secret_version(launch.name)}:access",
         "resource": f"{service.endpoints['tpu']}/v2/{name}",
@@ -54,13 +54,13 @@ def queued_resource(
         runtime_version=_RUNTIMES[tpu.family],
         network_config=network_of(cluster),
         service_account={"email": cluster.service_account, "scope": ["https://www.googleapis.com/auth/cloud-platform"]},
-        labels={OWNER_LABEL: OWNER, RUN_LABEL: order.dagster_run or ""},
+        labels={OWNER_LABEL: OWNER, RUN_LABEL: request.dagster_run or ""},
         metadata={
             "startup-script": pathlib.Path(__file__).with_name("startup.py").read_text(),
             "enable-guest-attributes": "TRUE",
             "marin-job": json.dumps(job),
-            LEASE_KEY: order.lease.path,
-            HOLDER_KEY: order.lease.holder,
+            LEASE_KEY: request.lease.path,
+            HOLDER_KEY: request.lease.holder,
         },
     )
     several = {"multislice_params": {"node_count": resources.slice_count, "node_id_prefix": own_id}}
@@ -70,7 +70,7 @@ def queued_resource(
                 {"parent": parent, "node": node, **(several if resources.slice_count > 1 else {"node_id": own_id})}
             ]
         },
-        queueing_policy={"valid_until_duration": datetime.timedelta(seconds=max(round(patience), 1))},
+        queueing_policy={"valid_until_duration": datetime.timedelta(seconds=max(round(timeout), 1))},
         spot={} if resources.spot else None,
     )
 

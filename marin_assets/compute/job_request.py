@@ -8,7 +8,7 @@ from marin_assets import storage
 from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.artifacts.store.lease import Lease
 from marin_assets.compute.process import Flag
-from marin_assets.compute.protocol import Request
+from marin_assets.compute.protocol import WorkerRequest
 from marin_assets.errors import MarinError
 
 STOP_GRACE_SECONDS = 300
@@ -16,11 +16,11 @@ STOP_GRACE_SECONDS = 300
 
 
 class WorkerLost(MarinError):
-    """A machine was taken away. That is no fault of the step, so it is started again."""
+    """A machine was preempted or lost. That is not a failure of the step, so it is restarted."""
 
 
 class StopSignal:
-    """Asks workers to save and stop, or, when that is not enough, ends them."""
+    """Asks workers to save and stop, or, when that is not enough, kills them."""
 
     def __init__(self) -> None:
         self.requested = threading.Event()
@@ -28,11 +28,11 @@ class StopSignal:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Order:
-    """One job: `count` workers that run the same request, each with a rank of its own."""
+class JobRequest:
+    """One job: `count` workers that get the same `worker` request, each with a rank of its own."""
 
     handle: ArtifactStep
-    request: Request
+    worker: WorkerRequest
     count: int
     folder: str
     """The job's own folder within its attempt."""
