@@ -2,7 +2,16 @@
 
 
 class MarinError(RuntimeError):
-    """A mistake or failure whose message names the cause and, where there is one, the fix."""
+    """A wrong argument, or a step that failed or was refused. Its message names the cause and, if it can, the fix.
+
+    A wrong argument raises it when the handle or config is made, and is then a `ValueError` too.
+
+    Example:
+        try:
+            ResourceConfig.with_cpu(ram="plenty")
+        except MarinError as error:
+            print(error)  # ram must be a size such as '512m' or '16g', not 'plenty'
+    """
 
 
 class ConfigError(MarinError, ValueError):

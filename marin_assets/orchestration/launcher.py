@@ -32,7 +32,23 @@ _PROCESS_TAG = "marin/coordinator"
 
 @suggests_keywords
 class TpuVmRunLauncher(RunLauncher, ConfigurableClass):
-    """Set it as `run_launcher` in `dagster.yaml`. Its config may name the `cluster` and `region` of `.marin.yaml`."""
+    """A Dagster run launcher whose runs get TPU VMs for the steps that ask for TPUs.
+
+    Each run is a process beside the daemon, which outlives a restart of the daemon. When the run is terminated or its
+    process dies, its TPU slices are deleted. Name the class in `dagster.yaml`, and Dagster makes the instance.
+
+    Args:
+        cluster: A `tpu-vm` cluster of `.marin.yaml`. By default `MARIN_CLUSTER`, or else the only such cluster.
+        region: One of its regions. By default `MARIN_REGION`, or else its first.
+        inst_data: Set by Dagster, to make the same launcher in another process.
+
+    Example:
+        # dagster.yaml:
+        #   run_launcher:
+        #     module: marin_assets
+        #     class: TpuVmRunLauncher
+        #     config: {cluster: tpus, region: us-central2}
+    """
 
     def __init__(
         self, cluster: str | None = None, region: str | None = None, inst_data: ConfigurableClassData | None = None

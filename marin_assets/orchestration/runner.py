@@ -14,13 +14,30 @@ Handles = TypeVar("Handles")
 
 @suggests_keywords
 def lower(handles: Handles) -> Handles:
-    """Handles run as they are. This keeps scripts written for upstream Marin working."""
+    """Return handles unchanged. They run as they are, and this only keeps scripts for upstream Marin working.
+
+    Args:
+        handles: A handle or a list of handles.
+
+    Example:
+        StepRunner().run([lower(adopt(name="raw/notes", source="notes.txt", version="dev"))])
+    """
     as_handles(handles, "the argument of lower")
     return handles
 
 
 @suggests_keywords
 class StepRunner:
+    """Builds handles from a script, as `marin-assets run` does. The run goes through Dagster, so it shows in the UI.
+
+    The store is `MARIN_PREFIX`, by default `./local_store`. `MARIN_CLUSTER` and `MARIN_REGION` choose a cluster of
+    `.marin.yaml`. They are read when the runner is made, from the environment or from `.env`.
+
+    Example:
+        notes = adopt(name="raw/notes", source="notes.txt", version="dev")
+        (path,) = StepRunner().run([notes])
+    """
+
     def __init__(self) -> None:
         self._store, self._compute = open_settings()
 
@@ -31,11 +48,22 @@ class StepRunner:
         force_run_failed: bool = True,
         dry_run: bool = False,
     ) -> list[str]:
-        """Bring `steps` and whatever they need up to date, and return their paths.
+        """Build the steps and their inputs, apart from those that are in the store and up to date.
 
-        Raises `MarinError` if one fails or is refused; steps that do not depend on it still finish. With
-        `force_run_failed=False`, a step whose last attempt failed raises instead of running again. `dry_run` only
-        prints the plan.
+        Args:
+            steps: A handle, or a list of handles.
+            force_run_failed: Run a step again whose last attempt failed. If False, such a step raises instead.
+            dry_run: Only print what would be built, and why.
+
+        Returns:
+            The path of each step's artifact, in the order of `steps`.
+
+        Raises:
+            MarinError: A step failed or was refused. Steps that do not depend on it still finish.
+
+        Example:
+            notes = adopt(name="raw/notes", source="notes.txt", version="dev")
+            StepRunner().run([notes], dry_run=True)
         """
         if is_importing():
             raise StopImport

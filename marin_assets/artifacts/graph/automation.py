@@ -50,10 +50,24 @@ def automate(
     quiet_seconds: float = 60,
     new_versions: bool = False,
 ) -> Automation:
-    """Rebuild `steps` on a `cron` schedule, or `on` a change to their `"files"`, `"hub"` commits or any `"inputs"`.
+    """Keep steps up to date, on a schedule or when something that they read changes.
 
-    Return the result from `build()`, alone or in its list, and switch it on in the UI. Files count once they have been
-    unchanged for `quiet_seconds`. With `new_versions`, what changed is built under a new version dated by the tick.
+    Args:
+        steps: A handle or a list of handles. Their version must be "dev", unless `new_versions` is set.
+        on: What starts a run: "files" (a new or changed file), "hub" (a new commit of a Hugging Face repository) or
+            "inputs" (anything that is out of date). Give either this or `cron`.
+        cron: When to rebuild whatever is out of date, such as "0 3 * * *".
+        timezone: The time zone of `cron` and of the dates of new versions, such as "Europe/Berlin".
+        quiet_seconds: How long all files must have been unchanged, so that none is read while it is being copied.
+        new_versions: Build what changed under a new version with that day's date, and keep the earlier ones.
+
+    Returns:
+        An automation to return from `build()`, alone or in a list with handles. It is a Dagster sensor or schedule,
+        and is off until you switch it on in the UI.
+
+    Example:
+        inbox = tokenized("tokenized/inbox", "inbox/*.jsonl", "openai-community/gpt2", "dev")
+        nightly = automate(inbox, cron="0 3 * * *")
     """
     try:
         timezone == "UTC" or zoneinfo.ZoneInfo(timezone)

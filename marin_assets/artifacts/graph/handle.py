@@ -33,7 +33,23 @@ def _caller() -> tuple[str, int]:
 @suggests_keywords
 @dataclass(frozen=True, eq=False, repr=False)
 class ArtifactStep(ArtifactRef, Generic[Content]):
-    """An artifact that may or may not be built yet. Step functions such as `tokenized` make these."""
+    """A handle: the description of an artifact that may or may not be built yet.
+
+    Step functions such as `tokenized` and `train_lm` return these, so you do not call the constructor. Making one does
+    no work. Pass it to another step as an input, return it from `build()`, or give it to `StepRunner.run`.
+    `handle / "inner/path"` points at a file, a folder or a glob inside the artifact.
+
+    Args:
+        name: Its folder in the store and its Dagster asset key, such as "checkpoints/small".
+        version: A date such as "2026.06.28", which never changes once it is built, or "dev", which follows your edits.
+        recipe: The step's config. Its hash is the handle's `fingerprint`.
+        resources: What the step runs on. Changing this rebuilds nothing.
+
+    Example:
+        notes: ArtifactStep = adopt(name="raw/notes", source="notes", version="dev")
+        tokens = tokenized("tokenized/notes", notes / "*.txt", "openai-community/gpt2", "dev")
+        assert tokens.inputs == (notes,)
+    """
 
     recipe: Recipe
     resources: ResourceConfig

@@ -36,7 +36,25 @@ class Placement(TypedDict, total=False):
 @suggests_keywords
 @dataclass(frozen=True, kw_only=True)
 class ResourceConfig:
-    """Make one with `with_cpu`, `with_gpu`, `with_tpu` or `with_device`. docs/devices.md explains the arguments."""
+    """The hardware that a step runs on. It is not part of the recipe, so changing it rebuilds nothing.
+
+    Make one with `with_cpu`, `with_gpu`, `with_tpu` or `with_device`, and pass it as a step's `resources`.
+
+    Args:
+        platform: "cpu", "gpu" or "tpu".
+        variant: The kind of GPU, such as "H100", or "auto" for any. For TPUs, the type of a slice, such as "v6e-4".
+        count: The number of GPUs for each process.
+        replicas: The number of processes or pods, on CPUs and GPUs.
+        slice_count: The number of TPU slices.
+        cpu: The cores for each process. On this machine, it only decides which steps run side by side.
+        ram: The memory for each process, such as "16g". A pod is limited to it. On this machine it is like `cpu`.
+        disk: The scratch disk for each process on a cluster, such as "100g".
+        regions: The cluster's regions that the step may run in. By default the region of the store.
+        spot: Use cheaper machines that may be preempted. The step then restarts from its last saved state.
+
+    Example:
+        resources = ResourceConfig.with_gpu("H100", 8, ram="256g")
+    """
 
     platform: str = "cpu"
     variant: str = "auto"
@@ -68,24 +86,63 @@ class ResourceConfig:
 
     @classmethod
     def with_cpu(cls, *, replicas: int = 1, **placement: Unpack[Placement]) -> "ResourceConfig":
-        """Run on the CPU. Training and the data steps spread over `replicas` processes or pods."""
+        """Run on the CPU, even where there is a GPU.
+
+        Args:
+            replicas: The number of processes or pods. Training, downloading, curation and tokenizing use them all.
+            **placement: Any of `cpu=4`, `ram="16g"` and `disk="100g"` for each process, `regions=["us-east5"]` of a
+                cluster, and `spot=True` for cheaper machines that may be preempted.
+
+        Example:
+            resources = ResourceConfig.with_cpu(cpu=4, ram="16g")
+        """
         return cls(replicas=replicas, **placement)
 
     @classmethod
     def with_gpu(
         cls, variant: str = "auto", count: int = 1, *, replicas: int = 1, **placement: Unpack[Placement]
     ) -> "ResourceConfig":
-        """Run on `count` GPUs in each process: of a kind such as `"H100"`, or of any."""
+        """Run on GPUs. Where there are none, the step fails: it never falls back to the CPU.
+
+        Args:
+            variant: "A100", "A100-80G", "H100", "H200", "B200", "GB200", "L4", or "auto" for any.
+            count: The number of GPUs for each process.
+            replicas: The number of processes or pods that train together.
+            **placement: Any of `cpu=4`, `ram="16g"` and `disk="100g"` for each process, `regions=["us-east5"]` of a
+                cluster, and `spot=True` for cheaper machines that may be preempted.
+
+        Example:
+            sixteen_gpus = ResourceConfig.with_gpu("H100", 8, replicas=2)
+        """
         return cls(platform="gpu", variant=variant, count=count, replicas=replicas, **placement)
 
     @classmethod
     def with_tpu(cls, variant: str, *, slice_count: int = 1, **placement: Unpack[Placement]) -> "ResourceConfig":
-        """Run on `slice_count` slices of a type such as `"v6e-4"`."""
+        """Run on TPUs. A type with several hosts, or more than one slice, needs a cluster.
+
+        Args:
+            variant: The type of a slice: "v4-N", "v5litepod-N", "v5p-N" or "v6e-N".
+            slice_count: The number of slices that train together.
+            **placement: Any of `cpu=4`, `ram="16g"` and `disk="100g"` for each process, `regions=["us-east5"]` of a
+                cluster, and `spot=True` for cheaper machines that may be preempted.
+
+        Example:
+            resources = ResourceConfig.with_tpu("v6e-4", spot=True)
+        """
         return cls(platform="tpu", variant=variant, slice_count=slice_count, **placement)
 
     @classmethod
     def with_device(cls, name: str, **placement: Unpack[Placement]) -> "ResourceConfig":
-        """Run on what one word names: `"cpu"`, GPUs such as `"h100x8"`, or a TPU type such as `"v6e-4"`."""
+        """Run on the hardware that one word names, such as the value of a flag or an environment variable.
+
+        Args:
+            name: "cpu", a kind and number of GPUs such as "h100x8", or a TPU type such as "v6e-4".
+            **placement: Any of `cpu=4`, `ram="16g"` and `disk="100g"` for each process, `regions=["us-east5"]` of a
+                cluster, and `spot=True` for cheaper machines that may be preempted.
+
+        Example:
+            resources = ResourceConfig.with_device("h100x8", ram="256g")
+        """
         word = str(name).lower()
         variant, _, count = word.upper().rpartition("X")
         if variant in GPUS and count.isdecimal():
