@@ -22,7 +22,7 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> Visual:
 
 def chart(series: Mapping[str, Sequence[Sequence[float]]], *, x: str, y: str) -> Visual:
     return {
-        "exhibit": "chart",
+        _TYPE_KEY: "chart",
         "x": x,
         "y": y,
         "series": {label: _downsample(points) for label, points in series.items()},

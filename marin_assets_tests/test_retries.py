@@ -1,12 +1,15 @@
 """The retry policy, and how its callers use it."""
 
 import socket
+import types
 
 import httpx2
 import pytest
+import urllib3
 
 from marin_assets import MarinError
 from marin_assets.data.curation.labels import Endpoint
+from marin_assets.errors import Unavailable
 from marin_assets.retries import retrying
 from marin_assets.storage.remote_calls import call_remote
 
@@ -70,3 +73,32 @@ def test_a_label_endpoint_that_never_answered_gets_three_attempts(refusing_url, 
     with pytest.raises(MarinError, match="keeps failing"):
         endpoint.ask_all([{}], print)
     assert len(waits) == 2
+
+
+def test_kubernetes_outages_are_retried_and_refusals_are_not(project, monkeypatch):
+    from kubernetes.client import ApiException
+
+    from marin_assets.compute.kubernetes.api import Namespace
+
+    config = """
+        current-context: a
+        contexts: [{name: a, context: {cluster: a}}]
+        clusters: [{name: a, cluster: {server: "http://127.0.0.1:1"}}]
+    """
+    monkeypatch.setenv("KUBECONFIG", str(project.write("kubeconfig", config)))
+    monkeypatch.setattr("tenacity.wait_exponential.__call__", lambda self, state: 0)
+    namespace = Namespace(None, "mine")
+
+    def delete_after(*errors):
+        call = failing(*errors)
+        answer = types.SimpleNamespace(
+            delete_namespaced_job=lambda *_, **__: call() and types.SimpleNamespace(data="{}")
+        )
+        monkeypatch.setitem(namespace._apis, "job", answer)
+        namespace.delete("job", "a")
+
+    delete_after(ApiException(503), urllib3.exceptions.ProtocolError(), ApiException(429), ApiException(404))
+    with pytest.raises(MarinError, match="refused to delete a job in mine: Forbidden"):
+        delete_after(ApiException(403, "Forbidden"))
+    with pytest.raises(Unavailable, match=r"cannot reach Kubernetes at .*: Overloaded"):
+        delete_after(*[ApiException(503, "Overloaded")] * 5)

@@ -47,7 +47,7 @@ class Source(Protocol):
         """The source as the user wrote it, without secrets."""
 
     def observe(self, known: SourceState | None, pinned: bool) -> SourceState:
-        """Read the state of the source, or raise `Unavailable`. A pinned source that has revisions keeps the known one."""
+        """Its current state, or raises `Unavailable`. A pinned source that has revisions keeps the known one."""
 
 
 def find_files(pattern: str, folder_filter: Callable[[str], bool]) -> tuple[str, list[str]]:
