@@ -28,7 +28,7 @@ test: $(VENV)/.installed-test
 test-slow: $(VENV)/.installed-test
 	$(BIN)/pytest -n 2 --dist worksteal -m slow
 
-# Both halves wait much of the time, so `make -j2 test-cluster` nearly halves it.
+# Both halves wait much of the time, so `make -j2 test-cluster` runs them side by side.
 test-cluster: test-buckets test-pods
 
 test-programs: $(VENV)/.installed-test

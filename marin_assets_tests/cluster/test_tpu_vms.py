@@ -16,7 +16,7 @@ from marin_assets_tests.cluster import experiments
 from marin_assets_tests.cluster.experiments import folder, losses, write_step, write_training
 from marin_assets_tests.cluster.rig import servers
 from marin_assets_tests.cluster.rig.tpu_service import TpuService
-from marin_assets_tests.support.project import CHECKOUT, wait_until
+from marin_assets_tests.support.project import CHECKOUT, HANG_SECONDS, wait_until
 from marin_assets_tests.support.ui import Webserver
 from marin_assets_tests.support.wheels import make_unbuildable, make_wheel
 
@@ -65,7 +65,8 @@ def set_wait(project, minutes):
 def start_run(project, experiment, until):
     log = project.root / "run.log"
     run = project.start_logged(log, "marin-assets", "run", experiment)
-    wait_until(lambda: run.poll() is not None or (until in log.read_text() if isinstance(until, str) else until()), 400)
+    is_reached = (lambda: until in log.read_text()) if isinstance(until, str) else until
+    wait_until(lambda: run.poll() is not None or is_reached(), 2 * HANG_SECONDS, pause=0.1)
     assert run.poll() is None, log.read_text()
     return run, log
 
@@ -81,7 +82,7 @@ def test_two_hosts_train_together_and_a_preempted_run_ends_like_an_unbroken_one(
     experiment = write_training(project, small_tokenizer, "broken", resources)
     run, log = start_run(project, experiment, lambda: experiments.has_saved(project, "broken"))
     service.preempt()
-    assert run.wait(300) == 0, log.read_text()
+    assert run.wait(2 * HANG_SECONDS) == 0, log.read_text()
     assert re.search(r"resuming: the TPU \S+ was preempted", log.read_text())
     assert [each.status for each in folder(project, "checkpoints/broken").attempts()] == ["interrupted", "succeeded"]
     assert losses(project, "broken") == losses(project, "unbroken")

@@ -21,7 +21,7 @@ from marin_assets.orchestration.events import Failed, Finished
 VERSION = "2026.06.28"
 CHECKOUT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
-HANG_SECONDS = 300  # Generous, since suites run side by side.
+HANG_SECONDS = 300  # Generous, since tests run side by side.
 
 
 def free_port():

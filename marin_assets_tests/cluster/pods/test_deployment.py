@@ -13,7 +13,7 @@ from marin_assets_tests.cluster.experiments import folder, losses, write_step, w
 from marin_assets_tests.cluster.pods.conftest import WORKERS
 from marin_assets_tests.cluster.pods.test_jobs import SLEEP, SMALL
 from marin_assets_tests.cluster.rig.servers import answers
-from marin_assets_tests.support.project import wait_until
+from marin_assets_tests.support.project import HANG_SECONDS, wait_until
 
 pytestmark = [pytest.mark.pods, pytest.mark.usefixtures("dagster")]
 
@@ -28,7 +28,9 @@ def test_a_run_over_two_pods_loses_one_and_ends_like_an_unbroken_run(project, cl
     run = submit(project, write_training(project, small_tokenizer, "broken", TWO_PODS, TWO_PODS, steps=300))
     log = project.root / "logs.txt"
     following = project.start_logged(log, "marin-assets", "job", "logs", "-f", run)
-    wait_until(lambda: following.poll() is not None or experiments.has_saved(project, "broken"), 400, pause=0.3)
+    wait_until(
+        lambda: following.poll() is not None or experiments.has_saved(project, "broken"), 2 * HANG_SECONDS, pause=0.3
+    )
     assert following.poll() is None, log.read_text()
     (coordinator,) = cluster.items("pods", f"dagster/run-id={run}")
     assert coordinator["spec"]["serviceAccountName"] == "marin-coordinator"
@@ -36,7 +38,7 @@ def test_a_run_over_two_pods_loses_one_and_ends_like_an_unbroken_run(project, cl
     (job,) = cluster.items("jobs", WORKERS)
     assert (job["spec"]["completionMode"], job["spec"]["completions"]) == ("Indexed", 2)
     cluster.kubectl("delete", "pods", "-l", f"{WORKERS},batch.kubernetes.io/job-completion-index=1", "--wait=false")
-    assert following.wait(400) == 0, log.read_text()
+    assert following.wait(2 * HANG_SECONDS) == 0, log.read_text()
     assert len(re.findall(r"worker \d of 2 has written [1-9]", log.read_text())) == 2
     assert re.search(r"resuming: the pod .* \(restart 1 of", log.read_text())
     broken = folder(project, "checkpoints/broken")

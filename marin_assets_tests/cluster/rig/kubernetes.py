@@ -232,6 +232,7 @@ def _tar(files, links=(), folders=()):
 
 def _image(name, settings):
     files = {"bin/busybox": Path(program("busybox")).read_bytes(), "etc/passwd": b"marin:x:1000:1000::/tmp:/bin/sh\n"}
+    files["etc/group"] = b"marin:x:1000:\n"
     links = {"bin/sh": "busybox", "bin/sleep": "busybox", "lib": "usr/lib", "lib64": "usr/lib64"}
     layer = _tar(files, links, ["tmp", "bin", "etc"])
     layers = {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer).hexdigest()}"]}
