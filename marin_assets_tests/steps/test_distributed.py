@@ -9,7 +9,7 @@ import pytest
 from marin_assets import MeshConfig, ResourceConfig
 from marin_assets.lm.hf.weights import load_hf
 from marin_assets.orchestration.coordinator import Coordinator
-from marin_assets.orchestration.events import Advanced, Failed
+from marin_assets.orchestration.events import Failed, ProgressReport
 from marin_assets.training.metrics import read_metrics
 from marin_assets_tests.lm.examples import assert_trees_close
 from marin_assets_tests.steps.test_train import checkpoint
@@ -24,7 +24,7 @@ def stop_early(project, handle, number):
     """Signal the last of the workers once training is under way, and return the message that the run ends with."""
     was_sent = False
     for event in Coordinator(project.store, [handle]).run():
-        if isinstance(event, Advanced) and event.progress.unit == "steps" and not was_sent:
+        if isinstance(event, ProgressReport) and event.progress.unit == "steps" and not was_sent:
             workers = [child for child in psutil.Process().children() if "compute.worker" in " ".join(child.cmdline())]
             workers[-1].send_signal(number)
             was_sent = True
