@@ -13,20 +13,27 @@ if TYPE_CHECKING:
     from marin_assets.data.token_cache import TokenizedCache as TokenizedCache
     from marin_assets.errors import MarinError as MarinError
     from marin_assets.lm.config.models import CustomModel as CustomModel
-    from marin_assets.lm.config.models import DeepSeekConfig as DeepSeekConfig
-    from marin_assets.lm.config.models import GrugConfig as GrugConfig
-    from marin_assets.lm.config.models import Llama3RopeScaling as Llama3RopeScaling
-    from marin_assets.lm.config.models import LlamaConfig as LlamaConfig
-    from marin_assets.lm.config.models import Qwen2Config as Qwen2Config
-    from marin_assets.lm.config.models import Qwen3Config as Qwen3Config
-    from marin_assets.lm.config.models import grug_30m as grug_30m
-    from marin_assets.lm.config.models import llama_1b as llama_1b
-    from marin_assets.lm.config.models import llama_8b as llama_8b
-    from marin_assets.lm.config.models import llama_30m as llama_30m
-    from marin_assets.lm.config.models import llama_75m as llama_75m
-    from marin_assets.lm.config.models import llama_150m as llama_150m
-    from marin_assets.lm.config.models import llama_300m as llama_300m
-    from marin_assets.lm.config.models import llama_nano as llama_nano
+    from marin_assets.lm.config.rope_scaling import LinearRopeScaling as LinearRopeScaling
+    from marin_assets.lm.config.rope_scaling import Llama3RopeScaling as Llama3RopeScaling
+    from marin_assets.lm.config.rope_scaling import YarnRopeScaling as YarnRopeScaling
+    from marin_assets.lm.families.deepseek import DeepSeekConfig as DeepSeekConfig
+    from marin_assets.lm.families.gemma3 import Gemma3Config as Gemma3Config
+    from marin_assets.lm.families.gpt2 import Gpt2Config as Gpt2Config
+    from marin_assets.lm.families.grug import GrugConfig as GrugConfig
+    from marin_assets.lm.families.grug import grug_30m as grug_30m
+    from marin_assets.lm.families.llama import LlamaConfig as LlamaConfig
+    from marin_assets.lm.families.llama import llama_1b as llama_1b
+    from marin_assets.lm.families.llama import llama_8b as llama_8b
+    from marin_assets.lm.families.llama import llama_30m as llama_30m
+    from marin_assets.lm.families.llama import llama_75m as llama_75m
+    from marin_assets.lm.families.llama import llama_150m as llama_150m
+    from marin_assets.lm.families.llama import llama_300m as llama_300m
+    from marin_assets.lm.families.llama import llama_nano as llama_nano
+    from marin_assets.lm.families.mistral import MistralConfig as MistralConfig
+    from marin_assets.lm.families.olmo2 import Olmo2Config as Olmo2Config
+    from marin_assets.lm.families.qwen2 import Qwen2Config as Qwen2Config
+    from marin_assets.lm.families.qwen3 import Qwen3Config as Qwen3Config
+    from marin_assets.lm.families.qwen3_moe import Qwen3MoeConfig as Qwen3MoeConfig
     from marin_assets.orchestration.launcher import TpuVmRunLauncher as TpuVmRunLauncher
     from marin_assets.orchestration.runner import StepRunner as StepRunner
     from marin_assets.orchestration.runner import lower as lower
@@ -74,15 +81,14 @@ _EXPORTS = {
     "artifacts.graph.resources": ["ResourceConfig"],
     "data.token_cache": ["TokenizedCache"],
     "errors": ["MarinError"],
-    "lm.config.models": [
-        "CustomModel",
-        "DeepSeekConfig",
-        "GrugConfig",
-        "Llama3RopeScaling",
+    "lm.config.models": ["CustomModel"],
+    "lm.config.rope_scaling": ["LinearRopeScaling", "Llama3RopeScaling", "YarnRopeScaling"],
+    "lm.families.deepseek": ["DeepSeekConfig"],
+    "lm.families.gemma3": ["Gemma3Config"],
+    "lm.families.gpt2": ["Gpt2Config"],
+    "lm.families.grug": ["GrugConfig", "grug_30m"],
+    "lm.families.llama": [
         "LlamaConfig",
-        "Qwen2Config",
-        "Qwen3Config",
-        "grug_30m",
         "llama_1b",
         "llama_8b",
         "llama_30m",
@@ -91,30 +97,35 @@ _EXPORTS = {
         "llama_300m",
         "llama_nano",
     ],
-    "training.optimizer_config": ["AdamConfig", "CustomOptimizer", "MuonConfig"],
-    "training.config": ["MeshConfig"],
+    "lm.families.mistral": ["MistralConfig"],
+    "lm.families.olmo2": ["Olmo2Config"],
+    "lm.families.qwen2": ["Qwen2Config"],
+    "lm.families.qwen3": ["Qwen3Config"],
+    "lm.families.qwen3_moe": ["Qwen3MoeConfig"],
     "orchestration.launcher": ["TpuVmRunLauncher"],
     "orchestration.runner": ["StepRunner", "lower"],
-    "steps.sources.adopt": ["adopt"],
     "steps.curation.classifier": ["score_documents", "train_classifier"],
-    "steps.curation.filters": ["filter_language", "filter_quality", "keep_top", "split_documents"],
-    "steps.curation.user_functions": ["filter_documents", "map_documents"],
-    "steps.curation.labels": ["label_documents"],
-    "steps.curation.deduplication": ["decontaminate", "deduplicate"],
     "steps.curation.cleaning": ["extract_text", "mask_pii", "normalize_text"],
+    "steps.curation.deduplication": ["decontaminate", "deduplicate"],
+    "steps.curation.filters": ["filter_language", "filter_quality", "keep_top", "split_documents"],
+    "steps.curation.labels": ["label_documents"],
+    "steps.curation.user_functions": ["filter_documents", "map_documents"],
     "steps.custom": ["step"],
-    "steps.sources.hub": ["hf_download"],
     "steps.evaluation.evaluate": ["evaluate"],
     "steps.evaluation.generate": ["generate"],
     "steps.evaluation.perplexity": ["perplexity"],
+    "steps.evaluation.speedrun": ["leaderboard", "speedrun"],
+    "steps.sources.adopt": ["adopt"],
+    "steps.sources.eval_config": ["EvalConfig"],
+    "steps.sources.hub": ["hf_download"],
     "steps.speech.encode": ["encode_audio"],
     "steps.speech.transcribe": ["transcribe"],
-    "steps.evaluation.speedrun": ["leaderboard", "speedrun"],
-    "steps.training.sweep": ["sweep"],
-    "steps.sources.eval_config": ["EvalConfig"],
     "steps.tokens.tokenized": ["marin_tokenizer", "pretokenized", "tokenized"],
     "steps.tokens.train_tokenizer": ["train_tokenizer"],
+    "steps.training.sweep": ["sweep"],
     "steps.training.train_lm": ["Checkpoint", "LevanterCheckpoint", "train_lm"],
+    "training.config": ["MeshConfig"],
+    "training.optimizer_config": ["AdamConfig", "CustomOptimizer", "MuonConfig"],
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
 

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,10 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from marin_assets.lm.any_model import Model
+from marin_assets.lm.blocks import LayerKind
+from marin_assets.lm.estimates import head_sizes
 from marin_assets.lm.forward import to_logits
+from marin_assets.lm.mask import Layout, attention_mask
 from marin_assets.lm.model import Transformer
 from marin_assets.lm.sharding import Runtime, full_precision
 
@@ -28,11 +31,7 @@ class _Cache(NamedTuple):
 
 
 def _head_shapes(model: Transformer) -> list[tuple[int, ...]]:
-    def keys_and_values(model: Transformer) -> tuple[Array, ...]:
-        block = jax.tree.map(lambda layers: layers[0], model.dense or model.sparse)
-        return block.attention.heads(jnp.zeros((1, 1, model.config.hidden_dim)), jnp.zeros((1, 1), int))[1:]
-
-    return [each.shape[2:] for each in jax.eval_shape(keys_and_values, model)]
+    return [(model.config.num_kv_heads, size) for size in head_sizes(model.config)]
 
 
 def cache_bytes_per_token(model: Transformer, runtime: Runtime) -> int:
@@ -61,11 +60,17 @@ def _advance(
     model: Transformer, cache: _Cache, tokens: Int[Array, "batch seq"], slot: int, starts: Array, runtime: Runtime
 ) -> tuple[Logits, _Cache]:
     """Put tokens into the slots from `slot` on. Each row's own sequence begins at its slot in `starts`."""
-    slots, all_slots = slot + jnp.arange(tokens.shape[1]), jnp.arange(cache.keys.shape[3])[None, None]
-    is_visible = (all_slots <= slots[None, :, None]) & (all_slots >= starts[:, None, None])
 
-    def mix(query: Array, key: Array, value: Array, memory: tuple[_Cache, Array]) -> tuple[Array, tuple[_Cache, Array]]:
+    def layout(slots: Array) -> Layout:
+        """The padding in front of a row counts as another document."""
+        positions = slots[None] - starts[:, None]
+        return Layout(positions, positions >= 0)
+
+    queries, keys = layout(slot + jnp.arange(tokens.shape[1])), layout(jnp.arange(cache.keys.shape[3]))
+
+    def mix(query: Array, key: Array, value: Array, kind: LayerKind, memory: Any) -> tuple[Array, Any]:
         cache, layer = memory
+        is_visible = kind.select(lambda kind: attention_mask(queries, keys, kind.sliding_window))
         write = partial(jax.lax.dynamic_update_slice, start_indices=(layer, 0, 0, slot, 0))
         cache = _Cache(write(cache.keys, key.swapaxes(1, 2)[None]), write(cache.values, value.swapaxes(1, 2)[None]))
         grouped = query.reshape(*query.shape[:2], key.shape[2], -1, query.shape[-1]) / math.sqrt(query.shape[-1])
@@ -74,7 +79,7 @@ def _advance(
         return jnp.einsum("bhgqk,bhkd->bqhgd", weights, cache.values[layer]), (cache, layer + 1)
 
     with full_precision(runtime):
-        positions = jnp.maximum(slots[None] - starts[:, None], 0)
+        positions = jnp.maximum(queries.positions, 0)
         hidden, _, (cache, _) = model.run(tokens, positions, mix, (cache, jnp.int32(0)), runtime)
         return _logits(model, hidden[:, -1], runtime), cache
 

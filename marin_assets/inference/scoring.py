@@ -13,8 +13,10 @@ from jaxtyping import Array, Int
 
 from marin_assets.inference.packing import Row, Scored, one_in_each_row, pack
 from marin_assets.lm.any_model import Model
-from marin_assets.lm.attention import tree_attention
+from marin_assets.lm.attention import blockwise_attention
+from marin_assets.lm.blocks import LayerKind
 from marin_assets.lm.forward import to_logits
+from marin_assets.lm.mask import Layout
 from marin_assets.lm.model import Transformer
 from marin_assets.lm.sharding import Runtime, full_precision
 
@@ -107,8 +109,9 @@ def _arrange(batch: list[Row], shards: int, per_shard: int, chunk: int) -> tuple
 
 @partial(jax.jit, static_argnames=("chunk", "runtime"))
 def _predict(model: Model, arrays: _Pass, chunks: Array, chunk: int, runtime: Runtime) -> tuple[Array, Array]:
-    def mix(query: Array, key: Array, value: Array, _: None) -> tuple[Array, None]:
-        return tree_attention(query, key, value, arrays.ends), None
+    def mix(query: Array, key: Array, value: Array, layer: LayerKind, _: None) -> tuple[Array, None]:
+        layout = Layout.of_trees(arrays.positions, arrays.ends)
+        return layer.select(lambda kind: blockwise_attention(query, key, value, layout, kind.sliding_window)), None
 
     def predict_chunk(number: Array, results: tuple[Array, Array]) -> tuple[Array, Array]:
         sources, targets = (jax.lax.dynamic_slice_in_dim(x, number * chunk, chunk, 1) for x in arrays[3:])

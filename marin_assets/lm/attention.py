@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Callable
-from typing import Literal
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
 
+from marin_assets.lm.mask import Layout, Segments, attention_mask
 from marin_assets.lm.rope import Heads
 from marin_assets.lm.sharding import Runtime
-
-Segments = Int[Array, "batch seq"]
 
 _SMALLEST_QUERY_BLOCK = 256
 _MOST_QUERY_BLOCKS = 8
@@ -26,41 +25,42 @@ def _widen(x: Heads, size: int) -> Heads:
     return jnp.pad(x, [(0, 0), (0, 0), (0, 0), (0, size - x.shape[-1])])
 
 
-def xla_attention(query: Heads, key: Heads, value: Heads, segments: Segments) -> Heads:
-    return _causal(query, key, value, lambda start, end: segments[:, start:end, None] == segments[:, None, :end])
+def xla_attention(query: Heads, key: Heads, value: Heads, segments: Segments, sliding_window: int | None) -> Heads:
+    return blockwise_attention(query, key, value, Layout.of_documents(segments), sliding_window)
 
 
-def tree_attention(query: Heads, key: Heads, value: Heads, ends: Int[Array, "batch seq"]) -> Heads:
-    """For trees laid out depth first. A token is seen by its descendants, which come before the index in `ends`."""
-    return _causal(query, key, value, lambda start, end: jnp.arange(start, end)[None, :, None] < ends[:, None, :end])
-
-
-def _causal(query: Heads, key: Heads, value: Heads, may_see: Callable[[int, int], Array]) -> Heads:
-    """Each block of queries meets only the keys up to its end, which skips almost half of the square."""
+def blockwise_attention(query: Heads, key: Heads, value: Heads, layout: Layout, sliding_window: int | None) -> Heads:
+    """Each block of queries meets only the keys that it can reach, which skips about half of the square or more."""
     _, length, heads, size = query.shape
     query = query.swapaxes(1, 2) / math.sqrt(size)
     key, value = (_repeat_heads(x, heads).swapaxes(1, 2) for x in (key, value))
     block, outputs = max(_SMALLEST_QUERY_BLOCK, length // _MOST_QUERY_BLOCKS), []
+    # In a tree, the token before a query may stand anywhere earlier in the row.
+    reach = sliding_window if sliding_window and layout.last_segments is None else length
     for start in range(0, length, block):
-        end = min(start + block, length)
-        is_earlier = jnp.arange(start, end)[None, :, None] >= jnp.arange(end)[None, None, :]
-        is_visible = is_earlier & may_see(start, end)
-        queries, keys = query[:, :, start:end], key[:, :, :end]
+        first, end = max(start + 1 - reach, 0), min(start + block, length)
+        is_visible = attention_mask(layout.part(start, end), layout.part(first, end), sliding_window)
+        queries, keys = query[:, :, start:end], key[:, :, first:end]
         scores = jnp.einsum("bhqd,bhkd->bhqk", queries, keys, preferred_element_type=jnp.float32)
         weights = jax.nn.softmax(jnp.where(is_visible[:, None], scores, -1e30), axis=-1).astype(value.dtype)
-        outputs.append(jnp.einsum("bhqk,bhkd->bhqd", weights, value[:, :, :end]))
+        outputs.append(jnp.einsum("bhqk,bhkd->bhqd", weights, value[:, :, first:end]))
     return jnp.concatenate(outputs, axis=2).swapaxes(1, 2)
 
 
 def cudnn_attention(
-    query: Heads, key: Heads, value: Heads, segments: Segments, implementation: Literal["cudnn", "xla"] = "cudnn"
+    query: Heads,
+    key: Heads,
+    value: Heads,
+    segments: Segments,
+    sliding_window: int | None,
+    implementation: Literal["cudnn", "xla"] = "cudnn",
 ) -> Heads:
-    size = max(query.shape[-1], value.shape[-1])
+    size, layout = max(query.shape[-1], value.shape[-1]), Layout.of_documents(segments)
     output = jax.nn.dot_product_attention(
         _widen(query, size),
         _widen(key, size),
         _widen(value, size),
-        mask=(segments[:, :, None] == segments[:, None, :])[:, None],
+        mask=attention_mask(layout, layout, sliding_window)[:, None],
         scale=1 / math.sqrt(query.shape[-1]),
         is_causal=True,
         implementation=implementation,
@@ -68,13 +68,18 @@ def cudnn_attention(
     return output[..., : value.shape[-1]]
 
 
-def splash_attention(query: Heads, key: Heads, value: Heads, segments: Segments, interpret: bool = False) -> Heads:
+def splash_attention(
+    query: Heads, key: Heads, value: Heads, segments: Segments, sliding_window: int | None, interpret: bool = False
+) -> Heads:
+    """This kernel takes no array for a mask, only its own description of `attention_mask`. A test compares the two."""
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
     _, length, heads, size = query.shape
     block = math.gcd(length, 512)
     sizes = splash.BlockSizes(block, block, block, block, block, block, block_q_dq=block, block_kv_dq=block)
-    mask = splash.MultiHeadMask([splash.CausalMask((length, length))] * heads)
+    square = (length, length)
+    band = splash.LocalMask(square, (sliding_window - 1, 0), offset=0) if sliding_window else splash.CausalMask(square)
+    mask = splash.MultiHeadMask([band] * heads)
     kernel = splash.make_splash_mha(mask, block_sizes=sizes, head_shards=1, q_seq_shards=1, interpret=interpret)
     # The TPU works on whole lanes anyway, so zeros that fill them up cost nothing.
     padded = (_widen(x, x.shape[-1] + -x.shape[-1] % _TPU_LANES) for x in (query / math.sqrt(size), key, value))
@@ -89,13 +94,16 @@ KERNELS: dict[str, Callable[..., Heads]] = {
 }
 
 
-def attend(query: Heads, key: Heads, value: Heads, segments: Segments, runtime: Runtime) -> Heads:
+def attend(
+    query: Heads, key: Heads, value: Heads, segments: Segments, sliding_window: int | None, runtime: Runtime
+) -> Heads:
     """The compiler cannot split a fused kernel, so each device runs it on its own sequences and heads."""
     if key.shape[2] % runtime.shards("heads"):
         key, value = _repeat_heads(key, query.shape[2]), _repeat_heads(value, query.shape[2])
     heads = runtime.spec(query.shape, "batch", None, "heads", None)
     specs = (heads, heads, heads, runtime.spec(segments.shape, "batch", None))
-    return runtime.per_device(KERNELS[runtime.attention], specs, heads)(query, key, value, segments)
+    kernel = partial(KERNELS[runtime.attention], sliding_window=sliding_window)
+    return runtime.per_device(kernel, specs, heads)(query, key, value, segments)
 
 
 def choose_attention(platform: str, precision: str, seq_len: int, probe: Callable[[str], None]) -> tuple[str, str]:
@@ -114,8 +122,18 @@ def choose_attention(platform: str, precision: str, seq_len: int, probe: Callabl
     return kernel, "fused"
 
 
-def compile_kernel(kernel: str, seq_len: int, sizes: tuple[int, int], dtype: jnp.dtype) -> None:
-    """Compile a kernel's forward and backward pass for one sequence, given the sizes of a query and a value head."""
-    query, value = (jax.ShapeDtypeStruct((1, seq_len, 2, size), dtype) for size in sizes)
-    gradient = jax.grad(lambda *arguments: KERNELS[kernel](*arguments).sum(), argnums=(0, 1, 2))
-    jax.jit(gradient).lower(query, query, value, jax.ShapeDtypeStruct((1, seq_len), jnp.int32)).compile()
+class AttentionCall(NamedTuple):
+    """What decides whether a kernel can take one of a model's calls of attention."""
+
+    seq_len: int
+    query_size: int
+    value_size: int
+    dtype: Any
+    sliding_window: int | None = None
+
+
+def compile_kernel(kernel: str, call: AttentionCall) -> None:
+    """Compile a kernel's forward and backward pass for one sequence."""
+    query, value = (jax.ShapeDtypeStruct((1, call.seq_len, 2, size), call.dtype) for size in call[1:3])
+    gradient = jax.grad(lambda *arrays: KERNELS[kernel](*arrays, call.sliding_window).sum(), argnums=(0, 1, 2))
+    jax.jit(gradient).lower(query, query, value, jax.ShapeDtypeStruct((1, call.seq_len), jnp.int32)).compile()

@@ -12,6 +12,14 @@ class Auxiliary(NamedTuple):
     counts: dict[str, Array]
     """Summed over the whole batch, and then handed to the model's `after_step`."""
 
+    def followed_by(self, layers: "Auxiliary") -> "Auxiliary":
+        """With that of more `layers`, whose arrays have them on a leading axis. Counts stay apart for each layer."""
+        joined = {
+            name: jnp.concatenate([self.counts[name], counts]) if name in self.counts else counts
+            for name, counts in layers.counts.items()
+        }
+        return Auxiliary(self.loss + layers.loss.sum(), self.counts | joined)
+
 
 class AfterStep(NamedTuple):
     updates: dict[str, Array]

@@ -29,6 +29,7 @@ WEIGHT_AXES: dict[str, tuple[str | None, ...]] = {
     **dict.fromkeys(["query", "key", "value", "query_up", "latent_up"], ("width", "heads")),
     **dict.fromkeys(["query_down", "latent_down", "router"], ("width", None)),
     **dict.fromkeys(["gate", "up"], ("width", "mlp")),
+    "position_embedding": (None, "width"),
     "output": ("heads", "width"),
     "down": ("mlp", "width"),
 }

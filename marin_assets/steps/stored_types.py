@@ -1,8 +1,19 @@
 """The built-in classes that a stored config may name. Their names are part of the format."""
 
+from typing import get_args
+
 from marin_assets.artifacts.graph.resources import ResourceConfig
-from marin_assets.lm.config import models
-from marin_assets.steps.curation import classifier, cleaning, deduplication, filters, labels, user_functions
+from marin_assets.lm.config.models import CustomModel
+from marin_assets.lm.config.rope_scaling import RopeScaling
+from marin_assets.lm.families import FAMILIES
+from marin_assets.steps.curation import (
+    classifier,
+    cleaning,
+    deduplication,
+    filters,
+    labels,
+    user_functions,
+)
 from marin_assets.steps.custom import CustomStep
 from marin_assets.steps.evaluation.evaluate import Evaluate
 from marin_assets.steps.evaluation.generate import Generate
@@ -33,8 +44,7 @@ _RECIPES = (
 )
 _CONFIGS = (
     *(EvalConfig, HubSplit, MeshConfig, ResourceConfig, Stage),
-    *(models.LlamaConfig, models.Qwen2Config, models.Qwen3Config, models.GrugConfig, models.DeepSeekConfig),
-    *(models.Llama3RopeScaling, models.CustomModel),
+    *(*FAMILIES, *get_args(RopeScaling), CustomModel),
     *(optimizer_config.AdamConfig, optimizer_config.MuonConfig, optimizer_config.CustomOptimizer),
 )
 

@@ -7,11 +7,7 @@ from marin_assets.data.tokenizer import Tokenizer
 from marin_assets.errors import MarinError
 from marin_assets.inference.model_files import ModelFiles
 from marin_assets.lm.config.models import CustomModel, ModelConfig, TransformerConfig
-from marin_assets.lm.hf.config import CUSTOM_TYPE, from_hf_config
-
-# These may differ from the starting model's on purpose, as when a context is extended.
-_ADJUSTABLE = ("rope_theta", "rope_scaling", "layer_norm_epsilon")
-_TRAINING_ONLY = ("max_seq_len", "balance_rate", "balance_loss_weight")
+from marin_assets.lm.hf.config import CUSTOM_TYPE, from_hf_config, to_hf_config
 
 
 def model_to_train(
@@ -33,9 +29,10 @@ def _compare(ours: TransformerConfig, theirs: TransformerConfig, label: str, log
     advice = "Leave model= out to take its shape."
     if type(ours) is not type(theirs):
         raise MarinError(f"model is a {type(ours).__name__}, and {label} a {type(theirs).__name__}. {advice}")
-    for name in (field.name for field in dataclasses.fields(ours) if field.name not in _TRAINING_ONLY):
+    ours = from_hf_config(to_hf_config(ours), "model")  # Without the fields that only training reads.
+    for name in (field.name for field in dataclasses.fields(ours) if field.name != "max_seq_len"):
         if getattr(ours, name) != getattr(theirs, name):
             difference = f"model.{name} is {getattr(ours, name)}, and {label} has {getattr(theirs, name)}"
-            if name not in _ADJUSTABLE:
+            if name not in ours.adjustable:
                 raise MarinError(f"{difference}. {advice}")
             log(f"warning: {difference}")

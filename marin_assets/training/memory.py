@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from marin_assets.lm.config.models import TransformerConfig
-from marin_assets.lm.estimates import count_parameters, loss_chunk_tokens, mlp_weights
+from marin_assets.lm.estimates import active_weights, count_parameters, loss_chunk_tokens
 from marin_assets.training.config import TrainingSettings
 
 
@@ -39,7 +39,7 @@ def estimate_memory(
 
     size, tokens = 4 if settings.precision == "f32" else 2, rows // shards * settings.seq_len
     heads = model.head_size * (2 * model.num_heads + 2 * model.num_kv_heads)
-    mlp = mlp_weights(model, active=True) // (model.num_layers * model.hidden_dim)
+    mlp = active_weights(model, "mlp") // (model.num_layers * model.hidden_dim)
     layer = size * (6 * model.hidden_dim + (2 * heads + 2 * mlp) // tensor)
     if platform == "cpu" or (platform == "gpu" and settings.precision == "f32"):
         layer += 6 * model.num_heads * settings.seq_len // tensor  # Without a fused kernel, the scores are kept.

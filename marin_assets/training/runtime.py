@@ -4,14 +4,16 @@ import dataclasses
 import math
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from marin_assets.accelerators import chip_of_kind
-from marin_assets.lm.attention import choose_attention, compile_kernel
-from marin_assets.lm.config.models import DeepSeekConfig, TransformerConfig
+from marin_assets.lm.attention import AttentionCall, choose_attention, compile_kernel
+from marin_assets.lm.config.models import TransformerConfig
+from marin_assets.lm.estimates import head_sizes
 from marin_assets.lm.sharding import Runtime, make_mesh
 from marin_assets.training.config import MeshConfig, TrainerConfig
 from marin_assets.training.memory import estimate_memory
@@ -32,15 +34,9 @@ def choose_runtime(
     rows = config.microbatch_rows(platform, runtime.shards("batch"))
     attention = "the model's own"
     if isinstance(model, TransformerConfig):
-        sizes = (model.head_size, model.head_size)
-        if isinstance(model, DeepSeekConfig):
-            sizes = (model.head_size + model.rope_dim, model.value_size)
-        kernel, reason = choose_attention(
-            platform,
-            config.precision,
-            config.seq_len,
-            lambda name: compile_kernel(name, config.seq_len, sizes, runtime.dtype),
-        )
+        windows = {kind.sliding_window for kind in model.architecture.attention}
+        calls = {AttentionCall(config.seq_len, *head_sizes(model), runtime.dtype, window) for window in windows}
+        kernel, reason = choose_attention(platform, config.precision, config.seq_len, partial(_compile, calls))
         attention, runtime = f"{kernel} ({reason})", dataclasses.replace(runtime, attention=kernel)
         if config.remat is None and platform != "cpu":
             needed = estimate_memory(config, model, config.vocab_size, platform=platform, mesh_shape=shape, remat=False)
@@ -50,6 +46,11 @@ def choose_runtime(
     remat = ", rematerialized" if runtime.remat else ""
     log(f"{describe_devices(runtime)}{axes}, {config.precision}, microbatch {rows}{remat}, attention {attention}")
     return runtime
+
+
+def _compile(calls: set[AttentionCall], kernel: str) -> None:
+    for call in calls:
+        compile_kernel(kernel, call)
 
 
 def describe_devices(runtime: Runtime) -> str:

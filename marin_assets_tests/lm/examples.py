@@ -9,11 +9,18 @@ import optax
 from marin_assets import (
     AdamConfig,
     DeepSeekConfig,
+    Gemma3Config,
+    Gpt2Config,
     GrugConfig,
+    LinearRopeScaling,
     Llama3RopeScaling,
     LlamaConfig,
+    MistralConfig,
+    Olmo2Config,
     Qwen2Config,
     Qwen3Config,
+    Qwen3MoeConfig,
+    YarnRopeScaling,
 )
 from marin_assets.lm.any_model import model_shapes
 from marin_assets.lm.forward import Batch
@@ -47,6 +54,25 @@ FAMILIES = {
     "llama-tied": dataclasses.replace(TINY, tie_word_embeddings=True, num_layers=3),
     "qwen2": Qwen2Config(**SHAPE, layer_norm_epsilon=1e-6),
     "qwen3": Qwen3Config(**SHAPE, head_dim=10, tie_word_embeddings=True),
+    "gpt2": Gpt2Config(**SHAPE | {"num_kv_heads": 4, "hidden_dim": 20}),
+    "mistral": MistralConfig(
+        **SHAPE,
+        head_dim=16,
+        sliding_window=7,
+        rope_scaling=YarnRopeScaling(factor=4, original_max_position_embeddings=75),
+    ),
+    "olmo2": Olmo2Config(**SHAPE, head_dim=6),
+    "gemma3": Gemma3Config(
+        **SHAPE | {"num_layers": 5},
+        head_dim=8,
+        sliding_window=9,
+        sliding_window_pattern=2,
+        query_pre_attn_scalar=12,
+        rope_scaling=LinearRopeScaling(factor=8),
+    ),
+    "qwen3-moe": Qwen3MoeConfig(
+        **SHAPE | {"num_layers": 3}, num_experts=6, experts_per_token=2, expert_dim=8, mlp_only_layers=[1]
+    ),
     "grug": GrugConfig(**SHAPE),
     "deepseek": SPARSE,
     "deepseek-grouped": dataclasses.replace(
@@ -61,6 +87,7 @@ FAMILIES = {
         experts_per_token=3,
         normalize_routing=False,
         routed_scale=2.5,
+        rope_scaling=YarnRopeScaling(factor=5, original_max_position_embeddings=64, mscale=0.7, mscale_all_dim=1.3),
     ),
 }
 
@@ -84,7 +111,7 @@ def random_model(config, scale=0.4):
     generator = np.random.default_rng(0)
 
     def fill(path, shape):
-        centre = 1.0 if path[-1].name.endswith("norm") else 0.0
+        centre = 1 - config.architecture.gain_offset if path[-1].name.endswith("norm") else 0.0
         return jax.numpy.asarray(generator.normal(centre, scale, shape.shape).astype(np.float32))
 
     return jax.tree.map_with_path(fill, model_shapes(config, VOCAB, Runtime()))
@@ -147,3 +174,7 @@ class Table(eqx.Module):
 
 def fading_lion(num_train_steps, rate):
     return optax.lion(optax.linear_schedule(rate, 0, num_train_steps))
+
+
+def plain_descent():
+    return optax.sgd(1.0)

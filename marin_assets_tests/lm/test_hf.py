@@ -3,12 +3,14 @@
 import dataclasses
 import json
 import math
+import re
 
 import jax
 import numpy as np
 import pytest
 
-from marin_assets import AdamConfig, MarinError
+from marin_assets import AdamConfig, CustomOptimizer, MarinError
+from marin_assets.lm.any_model import weights_of
 from marin_assets.lm.hf.config import from_hf_config, to_hf_config
 from marin_assets.lm.hf.weights import load_hf, save_hf
 from marin_assets.lm.model import Transformer
@@ -18,6 +20,7 @@ from marin_assets_tests.lm.examples import (
     TINY,
     VOCAB,
     assert_trees_close,
+    plain_descent,
     random_batch,
     random_model,
     run_steps,
@@ -58,7 +61,8 @@ def test_both_directions_give_the_logits_of_transformers(tmp_path, family):
     torch.manual_seed(0)
     fresh = AutoModelForCausalLM.from_config(theirs.config)
     for name, tensor in fresh.state_dict().items():
-        tensor.normal_(1.0 if "norm" in name else 0.0, 0.4)
+        is_gain = re.search(r"(norm|ln_.)\.weight", name) and family != "gemma3"
+        tensor.normal_(1.0 if is_gain else 0.0, 0.4)
         tensor.copy_(tensor.bfloat16())
     expected = their_logits(fresh)
     fresh.bfloat16().save_pretrained(tmp_path / "theirs", max_shard_size="4KB")
@@ -87,10 +91,14 @@ def test_the_keys_of_each_transformers_version_suffice_by_themselves(tmp_path, d
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "gpt2"}, "of type 'gpt2'"),
+        ({"model_type": "mamba"}, "of type 'mamba'"),
         ({"attention_bias": True}, "attention_bias=True"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type='yarn'"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type='longrope'"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
+        ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "final_logit_softcapping=30.0"),
+        ({"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx=True"),
+        ({"model_type": "mistral", "layer_types": ["full_attention"] * 2}, "layer_types="),
         ({"hidden_size": None}, "incomplete"),
         ({"num_hidden_layers": 3}, "layers.2.* is missing"),
         ({"num_hidden_layers": 1}, "no place for model.layers.1"),
@@ -105,6 +113,47 @@ def test_a_model_that_would_load_wrongly_is_refused(tmp_path, change, message):
     weights.write_bytes(weights.read_bytes()[: None if change else -1])
     with pytest.raises(MarinError, match=message):
         load_hf(str(tmp_path))
+
+
+SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 4, "num_key_value_heads": 2}
+SIZES |= {"num_hidden_layers": 2, "max_position_embeddings": 300, "vocab_size": VOCAB, "initializer_range": 0.4}
+SIZES |= {"bos_token_id": 0, "eos_token_id": 0}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+YARN = {"type": "yarn", "factor": 3.0, "original_max_position_embeddings": 100}
+WRITTEN_BY_OTHERS = {
+    "no window": {"model_type": "mistral", "sliding_window": None},
+    "listed layers": {"model_type": "gemma3_text", "sliding_window": 5, "head_dim": 8}
+    | {"layer_types": ["full_attention", "sliding_attention"], "rope_scaling": YARN | {"rope_type": "yarn"}},
+    "every second layer sparse": {"model_type": "qwen3_moe", "decoder_sparse_step": 2, **EXPERTS},
+    "yarn added by hand": {"model_type": "qwen2", "rope_parameters": {"rope_type": "default"}, "rope_theta": 1e3}
+    | {"rope_scaling": YARN | {"truncate": False, "attention_factor": 1.2, "beta_fast": 4}, "num_attention_heads": 2},
+}
+
+
+@pytest.mark.parametrize("case", WRITTEN_BY_OTHERS)
+def test_a_config_with_few_keys_means_what_it_means_to_transformers(tmp_path, case):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    stored = json.dumps(SIZES | WRITTEN_BY_OTHERS[case])
+    (tmp_path / "config.json").write_text(stored)
+    torch.manual_seed(0)
+    theirs = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path))
+    theirs.save_pretrained(tmp_path)
+    in_full = load_hf(str(tmp_path))
+    (tmp_path / "config.json").write_text(stored)
+    assert load_hf(str(tmp_path)).config == in_full.config
+    np.testing.assert_allclose(our_logits(in_full, TOKENS), their_logits(theirs), atol=1e-4)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("version", [4, 5])
+def test_every_config_comes_back_from_the_keys_of_either_version(family, version):
+    dropped = (
+        ("rope_parameters", "layer_types") if version == 4 else ("rope_theta", "rope_scaling", "rope_local_base_freq")
+    )
+    stored = {key: value for key, value in to_hf_config(FAMILIES[family]).items() if key not in dropped}
+    assert from_hf_config(json.loads(json.dumps(stored)), "it") == FAMILIES[family]
 
 
 def test_twenty_steps_follow_pytorchs_loss_curve(tmp_path):
@@ -142,6 +191,27 @@ def test_twenty_steps_follow_pytorchs_loss_curve(tmp_path):
     _, rows = run_steps(settings, Runtime(), lambda step, rows: random_batch(step % 3, rows), model)
     assert expected[-1] < expected[0] - 2
     assert [row["loss"] for row in rows] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gpt2", "mistral", "olmo2", "gemma3", "qwen3-moe"])
+def test_a_family_trains_on_the_gradient_that_pytorch_finds(tmp_path, family):
+    import torch
+
+    config = FAMILIES[family]
+    config = dataclasses.replace(config, balance_loss_weight=0) if family == "qwen3-moe" else config
+    model, batch = random_model(config, scale=0.3), random_batch(0)
+    batch = batch._replace(segments=np.zeros_like(batch.segments))
+    theirs = exported(model, tmp_path / "before")
+    logits = theirs(torch.tensor(batch.inputs)).logits
+    torch.nn.functional.cross_entropy(logits.flatten(0, 1), torch.tensor(batch.targets).flatten().long()).backward()
+    torch.optim.SGD(theirs.parameters(), lr=1).step()
+    theirs.save_pretrained(tmp_path / "after")
+    settings = trainer_config(
+        model=config, optimizer=CustomOptimizer(plain_descent), num_train_steps=1, microbatch_size=2
+    )
+    state, _ = run_steps(settings, Runtime(remat=True), lambda step, rows: batch, model)
+    assert_trees_close(weights_of(state.model), weights_of(load_hf(str(tmp_path / "after"))), atol=2e-5)
 
 
 @pytest.mark.slow

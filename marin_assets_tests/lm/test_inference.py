@@ -61,7 +61,9 @@ def test_examples_and_questions_are_computed_once_for_all_their_choices():
     assert len(row.tokens) == 100 + 10 * (10 + 4)
 
 
-@pytest.mark.parametrize("config", [TINY, SPARSE], ids=["llama", "deepseek"])
+@pytest.mark.parametrize(
+    "config", [TINY, SPARSE, FAMILIES["gemma3"], FAMILIES["gpt2"]], ids=["llama", "deepseek", "gemma3", "gpt2"]
+)
 def test_scores_are_those_of_plain_logits_with_the_context_that_fits(config):
     model, window = random_model(config), 24
     requests = [

@@ -7,7 +7,8 @@ import pytest
 
 import marin_assets
 from marin_assets import AdamConfig, CustomModel, CustomOptimizer, MarinError
-from marin_assets.lm.any_model import model_shapes
+from marin_assets.lm.any_model import model_shapes, weights_of
+from marin_assets.lm.config.weight_shapes import weight_shapes
 from marin_assets.lm.estimates import count_parameters, training_flops_per_token
 from marin_assets.lm.sharding import Runtime
 from marin_assets_tests.lm import examples
@@ -41,12 +42,21 @@ def test_presets_have_the_published_parameter_counts_and_flops():
 
 @pytest.mark.parametrize("config", FAMILIES.values(), ids=FAMILIES)
 def test_the_estimate_counts_the_parameters_that_the_model_has(config):
-    leaves = jax.tree.leaves(model_shapes(config, VOCAB, Runtime()))
+    leaves = jax.tree.leaves(model := model_shapes(config, VOCAB, Runtime()))
+    assert {path: weight.shape for path, weight in weights_of(model).items()} == weight_shapes(config, VOCAB)
     assert sum(leaf.size for leaf in leaves) == count_parameters(config, VOCAB)
 
 
-def test_attention_is_causal_and_stays_inside_a_document():
-    model, tokens = random_model(TINY, scale=0.2), np.random.default_rng(0).integers(VOCAB, size=(1, 600))
+def test_a_sliding_window_saves_the_flops_of_the_keys_beyond_it():
+    windowed, full = (dataclasses.replace(FAMILIES["gemma3"], sliding_window=size) for size in (9, 300))
+    saved = training_flops_per_token(full, VOCAB, 100) - training_flops_per_token(windowed, VOCAB, 100)
+    sliding_layers, heads, size = 3, 4, 8
+    assert saved == 3 * sliding_layers * (100 - 9) * heads * (4 * size + 3)
+
+
+@pytest.mark.parametrize("config", [TINY, dataclasses.replace(FAMILIES["gpt2"], max_seq_len=400), FAMILIES["mistral"]])
+def test_attention_is_causal_and_stays_inside_a_document(config):
+    model, tokens = random_model(config, scale=0.2), np.random.default_rng(0).integers(VOCAB, size=(1, 600))
     hidden = jax.jit(lambda tokens, segments: model(tokens, segments, Runtime())[0])
     packed = hidden(tokens, (np.arange(600)[None] >= 200).astype(np.int32))
     for start, end in [(0, 150), (200, 600)]:

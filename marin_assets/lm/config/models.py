@@ -1,37 +1,30 @@
-"""The model families and Marin's presets. The vocabulary size always comes from the data's tokenizer."""
+"""What every family's config has, and the config of a user's own model. The vocabulary comes from the tokenizer."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
-from marin_assets.fields import check_call, check_choice, check_integers, check_numbers, normalize, reject
-
-
-@dataclass(frozen=True, kw_only=True)
-class Llama3RopeScaling:
-    """Slows the long wavelengths of RoPE by `factor`, as Llama 3.1 does."""
-
-    factor: float = 8.0
-    low_freq_factor: float = 1.0
-    high_freq_factor: float = 4.0
-    original_max_position_embeddings: int = 8192
-
-    def __post_init__(self) -> None:
-        check_numbers(self, "factor", "high_freq_factor")
-        check_numbers(self, "low_freq_factor", below=self.high_freq_factor)
-        check_integers(self, "original_max_position_embeddings")
+from marin_assets.fields import (
+    check_call,
+    check_choice,
+    check_integers,
+    check_numbers,
+    normalize,
+    reject,
+    suggests_keywords,
+)
+from marin_assets.lm.config.architecture import Architecture, AttentionKind, Rope
+from marin_assets.lm.config.hf_format import HfFormat, read_scaling, rope_parameters, scaling_parameters
+from marin_assets.lm.config.rope_scaling import RopeScaling
 
 
 @dataclass(frozen=True)
 class TransformerConfig:
-    """What the families share. Each differs from Llama in a few class attributes."""
+    """A family is a subclass that gives its `hf` format and, where it differs from Llama's, its `architecture`."""
 
-    has_qkv_bias: ClassVar[bool] = False
-    has_qk_norm: ClassVar[bool] = False
-    is_gated: ClassVar[bool] = True
-    """SwiGLU, or else a plain ReLU MLP."""
-    init_scale: ClassVar[float | None] = None
-    """Of the linear layers; None for 1/sqrt(fan-in)."""
+    hf: ClassVar[HfFormat]
+    adjustable: ClassVar[tuple[str, ...]] = ("rope_theta", "rope_scaling", "layer_norm_epsilon")
+    """Fields that may differ on purpose from those of the weights that a run starts from, as for a longer context."""
 
     max_seq_len: int
     hidden_dim: int
@@ -43,7 +36,7 @@ class TransformerConfig:
     head_dim: int | None = None
     tie_word_embeddings: bool = False
     rope_theta: float = 10_000.0
-    rope_scaling: Llama3RopeScaling | None = None
+    rope_scaling: RopeScaling | None = None
     layer_norm_epsilon: float = 1e-5
 
     def __post_init__(self) -> None:
@@ -51,112 +44,101 @@ class TransformerConfig:
         check_integers(self, "head_dim", optional=True)
         check_numbers(self, "rope_theta", "layer_norm_epsilon")
         check_choice(self, "tie_word_embeddings", (False, True))
-        if not isinstance(self.rope_scaling, Llama3RopeScaling | None):
-            reject("rope_scaling", self.rope_scaling, "None or a Llama3RopeScaling")
-        # transformers cannot load a Llama whose width is no multiple of its heads, whatever their size.
-        if self.hidden_dim % (self.num_heads * (1 if self.head_dim else 2)) and not (
-            self.head_dim and self.has_qk_norm
-        ):
+        if not isinstance(self.rope_scaling, RopeScaling | None):
+            reject("rope_scaling", self.rope_scaling, "a Llama3RopeScaling, YarnRopeScaling or LinearRopeScaling")
+        if self.hidden_dim % self.num_heads and not (self.head_dim and self.hf.takes_any_width):
             reject("hidden_dim", self.hidden_dim, f"an even multiple of num_heads={self.num_heads}")
-        if self.head_size % 2:
-            reject("head_dim", self.head_dim, "even")
+        if self.head_size % 2 and self.hf.has_rope:
+            if self.head_dim:
+                reject("head_dim", self.head_dim, "even")
+            reject("hidden_dim", self.hidden_dim, f"an even multiple of num_heads={self.num_heads}")
         if self.num_heads % self.num_kv_heads:
             reject("num_kv_heads", self.num_kv_heads, f"a divisor of num_heads={self.num_heads}")
         if self.head_size * self.num_heads == self.hidden_dim:
             normalize(self, "head_dim", None)
 
-    @property
-    def head_size(self) -> int:
-        return self.head_dim or self.hidden_dim // self.num_heads
-
-
-@dataclass(frozen=True)
-class LlamaConfig(TransformerConfig):
-    """Llama 2 and 3, and models of their shape such as SmolLM2."""
-
-
-@dataclass(frozen=True)
-class Qwen2Config(TransformerConfig):
-    """A Llama with biases on queries, keys and values."""
-
-    has_qkv_bias = True
-
-
-@dataclass(frozen=True)
-class Qwen3Config(TransformerConfig):
-    """A Llama with a norm on each query and key head."""
-
-    has_qk_norm = True
-
-
-@dataclass(frozen=True)
-class GrugConfig(TransformerConfig):
-    """Marin's plainest model: a Llama with an ungated ReLU MLP."""
-
-    is_gated = False
-    init_scale = 0.02
-
-
-@dataclass(frozen=True, kw_only=True)
-class DeepSeekConfig(TransformerConfig):
-    """DeepSeek-V3's design: latent attention, and routed and shared experts after some dense layers.
-
-    A query or key head has `head_dim` features without a position and `rope_dim` with one.
-    """
-
-    num_experts: int
-    experts_per_token: int
-    expert_dim: int
-    kv_rank: int
-    rope_dim: int
-    query_rank: int | None = None
-    value_dim: int | None = None
-    num_shared_experts: int = 1
-    num_dense_layers: int = 1
-    num_groups: int = 1
-    groups_per_token: int = 1
-    normalize_routing: bool = True
-    routed_scale: float = 1.0
-    balance_rate: float = 1e-3
-    """How far each step moves the routing bias of an expert that had too many or too few tokens."""
-    balance_loss_weight: float = 1e-4
-    """Of the loss that evens out the experts within each sequence."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_integers(self, "num_experts", "experts_per_token", "expert_dim", "kv_rank", "rope_dim")
-        check_integers(self, "num_shared_experts", "num_groups", "groups_per_token")
-        check_integers(self, "query_rank", "value_dim", optional=True)
-        check_integers(self, "num_dense_layers", minimum=0)
-        check_numbers(self, "routed_scale")
-        check_numbers(self, "balance_rate", "balance_loss_weight", zero=True)
-        check_choice(self, "normalize_routing", (False, True))
-        group = self.num_experts // self.num_groups
-        for name, is_fine, expected in [
-            ("num_kv_heads", self.num_kv_heads == self.num_heads, "equal to num_heads with latent attention"),
-            ("rope_dim", self.rope_dim % 2 == 0, "even"),
-            ("rope_scaling", self.rope_scaling is None, "None with latent attention"),
-            ("num_dense_layers", self.num_dense_layers <= self.num_layers, "at most num_layers"),
-            ("num_experts", group >= 2 and group * self.num_groups == self.num_experts, "2 or more for each group"),
-            ("groups_per_token", self.groups_per_token <= self.num_groups, "at most num_groups"),
-            ("experts_per_token", self.experts_per_token <= group * self.groups_per_token, "at most those in reach"),
-        ]:
+    def _require(self, *rules: tuple[str, bool, str]) -> None:
+        """Each rule is a field, whether it is as it must be, and how that is."""
+        for name, is_fine, expected in rules:
             if not is_fine:
                 reject(name, getattr(self, name), expected)
-        if self.value_dim == self.head_size:
-            normalize(self, "value_dim", None)
 
     @property
-    def value_size(self) -> int:
-        return self.value_dim or self.head_size
+    def head_size(self) -> int:
+        """The features of a head, whether `head_dim` is given or not."""
+        return self.head_dim or self.hidden_dim // self.num_heads
+
+    @property
+    def _rope(self) -> Rope:
+        return Rope(self.rope_theta, self.rope_scaling)
+
+    def _like_llama(self, sliding_window: int | None = None, **differences: Any) -> Architecture:
+        return Architecture(attention=(AttentionKind(self._rope, sliding_window),) * self.num_layers, **differences)
+
+    @property
+    def architecture(self) -> Architecture:
+        """The parts that the model is made of."""
+        return self._like_llama()
+
+    @property
+    def layer_tensors(self) -> Mapping[str, str]:
+        """The name in `transformers` of each weight of a layer."""
+        return self.hf.layer_tensors
+
+    def _to_hf(self) -> dict[str, Any]:
+        ours, scaling = {**vars(self), "head_dim": self.head_size}, scaling_parameters(self.rope_scaling)
+        stored = {theirs: ours[name] for name, theirs in self.hf.keys.items()}
+        stored[self.hf.activation[0]] = self.hf.activation[1]
+        if not self.hf.has_rope:
+            return stored | {"torch_dtype": "float32", "dtype": "float32"}
+        old = {
+            "rope_theta": self.rope_theta,
+            **({"rope_scaling": scaling} if scaling else {}),
+            "torch_dtype": "float32",
+        }
+        # transformers 4 reads the old keys, and 5 the new ones.
+        return stored | old | {"rope_parameters": rope_parameters(self._rope), "dtype": "float32"}
+
+    @classmethod
+    def _from_hf(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """The constructor's arguments. `stored` has the format's defaults for the keys that were absent."""
+        values = {name: stored[theirs] for name, theirs in cls.hf.keys.items() if stored.get(theirs) is not None}
+        values.setdefault("num_kv_heads", values.get("num_heads"))
+        if cls.hf.has_rope:
+            rope = stored.get("rope_scaling") or stored.get("rope_parameters") or {}
+            values["rope_theta"] = rope.get("rope_theta", stored.get("rope_theta", 10_000.0))
+            values["rope_scaling"] = read_scaling(rope, stored)
+        return values
 
 
+@suggests_keywords
 @dataclass(frozen=True)
 class CustomModel:
-    """The user's own Equinox module, made by `build(vocab_size, key, **arguments)`.
+    """Your own Equinox module as the model of `train_lm`.
 
-    It is called with tokens and document numbers, both `[batch, seq]`. If it has a `head` of shape `[vocab, width]` it
-    returns hidden states, and gets the chunked loss; otherwise it returns logits.
+    The module is called with tokens and document numbers, both `[batch, seq]`, and a position may look only at earlier
+    ones of its own document. If it has a `head` of shape `[vocab, width]` it returns hidden states, and gets the
+    chunked loss; otherwise it returns logits. `marin_assets.layers` has attention, norms and RoPE to build it from.
+
+    Args:
+        build: A class or function at the top level of a file, called as `build(vocab_size, key, **arguments)`.
+        arguments: More keyword arguments for it. They are part of the recipe, and handles arrive as paths.
+
+    Example:
+        import equinox as eqx
+        import jax
+
+        class Bigram(eqx.Module):
+            embedding: jax.Array
+            head: jax.Array
+
+            def __init__(self, vocab_size, key, width):
+                self.embedding, self.head = 0.02 * jax.random.normal(key, (2, vocab_size, width))
+
+            def __call__(self, tokens, segments):
+                return self.embedding[tokens]
+
+        CustomModel(Bigram, {"width": 64})
     """
 
     build: Callable[..., Any]
@@ -167,12 +149,3 @@ class CustomModel:
 
 
 ModelConfig = TransformerConfig | CustomModel
-
-llama_nano = LlamaConfig(512, 32, 128, num_heads=2, num_kv_heads=2, num_layers=2)
-llama_30m = LlamaConfig(1024, 128, 448, num_heads=2, num_kv_heads=2, num_layers=4)
-llama_75m = LlamaConfig(1024, 256, 896, num_heads=4, num_kv_heads=4, num_layers=8)
-llama_150m = LlamaConfig(1024, 512, 1792, num_heads=8, num_kv_heads=8, num_layers=6)
-llama_300m = LlamaConfig(1024, 768, 2688, num_heads=12, num_kv_heads=12, num_layers=12)
-llama_1b = LlamaConfig(2048, 2048, 8192, num_heads=16, num_kv_heads=16, num_layers=24)
-llama_8b = LlamaConfig(4096, 4096, 14336, num_heads=32, num_kv_heads=8, num_layers=32, rope_theta=500_000)
-grug_30m = GrugConfig(1024, 128, 448, num_heads=2, num_kv_heads=2, num_layers=4)

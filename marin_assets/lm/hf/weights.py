@@ -1,9 +1,10 @@
 """Our weights under the names and in the layout of `transformers`."""
 
+import collections
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,6 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from marin_assets import storage
 from marin_assets.errors import MarinError
 from marin_assets.lm.any_model import Model, model_shapes, weight_path
+from marin_assets.lm.config.hf_format import HfFormat
 from marin_assets.lm.hf.config import CUSTOM_TYPE, from_hf_config, to_hf_config
 from marin_assets.lm.hf.tensors import Locate, TensorReader, write_tensors
 from marin_assets.lm.model import Transformer
@@ -19,42 +21,65 @@ from marin_assets.lm.sharding import Runtime
 
 SHARD_BYTES = 4 << 30
 
-_OUTER_NAMES = {"embedding": "model.embed_tokens.weight", "final_norm": "model.norm.weight", "head": "lm_head.weight"}
-_LAYER_NAMES = {
-    "attention_norm": "input_layernorm.weight",
-    "mlp_norm": "post_attention_layernorm.weight",
-    **{f"attention.{name}": f"self_attn.{name[0]}_proj.weight" for name in ("query", "key", "value", "output")},
-    **{f"attention.{name}_bias": f"self_attn.{name[0]}_proj.bias" for name in ("query", "key", "value")},
-    **{f"attention.{name}_norm": f"self_attn.{name[0]}_norm.weight" for name in ("query", "key")},
-    "attention.query_down": "self_attn.q_a_proj.weight",
-    "attention.query_down_norm": "self_attn.q_a_layernorm.weight",
-    "attention.query_up": "self_attn.q_b_proj.weight",
-    "attention.latent_down": "self_attn.kv_a_proj_with_mqa.weight",
-    "attention.latent_norm": "self_attn.kv_a_layernorm.weight",
-    "attention.latent_up": "self_attn.kv_b_proj.weight",
-    "mlp.router": "mlp.gate.weight",
-    "mlp.router_bias": "mlp.gate.e_score_correction_bias",
-    **{
-        f"mlp.{ours}{name}": f"mlp.{theirs}{name}_proj.weight"
-        for ours, theirs in (("", ""), ("shared.", "shared_experts."), ("routed.", "experts.{}."))
-        for name in ("gate", "up", "down")
-    },
-}
+
+class _Piece(NamedTuple):
+    """The part of one of our arrays that is one of their tensors or, where they join several, a part of one."""
+
+    path: str
+    place: tuple[int, ...]
+    """The index of its layer and its expert."""
+    shape: tuple[int, ...]
 
 
-def _pieces(model: Model, path: tuple[Any, ...], shape: tuple[int, ...]) -> Iterator[tuple[str, tuple[int, ...]]]:
-    """The tensors that make up one of our arrays, each with its index there. One with an index is also transposed."""
-    name = weight_path(path)
-    if not isinstance(model, Transformer) or name in _OUTER_NAMES:
-        yield _OUTER_NAMES[name] if isinstance(model, Transformer) else name, ()
-        return
-    stack, _, inner = name.partition(".")
-    template = _LAYER_NAMES[inner]
-    if not getattr(model.config, "query_rank", None):
-        template = template.replace("q_b_proj", "q_proj")
-    first_layer = model.config.num_layers - shape[0] if stack == "sparse" else 0
-    for index in np.ndindex(shape[: 1 + template.count("{}")]):
-        yield f"model.layers.{first_layer + index[0]}.{template.format(*index[1:])}", index
+class _Tensor(NamedTuple):
+    pieces: list[_Piece]
+    is_transposed: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        first = self.pieces[0].shape
+        joined = (*first[:-1], sum(piece.shape[-1] for piece in self.pieces)) if first else ()
+        return joined[::-1] if self.is_transposed else joined
+
+    def join(self, arrays: list[np.ndarray]) -> np.ndarray:
+        joined = np.concatenate(arrays, axis=-1) if len(arrays) > 1 else arrays[0]
+        return joined.T if self.is_transposed else joined
+
+    def take(self, values: np.ndarray, piece: _Piece) -> np.ndarray:
+        values = values.T if self.is_transposed else values
+        start = sum(earlier.shape[-1] for earlier in self.pieces[: self.pieces.index(piece)])
+        return values[..., start : start + piece.shape[-1]] if len(self.pieces) > 1 else values
+
+
+def _arrays(model: Model) -> dict[str, Any]:
+    return {weight_path(path): array for path, array in jax.tree.leaves_with_path(model)}
+
+
+def _places(model: Model, path: str, shape: tuple[int, ...]) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """The names of the tensors that hold one of our arrays, each with its index there."""
+    stack, _, inner = path.partition(".")
+    if not isinstance(model, Transformer):
+        yield path, ()
+    elif not inner:
+        yield model.config.hf.outer_tensors[path], ()
+    else:
+        name, layers = (
+            model.config.hf.layer_prefix + model.config.layer_tensors[inner],
+            model.config.architecture.layers_in(stack),
+        )
+        for index in np.ndindex(shape[: name.count("{}")]):
+            yield name.format(layers[index[0]], *index[1:]), index
+
+
+def _tensors(model: Model) -> dict[str, _Tensor]:
+    tensors: dict[str, _Tensor] = {}
+    for path, array in _arrays(model).items():
+        for name, index in _places(model, path, array.shape):
+            is_transposed = bool(index) and model.config.hf.is_transposed
+            tensors.setdefault(name, _Tensor([], is_transposed)).pieces.append(
+                _Piece(path, index, array.shape[len(index) :])
+            )
+    return tensors
 
 
 @partial(jax.jit, static_argnames="sharding")
@@ -65,18 +90,19 @@ def _gather(array: jax.Array, index: tuple[int, ...], sharding: NamedSharding) -
 def _fetch(array: jax.Array, index: tuple[int, ...]) -> np.ndarray:
     """A model that is spread over devices is gathered one tensor at a time, so that none must hold it whole."""
     if isinstance(array.sharding, NamedSharding) and array.sharding.mesh.size > 1:
-        piece = np.asarray(_gather(array, index, NamedSharding(array.sharding.mesh, PartitionSpec())))
-    else:
-        piece = np.asarray(array)[index]
-    return piece.T if index else piece
+        return np.asarray(_gather(array, index, NamedSharding(array.sharding.mesh, PartitionSpec())))
+    return np.asarray(array)[index]
 
 
 def save_hf(model: Model, folder: str, *, bos_id: int | None, eos_id: int, shard_bytes: int = SHARD_BYTES) -> None:
     """Every process must call this. The first one writes."""
-    tensors: dict[str, tuple[int, Callable[[], np.ndarray]]] = {}
-    for path, array in jax.tree.leaves_with_path(model):
-        for name, index in _pieces(model, path, array.shape):
-            tensors[name] = math.prod(array.shape[len(index) :]) * array.dtype.itemsize, partial(_fetch, array, index)
+    arrays = _arrays(model)
+
+    def size_and_fetch(tensor: _Tensor) -> tuple[int, Callable[[], np.ndarray]]:
+        size = math.prod(tensor.shape) * arrays[tensor.pieces[0].path].dtype.itemsize
+        return size, lambda: tensor.join([_fetch(arrays[piece.path], piece.place) for piece in tensor.pieces])
+
+    tensors = {name: size_and_fetch(tensor) for name, tensor in _tensors(model).items()}
     write_tensors(tensors, folder if jax.process_index() == 0 else None, shard_bytes)
     if isinstance(model, Transformer):
         config = {**to_hf_config(model.config), "vocab_size": len(model.embedding)}
@@ -87,25 +113,34 @@ def save_hf(model: Model, folder: str, *, bos_id: int | None, eos_id: int, shard
         storage.write_json(storage.join(folder, "config.json"), config | ids)
 
 
+def _match(shapes: Model, stored: dict[str, tuple[int, ...]], label: str) -> dict[str, _Tensor]:
+    """The model's tensors under the names that they are `stored` by. Raises unless the two agree."""
+    tensors = _tensors(shapes)
+    hf = shapes.config.hf if isinstance(shapes, Transformer) else HfFormat(CUSTOM_TYPE, "")
+    if not any(name.startswith(hf.optional_prefix) for name in stored):
+        tensors = {name.removeprefix(hf.optional_prefix): tensor for name, tensor in tensors.items()}
+    # A tied model may store its head as well.
+    unused = {name for name in stored if not name.endswith(hf.buffers) and name != hf.outer_tensors["head"]}
+    for name, tensor in tensors.items():
+        if stored.get(name) != tensor.shape:
+            found = f"has the shape {stored[name]}" if name in stored else "is missing"
+            raise MarinError(f"{label} does not fit the model: {name} {found}, where {tensor.shape} is needed")
+    if unused := unused - tensors.keys():
+        raise MarinError(f"{label} does not fit the model, which has no place for {min(unused)}")
+    return tensors
+
+
 def load_weights(shapes: Model, locate: Locate, label: str) -> Model:
     """Fill a model's shapes from safetensors. Each device receives only its own part."""
-    reader = TensorReader(locate, label)
-    unused = {name for name in reader.shapes if not name.endswith("inv_freq")}
-    for path, wanted in jax.tree.leaves_with_path(shapes):
-        for name, index in _pieces(shapes, path, wanted.shape):
-            shape = wanted.shape[len(index) :][:: -1 if index else 1]
-            if reader.shapes.get(name) != shape:
-                found = f"has the shape {reader.shapes[name]}" if name in reader.shapes else "is missing"
-                raise MarinError(f"{label} does not fit the model: {name} {found}, where {shape} is needed")
-            unused.discard(name)
-    # A tied model may store its head as well.
-    if unused := unused - {_OUTER_NAMES["head"]}:
-        raise MarinError(f"{label} does not fit the model, which has no place for {min(unused)}")
+    reader, sources = TensorReader(locate, label), collections.defaultdict(list)
+    for name, tensor in _match(shapes, reader.shapes, label).items():
+        for piece in tensor.pieces:
+            sources[piece.path].append((name, tensor, piece))
 
     def load(path: tuple[Any, ...], wanted: Any) -> jax.Array:
         whole = np.empty(wanted.shape, wanted.dtype)
-        for name, index in _pieces(shapes, path, wanted.shape):
-            whole[index] = reader.read(name).T if index else reader.read(name)
+        for name, tensor, piece in sources[weight_path(path)]:
+            whole[piece.place] = tensor.take(reader.read(name), piece)
         return jax.make_array_from_callback(wanted.shape, wanted.sharding, lambda part: whole[part])
 
     return jax.tree.map_with_path(load, shapes)

@@ -5,38 +5,43 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from marin_assets.lm.auxiliary import AfterStep, Auxiliary
-from marin_assets.lm.config.models import DeepSeekConfig
+from marin_assets.lm.config.architecture import Routing
 from marin_assets.lm.sharding import Runtime
 
 
 def route(
-    logits: Float[Array, "batch seq experts"], bias: Float[Array, " experts"], config: DeepSeekConfig
+    logits: Float[Array, "batch seq experts"], bias: Float[Array, " experts"] | None, routing: Routing
 ) -> tuple[Int[Array, "batch seq chosen"], Float[Array, "batch seq chosen"], Auxiliary]:
     """Each token's experts and their weights. The bias sways the choice, and never the weights."""
-    scores = jax.nn.sigmoid(logits)
-    preferences = scores + bias[None, None]
-    if config.groups_per_token < config.num_groups:
-        grouped = preferences.reshape(*scores.shape[:2], config.num_groups, -1)
-        _, groups = jax.lax.top_k(jax.lax.top_k(grouped, 2)[0].sum(axis=-1), config.groups_per_token)
-        is_open = jax.nn.one_hot(groups, config.num_groups).sum(axis=-2) > 0
+    scores = jax.nn.sigmoid(logits) if routing.scoring == "sigmoid" else jax.nn.softmax(logits)
+    preferences = scores if bias is None else scores + bias[None, None]
+    if routing.groups_per_token < routing.groups:
+        grouped = preferences.reshape(*scores.shape[:2], routing.groups, -1)
+        _, groups = jax.lax.top_k(jax.lax.top_k(grouped, 2)[0].sum(axis=-1), routing.groups_per_token)
+        is_open = jax.nn.one_hot(groups, routing.groups).sum(axis=-2) > 0
         preferences = jnp.where(is_open[..., None], grouped, -jnp.inf).reshape(scores.shape)
-    _, chosen = jax.lax.top_k(preferences, config.experts_per_token)
+    _, chosen = jax.lax.top_k(preferences, routing.experts_per_token)
     weights = jnp.take_along_axis(scores, chosen, axis=-1)
-    if config.normalize_routing:
+    if routing.normalizes:
         weights /= weights.sum(axis=-1, keepdims=True) + 1e-20
 
-    counts = jax.nn.one_hot(chosen, config.num_experts).sum(axis=(1, 2))
+    counts = jax.nn.one_hot(chosen, routing.experts).sum(axis=(1, 2))
     relative_load = counts / counts.mean(axis=-1, keepdims=True)
     mean_score = jnp.mean(scores / (scores.sum(axis=-1, keepdims=True) + 1e-20), axis=1)
-    penalty = config.balance_loss_weight * jnp.sum(relative_load * mean_score)
-    return chosen, config.routed_scale * weights, Auxiliary(penalty, {"expert_loads": counts.sum(axis=0)})
+    penalty = routing.loss_weight * jnp.sum(relative_load * mean_score)
+    return chosen, routing.scale * weights, Auxiliary(penalty, {"expert_loads": counts.sum(axis=0)})
 
 
-def rebalance(counts: dict[str, Array], config: DeepSeekConfig) -> AfterStep:
+def rebalance(counts: dict[str, Array], routing: Routing | None) -> AfterStep:
+    """The routing bias has no gradient. It moves toward the experts that had too few of the step's tokens."""
+    if routing is None or not routing.layers:
+        return AfterStep({}, {})
     loads = counts["expert_loads"]
     mean = loads.mean(axis=-1, keepdims=True)
-    update = config.balance_rate * jnp.sign(mean - loads)
-    return AfterStep({"sparse.mlp.router_bias": update}, {"expert_overload": jnp.max(loads / mean)})
+    updates = (
+        {} if routing.bias_rate is None else {"sparse.mlp.router_bias": routing.bias_rate * jnp.sign(mean - loads)}
+    )
+    return AfterStep(updates, {"expert_overload": jnp.max(loads / mean)})
 
 
 def apply_experts(
