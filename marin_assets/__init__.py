@@ -1,6 +1,7 @@
 """Reproducible language-model pipelines as versioned Dagster assets.
 
-This is the whole public API. Names load on first use, so making handles imports neither JAX nor Dagster.
+This and `marin_assets.layers` are the whole public API. Names load on first use, so making handles imports neither
+JAX nor Dagster.
 """
 
 import importlib
@@ -66,10 +67,12 @@ if TYPE_CHECKING:
     from marin_assets.steps.tokens.tokenized import pretokenized as pretokenized
     from marin_assets.steps.tokens.tokenized import tokenized as tokenized
     from marin_assets.steps.tokens.train_tokenizer import train_tokenizer as train_tokenizer
+    from marin_assets.steps.training.frozen_model import FrozenModel as FrozenModel
     from marin_assets.steps.training.sweep import sweep as sweep
     from marin_assets.steps.training.train_lm import Checkpoint as Checkpoint
     from marin_assets.steps.training.train_lm import LevanterCheckpoint as LevanterCheckpoint
     from marin_assets.steps.training.train_lm import train_lm as train_lm
+    from marin_assets.training.config import CustomObjective as CustomObjective
     from marin_assets.training.config import MeshConfig as MeshConfig
     from marin_assets.training.optimizer_config import AdamConfig as AdamConfig
     from marin_assets.training.optimizer_config import CustomOptimizer as CustomOptimizer
@@ -122,9 +125,10 @@ _EXPORTS = {
     "steps.speech.transcribe": ["transcribe"],
     "steps.tokens.tokenized": ["marin_tokenizer", "pretokenized", "tokenized"],
     "steps.tokens.train_tokenizer": ["train_tokenizer"],
+    "steps.training.frozen_model": ["FrozenModel"],
     "steps.training.sweep": ["sweep"],
     "steps.training.train_lm": ["Checkpoint", "LevanterCheckpoint", "train_lm"],
-    "training.config": ["MeshConfig"],
+    "training.config": ["CustomObjective", "MeshConfig"],
     "training.optimizer_config": ["AdamConfig", "CustomOptimizer", "MuonConfig"],
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
@@ -134,6 +138,8 @@ __all__ = sorted(_MODULES.keys() - {"TpuVmRunLauncher"})
 
 
 def __getattr__(name: str) -> Any:
+    if name == "layers":
+        return importlib.import_module(f"{__name__}.layers")
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

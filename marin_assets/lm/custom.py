@@ -7,9 +7,24 @@ import jax
 from jaxtyping import Array, PRNGKeyArray
 
 from marin_assets.errors import MarinError
+from marin_assets.lm.attention import AttentionCall, attend
 from marin_assets.lm.auxiliary import AfterStep, Auxiliary, no_auxiliary
 from marin_assets.lm.config.models import CustomModel
 from marin_assets.lm.sharding import Runtime
+
+# The running model's runtime, for `marin_assets.layers`. Unlike a global, this is part of the key of `jax.jit`'s cache.
+_surroundings = jax.make_user_context(None)
+
+
+class _CallRecorder:
+    def __init__(self) -> None:
+        self.calls: set[AttentionCall] = set()
+
+
+def attend_for_user(query: Array, key: Array, value: Array, segments: Array, sliding_window: int | None) -> Array:
+    if isinstance(around := _surroundings.value, _CallRecorder):
+        around.calls.add(AttentionCall(query.shape[1], query.shape[3], value.shape[3], query.dtype, sliding_window))
+    return attend(query, key, value, segments, sliding_window, around if isinstance(around, Runtime) else Runtime())
 
 
 class UserModel(eqx.Module):
@@ -41,7 +56,8 @@ class UserModel(eqx.Module):
         return head if eqx.is_array(head) else None
 
     def __call__(self, tokens: Array, segments: Array, runtime: Runtime) -> tuple[Array, Auxiliary]:
-        output, head = self.module(runtime.dtype)(tokens, segments), self.output_head
+        with _surroundings(runtime):
+            output, head = self.module(runtime.dtype)(tokens, segments), self.output_head
         expected = (*tokens.shape, self.vocab_size if head is None else head.shape[-1])
         if getattr(output, "shape", None) != expected or (head is not None and head.shape[:-1] != (self.vocab_size,)):
             raise MarinError(
@@ -52,6 +68,18 @@ class UserModel(eqx.Module):
 
     def after_step(self, counts: dict[str, Array]) -> AfterStep:
         return AfterStep({}, {})
+
+
+def attention_calls(config: CustomModel, vocab_size: int, shape: tuple[int, int], dtype: Any) -> set[AttentionCall]:
+    """Those that the module makes through `marin_assets.layers`, for tokens of a `shape`. Nothing is computed."""
+
+    def run() -> None:
+        tokens = jax.numpy.zeros(shape, "int32")
+        UserModel(config, vocab_size, jax.random.key(0)).module(dtype)(tokens, tokens)
+
+    with _surroundings(recorder := _CallRecorder()):
+        jax.eval_shape(run)
+    return recorder.calls
 
 
 class _ByIdentity:

@@ -1,26 +1,80 @@
 """What the training loop needs to know."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from marin_assets.errors import ConfigError
-from marin_assets.fields import check_choice, check_integers, check_numbers, check_seed, operational, reject
+from marin_assets.fields import (
+    check_choice,
+    check_integers,
+    check_numbers,
+    check_seed,
+    check_text_list,
+    checked_call,
+    normalize,
+    operational,
+    reject,
+    suggests_keywords,
+)
 from marin_assets.inference.config import LONGEST_SCORED
 from marin_assets.lm.config.models import ModelConfig, TransformerConfig
+from marin_assets.lm.config.weight_shapes import weight_shapes
+from marin_assets.training.freezing import unfrozen
 from marin_assets.training.optimizer_config import OptimizerConfig
 
 CPU_MICROBATCH_TOKENS = 1024
 
 
+@suggests_keywords
+@dataclass(frozen=True)
+class CustomObjective:
+    """Your own loss, in the place of cross-entropy. The loop takes its weighted mean over the whole batch.
+
+    The function is called as `function(model, batch, **arguments)`, and traced by JAX. `batch` has `inputs`, `targets`,
+    `segments` and `weights`, each `[batch, seq]`. `model.log_probs(batch)` gives the targets' log-probabilities without
+    ever holding all logits, and `model.logits(batch)` gives those. Both are differentiable.
+
+    Args:
+        function: A function at the top level of a file. It returns each token's loss, `[batch, seq]`, or that and a
+            dict of more such arrays, whose means are logged. Its code is part of the recipe.
+        arguments: More keyword arguments for it, also part of the recipe. Handles arrive as paths, and a `FrozenModel`
+            as a model like the first.
+
+    Example:
+        import jax.numpy as jnp
+
+        def focal(model, batch, *, power):
+            log_probs = model.log_probs(batch)
+            return -((1 - jnp.exp(log_probs)) ** power) * log_probs, {"cross_entropy": -log_probs}
+
+        CustomObjective(focal, {"power": 2})
+    """
+
+    function: Callable[..., Any]
+    arguments: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        normalize(self, "arguments", checked_call("function", self.function, self.arguments, positional=2))
+
+
+@suggests_keywords
 @dataclass(frozen=True, kw_only=True)
 class MeshConfig:
-    """How the devices of a slice share the work. Slices are always data-parallel among themselves."""
+    """How the devices of a slice share the work. Slices are always data-parallel among themselves.
+
+    Args:
+        data: Copies of the model, each with a part of the batch.
+        fsdp: Devices that each hold a part of every weight, and of the batch. By default, all that are left.
+        tensor: Devices that each compute a part of every layer.
+
+    Example:
+        MeshConfig(tensor=2)
+    """
 
     data: int = 1
-    """Copies of the model."""
     fsdp: int | None = None
-    """Devices that each hold a part of every weight, and of the batch. By default, all that are left."""
     tensor: int = 1
-    """Devices that each compute a part of every layer."""
 
     def __post_init__(self) -> None:
         check_integers(self, "data", "tensor")
@@ -44,6 +98,7 @@ class TrainingSettings:
     batch_size: int
     seq_len: int
     z_loss_weight: float | None = None
+    freeze: tuple[str, ...] = ()
     seed: int = 0
     microbatch_size: int | None = None
     precision: str = "f32"
@@ -59,6 +114,8 @@ class TrainingSettings:
             reject("mesh", self.mesh, "a MeshConfig")
         check_integers(self, "batch_size", "seq_len")
         check_seed(self)
+        check_text_list(self, "freeze")
+        normalize(self, "freeze", tuple(sorted(set(self.freeze))))
         check_integers(self, "microbatch_size", "checkpoint_every", "keep_checkpoint_every", optional=True)
         check_numbers(self, "z_loss_weight", zero=True, optional=True)
         check_choice(self, "precision", ("f32", "bf16"))
@@ -71,6 +128,8 @@ class TrainingSettings:
             reject("model", model, "a model's config, such as llama_nano, or a CustomModel")
         if isinstance(model, TransformerConfig) and self.seq_len > model.max_seq_len:
             raise ConfigError(f"seq_len={self.seq_len} is more than the model's max_seq_len={model.max_seq_len}")
+        if isinstance(model, TransformerConfig) and self.freeze:
+            unfrozen(weight_shapes(model, vocab_size=1), self.freeze)
 
     def microbatch_rows(self, platform: str, shards: int) -> int:
         """The microbatch. On a CPU a small one stays in the cache, which is faster and keeps memory flat."""

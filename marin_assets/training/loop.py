@@ -29,10 +29,12 @@ STATE_FOLDER = "state"
 SAVE_SECONDS = 600
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Hooks:
     starting_weights: Callable[[Model], Model | None] = lambda shapes: None
     """Called, with the model's shapes and shardings, only if there is no state to resume."""
+    on_start: Callable[[Model], None] = lambda model: None
+    """Called before the first step that this attempt takes."""
     more_metrics: Callable[[Row, Model], Row] = lambda row, model: {}
     on_step: Callable[[Row], None] = lambda row: None
     should_stop: Callable[[], bool] = lambda: False
@@ -56,6 +58,7 @@ def train(trainer: Trainer, folder: str, hooks: Hooks | None = None) -> Model:
             state = trainer.initial_state(shapes, hooks.starting_weights(shapes.model))
         else:
             state = states.restore(shapes)
+        hooks.on_start(state.model)
         start, advance = int(state.step), compiling.result()
         is_first = jax.process_index() == 0
         log = stack.enter_context(contextlib.closing(reopen_metrics(folder, start))) if is_first else None

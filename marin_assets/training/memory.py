@@ -4,8 +4,10 @@ import math
 from dataclasses import dataclass
 
 from marin_assets.lm.config.models import TransformerConfig
+from marin_assets.lm.config.weight_shapes import weight_shapes
 from marin_assets.lm.estimates import active_weights, count_parameters, loss_chunk_tokens
 from marin_assets.training.config import TrainingSettings
+from marin_assets.training.freezing import unfrozen
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,10 @@ def estimate_memory(
     *_, fsdp, tensor = mesh_shape
     shards = math.prod(mesh_shape) // tensor
     rows = settings.microbatch_rows(platform, shards)
-    # Weights, two moments and the gradient, in f32, and a second gradient while microbatches add up.
-    copies = 4 if rows == settings.batch_size else 5
-    state = 4 * copies * count_parameters(model, vocab_size) // (fsdp * tensor)
+    # A trained weight also has two moments and its gradient, in f32, and a second gradient while microbatches add up.
+    copies, shapes = 3 if rows == settings.batch_size else 4, weight_shapes(model, vocab_size)
+    trained = sum(math.prod(shapes[path]) for path in unfrozen(shapes, settings.freeze))
+    state = 4 * (count_parameters(model, vocab_size) + copies * trained) // (fsdp * tensor)
 
     size, tokens = 4 if settings.precision == "f32" else 2, rows // shards * settings.seq_len
     heads = model.head_size * (2 * model.num_heads + 2 * model.num_kv_heads)

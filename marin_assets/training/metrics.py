@@ -8,8 +8,23 @@ from marin_assets.storage.growing import GrowingFile
 
 METRICS_FILE = "metrics.jsonl"
 TASK_PREFIX = "eval/"
+EVALUATION_PREFIXES = ("validation_loss", "bits_per_byte", TASK_PREFIX)
+_BUILT_IN = (
+    "step",
+    "loss",
+    "grad_norm",
+    "learning_rate",
+    "tokens_per_second",
+    "data_seconds",
+    "mfu",
+    "expert_overload",
+)
 
 Row = dict[str, Any]
+
+
+def is_built_in_metric(name: str) -> bool:
+    return name in _BUILT_IN or name.startswith(EVALUATION_PREFIXES)
 
 
 def read_metrics(folder: str) -> list[Row]:

@@ -13,6 +13,7 @@ from marin_assets.lm.auxiliary import Auxiliary
 from marin_assets.lm.forward import Batch, ForwardPass
 from marin_assets.lm.loss import Scalar, Terms
 from marin_assets.lm.sharding import Runtime
+from marin_assets.training.freezing import unfrozen
 
 
 class Loss(NamedTuple):
@@ -29,6 +30,8 @@ class Objective(abc.ABC):
     Its `weights` say how much each token or example counts.
     """
 
+    freeze: Sequence[str] = ()
+    """Globs over the paths of weights."""
     constants: Any = None
     """Arrays that `loss` needs and nothing trains, such as a reference model. They are not saved with the state."""
 
@@ -45,8 +48,8 @@ class Objective(abc.ABC):
         return data, {}
 
     def trained(self, paths: Sequence[str]) -> Sequence[str]:
-        """Which of the model's weights are trained."""
-        return paths
+        """Which of the model's weights are trained. The others get no gradient and no optimizer state."""
+        return unfrozen(paths, self.freeze)
 
     @abc.abstractmethod
     def loss(self, model: Model, batch: Any, shares: Array, constants: Any, runtime: Runtime) -> Loss:
@@ -60,6 +63,7 @@ class NextToken(Objective):
     batches: Callable[[int, list[int]], Batch]
     seq_len: int
     z_loss_weight: float = 0.0
+    freeze: Sequence[str] = ()
 
     def row_shapes(self) -> Batch:
         return Batch._make(jax.ShapeDtypeStruct((self.seq_len,), dtype) for dtype in ["int32"] * 3 + ["float32"])

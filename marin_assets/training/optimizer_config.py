@@ -4,7 +4,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from marin_assets.fields import check_call, check_choice, check_integers, check_numbers, check_steps_or_share, reject
+from marin_assets.fields import (
+    check_call,
+    check_choice,
+    check_integers,
+    check_numbers,
+    check_steps_or_share,
+    reject,
+    suggests_keywords,
+)
 
 
 def in_steps(steps_or_share: float, total: int) -> int:
@@ -12,9 +20,26 @@ def in_steps(steps_or_share: float, total: int) -> int:
     return min(int(steps_or_share if steps_or_share >= 1 else steps_or_share * total + 1e-9), total)
 
 
+@suggests_keywords
 @dataclass(frozen=True, kw_only=True)
 class AdamConfig:
-    """AdamW. Norms, biases and embeddings get no weight decay."""
+    """AdamW, with a learning-rate schedule.
+
+    Args:
+        learning_rate: The peak rate.
+        weight_decay: Not applied to norms, biases or embeddings.
+        beta1: The decay of Adam's mean gradient.
+        beta2: The decay of its mean squared gradient.
+        epsilon: Added to the root of that.
+        max_grad_norm: The gradient is scaled down to this global norm. None for no clipping.
+        lr_schedule: `"cosine"`, `"linear"`, `"constant"`, or `"wsd"`: warm-up, stable, then a linear decay.
+        warmup: A number of steps or, below 1, a share of the run.
+        decay: The same for the decay, which ends with the run. By default all after the warm-up, or 0.1 for `"wsd"`.
+        min_lr_ratio: Where the decay ends, as a share of the peak.
+
+    Example:
+        AdamConfig(learning_rate=3e-3, lr_schedule="wsd", warmup=100)
+    """
 
     name: ClassVar[str] = "AdamW"
 
@@ -26,9 +51,7 @@ class AdamConfig:
     max_grad_norm: float | None = 1.0
     lr_schedule: str = "cosine"
     warmup: float = 0.01
-    """A number of steps, or below 1 a share of the run."""
     decay: float | None = None
-    """The same for the decay, which ends with the run. By default it follows the warm-up; for `wsd` it is 0.1."""
     min_lr_ratio: float = 0.1
 
     def __post_init__(self) -> None:
@@ -46,9 +69,29 @@ class AdamConfig:
             reject("min_lr_ratio", self.min_lr_ratio, "at most 1")
 
 
+@suggests_keywords
 @dataclass(frozen=True, kw_only=True)
 class MuonConfig(AdamConfig):
-    """Muon for the layers' matrices, and AdamW at `adam_lr` for everything else. Both follow one schedule."""
+    """Muon for the layers' matrices, and AdamW for everything else. Both follow one schedule.
+
+    Args:
+        learning_rate: Muon's peak rate.
+        weight_decay: Not applied to norms, biases or embeddings.
+        beta1: The decay of Adam's mean gradient.
+        beta2: The decay of its mean squared gradient.
+        epsilon: Added to the root of that.
+        max_grad_norm: The gradient is scaled down to this global norm. None for no clipping.
+        lr_schedule: `"cosine"`, `"linear"`, `"constant"`, or `"wsd"`: warm-up, stable, then a linear decay.
+        warmup: A number of steps or, below 1, a share of the run.
+        decay: The same for the decay, which ends with the run. By default all after the warm-up, or 0.1 for `"wsd"`.
+        min_lr_ratio: Where the decay ends, as a share of the peak.
+        adam_lr: AdamW's peak rate, for embeddings, the head, routers and vectors.
+        momentum: Muon's.
+        newton_schulz_steps: The iterations that orthogonalize each update.
+
+    Example:
+        MuonConfig(learning_rate=0.02, adam_lr=3e-3)
+    """
 
     name = "Muon"
 
@@ -64,11 +107,23 @@ class MuonConfig(AdamConfig):
         check_integers(self, "newton_schulz_steps")
 
 
+@suggests_keywords
 @dataclass(frozen=True)
 class CustomOptimizer:
-    """The user's own Optax transformation, made by `build(**arguments)`.
+    """Your own Optax optimizer. It sees the trained weights as a dict from paths such as `dense.mlp.up` to arrays.
 
-    If `build` has a parameter `num_train_steps`, it also gets the length of the run.
+    Args:
+        build: A function at the top level of a file, called as `build(**arguments)`, that returns the optimizer. If it
+            has a parameter `num_train_steps`, it also gets the length of the run.
+        arguments: Its keyword arguments. They are part of the recipe, and handles arrive as paths.
+
+    Example:
+        import optax
+
+        def lion(num_train_steps, rate):
+            return optax.lion(optax.cosine_decay_schedule(rate, num_train_steps))
+
+        CustomOptimizer(lion, {"rate": 1e-4})
     """
 
     build: Callable[..., Any]

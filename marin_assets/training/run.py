@@ -14,10 +14,12 @@ from marin_assets.inference.config import SamplingSettings
 from marin_assets.inference.language_model import LanguageModel
 from marin_assets.inference.model_files import HF_FOLDER, ModelFiles
 from marin_assets.lm.any_model import Model, model_shapes
-from marin_assets.lm.config.models import TransformerConfig
+from marin_assets.lm.config.models import CustomModel, TransformerConfig
 from marin_assets.lm.estimates import training_flops_per_token
 from marin_assets.lm.hf.weights import load_weights, save_hf
+from marin_assets.training.causality import find_leaks
 from marin_assets.training.config import TrainerConfig
+from marin_assets.training.leaks import describe_leaks, write_leaks
 from marin_assets.training.loop import Hooks, train
 from marin_assets.training.metrics import Row
 from marin_assets.training.runtime import describe_devices, peak_flops
@@ -37,6 +39,7 @@ def run_training(
     validation: Validation,
     wandb: WandbRun | None,
     on_step: Callable[[Row, Row], None],
+    log: Callable[[str], None] = print,
 ) -> dict[str, Any]:
     """Write a checkpoint into `folder`, and return its totals and a sample. Every process must call this.
 
@@ -67,11 +70,29 @@ def run_training(
     def starting_weights(shapes: Model) -> Model | None:
         return load_weights(shapes, init_from.locate, init_from.label) if init_from else None
 
+    def check_causality(model: Model, is_untrained: bool = True) -> None:
+        if isinstance(config.model, CustomModel):
+            found = find_leaks(trainer, model, tokenizer, looks_ahead=is_untrained)
+            if found - leaks:
+                leaks.update(found)
+                log(f"warning: {describe_leaks(leaks)}")
+
+    leaks: set[str] = set()
     with track(wandb, folder, totals) as tracker, _deferred_stop() as should_stop:
-        model = train(trainer, folder, Hooks(starting_weights, more_metrics, tracker.log, should_stop))
+        hooks = Hooks(
+            starting_weights=starting_weights,
+            on_start=check_causality,
+            more_metrics=more_metrics,
+            on_step=tracker.log,
+            should_stop=should_stop,
+        )
+        model = train(trainer, folder, hooks)
+    check_causality(model, is_untrained=False)
     save_hf(model, storage.join(folder, HF_FOLDER), bos_id=tokenizer.bos_id, eos_id=tokenizer.eos_id)
     if jax.process_index() == 0:
         tokenizer.save(storage.join(folder, HF_FOLDER))
+        if leaks:
+            write_leaks(folder, leaks)
     settings = SamplingSettings(max_tokens=_SAMPLE_TOKENS, seed=config.seed)
     (sample,) = with_tokenizer(model).complete([tokenizer.encode_prompt(_SAMPLE_PROMPT)], settings)
     return totals | ({"wandb_url": tracker.url} if tracker.url else {}) | {"sample": _SAMPLE_PROMPT + sample.text}

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from marin_assets.accelerators import chip_of_kind
 from marin_assets.lm.attention import AttentionCall, choose_attention, compile_kernel
 from marin_assets.lm.config.models import TransformerConfig
+from marin_assets.lm.custom import attention_calls
 from marin_assets.lm.estimates import head_sizes
 from marin_assets.lm.sharding import Runtime, make_mesh
 from marin_assets.training.config import MeshConfig, TrainerConfig
@@ -33,19 +34,24 @@ def choose_runtime(
     runtime = Runtime(make_mesh(shape, devices), platform, config.precision, remat=bool(config.remat))
     rows = config.microbatch_rows(platform, runtime.shards("batch"))
     attention = "the model's own"
-    if isinstance(model, TransformerConfig):
-        windows = {kind.sliding_window for kind in model.architecture.attention}
-        calls = {AttentionCall(config.seq_len, *head_sizes(model), runtime.dtype, window) for window in windows}
+    if calls := _attention_calls(config, rows, runtime):
         kernel, reason = choose_attention(platform, config.precision, config.seq_len, partial(_compile, calls))
         attention, runtime = f"{kernel} ({reason})", dataclasses.replace(runtime, attention=kernel)
-        if config.remat is None and platform != "cpu":
-            needed = estimate_memory(config, model, config.vocab_size, platform=platform, mesh_shape=shape, remat=False)
-            limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0)
-            runtime = dataclasses.replace(runtime, remat=needed.total > _MEMORY_SHARE_WITHOUT_REMAT * limit)
+    if isinstance(model, TransformerConfig) and config.remat is None and platform != "cpu":
+        needed = estimate_memory(config, model, config.vocab_size, platform=platform, mesh_shape=shape, remat=False)
+        limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0)
+        runtime = dataclasses.replace(runtime, remat=needed.total > _MEMORY_SHARE_WITHOUT_REMAT * limit)
     axes = "".join(f", {name} {size}" for name, size in runtime.mesh.shape.items() if size > 1)
     remat = ", rematerialized" if runtime.remat else ""
     log(f"{describe_devices(runtime)}{axes}, {config.precision}, microbatch {rows}{remat}, attention {attention}")
     return runtime
+
+
+def _attention_calls(config: TrainerConfig, rows: int, runtime: Runtime) -> set[AttentionCall]:
+    if isinstance(model := config.model, TransformerConfig):
+        windows = {kind.sliding_window for kind in model.architecture.attention}
+        return {AttentionCall(config.seq_len, *head_sizes(model), runtime.dtype, window) for window in windows}
+    return attention_calls(model, config.vocab_size, (rows, config.seq_len), runtime.dtype)
 
 
 def _compile(calls: set[AttentionCall], kernel: str) -> None:

@@ -21,11 +21,13 @@ from marin_assets import (
     Qwen3Config,
     Qwen3MoeConfig,
     YarnRopeScaling,
+    layers,
 )
 from marin_assets.lm.any_model import model_shapes
 from marin_assets.lm.forward import Batch
 from marin_assets.lm.sharding import Runtime
 from marin_assets.training.config import TrainerConfig
+from marin_assets.training.custom_objective import UserLoss
 from marin_assets.training.objective import NextToken
 from marin_assets.training.step import Trainer
 
@@ -117,8 +119,10 @@ def random_model(config, scale=0.4):
     return jax.tree.map_with_path(fill, model_shapes(config, VOCAB, Runtime()))
 
 
-def make_trainer(config, runtime=None, batches=random_batch):
-    return Trainer(config, NextToken(batches, config.seq_len, config.z_loss_weight or 0.0), runtime or Runtime())
+def make_trainer(config, runtime=None, batches=random_batch, function=None, **options):
+    shared = (batches, config.seq_len, config.z_loss_weight or 0.0, config.freeze)
+    objective = UserLoss(*shared, function=function, **options) if function else NextToken(*shared)
+    return Trainer(config, objective, runtime or Runtime())
 
 
 def lowered_step(config, runtime):
@@ -126,9 +130,9 @@ def lowered_step(config, runtime):
     return trainer.lower(trainer.state_shapes())
 
 
-def run_steps(config, runtime, batches=random_batch, model=None):
+def run_steps(config, runtime, batches=random_batch, model=None, **objective):
     """The final state and each step's metrics, without the loop's files."""
-    trainer = make_trainer(config, runtime, batches)
+    trainer = make_trainer(config, runtime, batches, **objective)
     shapes = trainer.state_shapes()
     state, step, rows = trainer.initial_state(shapes, model), trainer.lower(shapes).compile(), []
     for number in range(config.num_train_steps):
@@ -178,3 +182,40 @@ def fading_lion(num_train_steps, rate):
 
 def plain_descent():
     return optax.sgd(1.0)
+
+
+def cross_entropy(model, batch):
+    log_probs = model.log_probs(batch)
+    return -log_probs, {"likely": log_probs > -4.5}
+
+
+def distil(model, batch, *, teacher):
+    theirs = jax.nn.log_softmax(teacher.logits(batch))
+    return (jax.numpy.exp(theirs) * (theirs - jax.nn.log_softmax(model.logits(batch)))).sum(axis=-1)
+
+
+class Attender(eqx.Module):
+    """A user's model on `marin_assets.layers`, which makes the mistake that `flaw` names."""
+
+    embedding: jax.Array
+    projection: jax.Array
+    output: jax.Array
+    head: jax.Array
+    flaw: str | None = eqx.field(static=True)
+
+    def __init__(self, vocab_size, key, flaw=None):
+        keys = jax.random.split(key, 3)
+        self.embedding, self.head = (0.1 * jax.random.normal(key, (vocab_size, 16)) for key in keys[:2])
+        self.projection, self.output = 0.25 * jax.random.normal(keys[2], (16, 48)), jax.numpy.zeros((16, 16))
+        self.flaw = flaw
+
+    def __call__(self, tokens, segments):
+        x = layers.rms_norm(self.embedding[tokens])
+        query, key, value = jax.numpy.split((x @ self.projection).reshape(*tokens.shape, 12, 4), 3, axis=2)
+        segments = 0 * segments if self.flaw == "no segments" else segments
+        mixed = layers.attention(layers.rope(query), layers.rope(key), value, segments).reshape(x.shape)
+        if self.flaw == "next token":
+            mixed += jax.numpy.pad(x[:, 1:], [(0, 0), (0, 1), (0, 0)])
+        if self.flaw in ("mean of the sequence", "mean of the batch"):
+            mixed -= x.mean(axis=int(self.flaw == "mean of the sequence"), keepdims=True)
+        return x + mixed @ self.output

@@ -28,15 +28,20 @@ MODELS = {
         "microbatch_size": 8,
     },
     "custom": {"model": CustomModel(examples.Bigram)},
+    "layers": {"model": CustomModel(examples.Attender), "freeze": ["embedding"]},
+    "gemma3": {"model": dataclasses.replace(FAMILIES["gemma3"], num_layers=2), "freeze": ["embedding"]},
+    "gpt2": {"model": dataclasses.replace(FAMILIES["gpt2"], num_layers=1, hidden_dim=16), "microbatch_size": 8},
 }
 
 
 def losses(model, meshes):
     results = {}
     for name in meshes:
-        mesh, devices, slices = MESHES[name]
+        mesh, devices, slices = MESHES[name.removesuffix("+objective")]
+        function = examples.cross_entropy if name.endswith("+objective") else None
         config = trainer_config(batch_size=16, num_train_steps=5, mesh=mesh, remat=name == "slices", **MODELS[model])
-        state, rows = run_steps(config, choose_runtime(config, jax.devices()[:devices], slices, log=lambda text: None))
+        runtime = choose_runtime(config, jax.devices()[:devices], slices, log=lambda text: None)
+        state, rows = run_steps(config, runtime, function=function)
         leaves = jax.tree.leaves(state)
         share = sum(leaf.addressable_shards[0].data.size for leaf in leaves) / sum(leaf.size for leaf in leaves)
         results[name] = {"curve": [row[key] for row in rows for key in ("loss", "grad_norm")], "share": share}

@@ -19,7 +19,10 @@ def on_many_devices(*arguments):
 @pytest.mark.parametrize(
     ("model", "shares"),
     [
-        ("llama", {"data": 1, "fsdp": 0.15, "tensor": 0.75, "all": 0.45, "slices": 0.45}),
+        ("llama", {"data": 1, "fsdp": 0.15, "tensor": 0.75, "all": 0.45, "slices": 0.45, "fsdp+objective": 0.15}),
+        ("layers", {"all+objective": 0.55}),
+        ("gemma3", {"all+objective": 0.5}),
+        ("gpt2", {"all+objective": 0.5}),
         pytest.param("sparse", {"all": 0.45}, marks=pytest.mark.slow),
         pytest.param("custom", {"fsdp": 0.15, "all": 0.55}, marks=pytest.mark.slow),
     ],

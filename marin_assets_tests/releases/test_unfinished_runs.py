@@ -23,6 +23,11 @@ def test_what_was_finished_is_cached(project, handles):
     assert [(each.action, each.warnings) for each in project.plan(*finished).values()] == [("cached", ())] * 7
 
 
+def test_a_custom_model_from_before_the_causality_check_is_served_by_dagster(project, handles):
+    project.write("again.py", "from experiment import build as everything\nbuild = lambda: everything()[3]")
+    assert "cached   whole/custom@" in project.cli("run", "again.py")
+
+
 @pytest.mark.parametrize(
     ("name", "saved_step"), [("llama", 24), pytest.param("sparse", 20, marks=pytest.mark.slow), ("custom", 29)]
 )

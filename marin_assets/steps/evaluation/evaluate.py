@@ -13,6 +13,7 @@ from marin_assets.artifacts.graph.recipe import RESULTS_FILE, Job, Progress
 from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.artifacts.graph.sources import Source
 from marin_assets.errors import shorten_list
+from marin_assets.fields import suggests_keywords
 from marin_assets.steps.evaluation.recipe import UsesModel, model_fields
 from marin_assets.steps.sources.eval_config import EvalConfig, label_of
 from marin_assets.steps.sources.model import ModelName
@@ -50,6 +51,7 @@ class Evaluate(UsesModel):
         return {"results": visuals.table(["task", "metric", "value", "stderr", "items"], rows), **scores}
 
 
+@suggests_keywords
 def evaluate(
     name: str,
     model: ModelName,
@@ -62,10 +64,25 @@ def evaluate(
     precision: str = "f32",
     resources: ResourceConfig | None = None,
 ) -> ArtifactStep[Any]:
-    """`results.json` has each task's metrics with their standard errors, and `items/` what happened to each item.
+    """Score a model on tasks of the lm-evaluation-harness. It needs the `eval` extra.
 
-    A task is a harness name, a harness YAML file, or a JSONL file of multiple-choice or cloze items. `limit` keeps the
-    first so many items of each. `model` is a checkpoint's handle, a Hub id or a folder.
+    Args:
+        name: The artifact's name in the store, such as `"evals/tasks"`.
+        model: A checkpoint's handle, a Hub id or a folder. A `CustomModel` must be named by its handle.
+        tasks: Harness names such as `"piqa"`, harness YAML files, or JSONL files of multiple-choice or cloze items.
+        version: `"dev"`, which is rebuilt when something changes, or a date such as `"2026.06.28"`, which is never
+            overwritten.
+        num_fewshot: The solved examples in front of each item. By default each task's own number.
+        limit: Keeps only the first so many items of each task.
+        seq_len: A longer context loses its start. By default the model's longest, up to 8,192.
+        precision: `"f32"`, or `"bf16"` for the computation.
+        resources: What to run on, by default the CPU. Weights and batches are split over all its devices.
+
+    Returns:
+        A handle. Its `results.json` has each task's metrics and standard errors, and `items/` each item's result.
+
+    Example:
+        scores = evaluate("evals/tasks", checkpoint, ["piqa", "arc_easy"], "dev", limit=500)
     """
     suite = EvalConfig(tasks, num_fewshot=num_fewshot, limit=limit)
     return make_handle(

@@ -11,7 +11,7 @@ from marin_assets.artifacts.graph.recipe import Job, Progress
 from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.artifacts.graph.sources import Source
 from marin_assets.errors import MarinError
-from marin_assets.fields import check_choice, check_texts, normalize
+from marin_assets.fields import check_choice, check_texts, normalize, suggests_keywords
 from marin_assets.inference.config import SamplingSettings
 from marin_assets.steps.evaluation.recipe import UsesModel, model_fields
 from marin_assets.steps.preview import preview_folder
@@ -83,6 +83,7 @@ class Generate(UsesModel, SamplingSettings):
         return {"documents": total, **preview_folder(job.output)}
 
 
+@suggests_keywords
 def generate(
     name: str,
     model: ModelName,
@@ -99,10 +100,30 @@ def generate(
     precision: str = "f32",
     resources: ResourceConfig | None = None,
 ) -> ArtifactStep[Any]:
-    """A dataset with a row for each prompt, in order. Its `text` is what the model wrote, so `tokenized` can read it.
+    """Have a model continue each of many prompts.
 
-    A prompt is a line of a text file, a record's `prompt_key`, or its `messages`. With `chat`, a plain prompt is what a
-    user says to a chat model.
+    Args:
+        name: The artifact's name in the store, such as `"raw/answers"`.
+        model: A checkpoint's handle, a Hub id or a folder. A `CustomModel` must be named by its handle.
+        prompts: Files with a prompt on each line, or records with `prompt_key` or `messages`, named like the source of
+            `tokenized`.
+        version: `"dev"`, which is rebuilt when something changes, or a date such as `"2026.06.28"`, which is never
+            overwritten.
+        max_tokens: The most new tokens for each prompt.
+        temperature: Divides the logits. 0 takes the likeliest token.
+        top_p: Draws only from the likeliest tokens that make up this share of the probability.
+        stop: Ends a text before any of these strings, as at an EOS.
+        seed: A prompt's random numbers depend on this and on its number alone.
+        chat: Whether a plain prompt is what a user says, in the tokenizer's chat template.
+        prompt_key: The field of a record that has the prompt.
+        precision: `"f32"`, or `"bf16"` for the computation.
+        resources: What to run on, by default the CPU. Weights and batches are split over all its devices.
+
+    Returns:
+        A handle to a dataset with a row for each prompt, in order. `tokenized` reads its `text`, which the model wrote.
+
+    Example:
+        answers = generate("raw/answers", checkpoint, "./prompts.jsonl", "dev", max_tokens=200, temperature=0)
     """
     parts = corpus.with_downloads(corpus.as_parts(prompts, "prompts"), f"{corpus.raw_name_of(name)}-prompts", version)
     sampling: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "stop": stop}

@@ -11,7 +11,7 @@ from marin_assets.artifacts.graph.pointers import Pointer
 from marin_assets.artifacts.graph.recipe import RESULTS_FILE, Job, Progress
 from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.errors import MarinError, shorten_list
-from marin_assets.fields import normalize, reject
+from marin_assets.fields import normalize, reject, suggests_keywords
 from marin_assets.steps.evaluation.recipe import UsesModel, model_fields
 from marin_assets.steps.sources.model import ModelName, check_kind
 from marin_assets.steps.training.recipe import training_of
@@ -78,6 +78,7 @@ def window_fields(model: Any, seq_len: int | None) -> dict[str, Any]:
     return model_fields(model, training.seq_len if training and is_from_scratch and seq_len is None else seq_len)
 
 
+@suggests_keywords
 def perplexity(
     name: str,
     model: ModelName,
@@ -88,9 +89,24 @@ def perplexity(
     precision: str = "f32",
     resources: ResourceConfig | None = None,
 ) -> ArtifactStep[Any]:
-    """`results.json` maps each label of `datasets` to the model's `loss` and `bits_per_byte` on that token cache.
+    """Measure how well a model predicts held-out text.
 
-    `model` is a checkpoint's handle, a Hub id or a folder. A cache's validation split is used if it has one.
+    Args:
+        name: The artifact's name in the store, such as `"evals/loss"`.
+        model: A checkpoint's handle, a Hub id or a folder. A `CustomModel` must be named by its handle.
+        datasets: Token caches by labels of your choice. A cache's validation split is used if it has one.
+        version: `"dev"`, which is rebuilt when something changes, or a date such as `"2026.06.28"`, which is never
+            overwritten.
+        seq_len: A long document is scored in stretches of this. By default the length that a handle was trained on from
+            scratch, or else the model's longest, up to 8,192.
+        precision: `"f32"`, or `"bf16"` for the computation.
+        resources: What to run on, by default the CPU. Weights and batches are split over all its devices.
+
+    Returns:
+        A handle. Its `results.json` maps each label to the model's `loss` and `bits_per_byte`.
+
+    Example:
+        loss = perplexity("evals/loss", checkpoint, {"stories": stories, "notes": notes}, "dev")
     """
     recipe = Perplexity(**window_fields(model, seq_len), datasets=datasets, precision=precision)
     return make_handle(name, version, recipe, resources)

@@ -12,7 +12,7 @@ from marin_assets.artifacts.graph.recipe import RESULTS_FILE, Job, Recipe
 from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.artifacts.store.record import RECORD_FILE
 from marin_assets.errors import MarinError
-from marin_assets.fields import reject
+from marin_assets.fields import reject, suggests_keywords
 from marin_assets.steps.evaluation.perplexity import Perplexity, window_fields
 from marin_assets.steps.sources.model import check_kind
 from marin_assets.steps.training.recipe import training_of
@@ -86,21 +86,56 @@ def with_pareto_front(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     return sorted(map(marked, rows), key=lambda row: (row["hardware_flops"], row["bits_per_byte"]))
 
 
+@suggests_keywords
 def speedrun(
     name: str, model: ArtifactStep[Any], dataset: Pointer, version: str, *, resources: ResourceConfig | None = None
 ) -> ArtifactStep[Any]:
-    """An entry for a leaderboard: a checkpoint's model FLOPs, hardware FLOPs and bits per byte on `dataset`."""
+    """Make an entry for a `leaderboard`: what a run achieved, and the compute that it took.
+
+    Args:
+        name: The artifact's name in the store, such as `"speedrun/mine"`.
+        model: A handle from `train_lm` without `init_from` or a `FrozenModel`, so that all of its compute is known.
+        dataset: The token cache to score it on: its validation split if it has one.
+        version: `"dev"`, which is rebuilt when something changes, or a date such as `"2026.06.28"`, which is never
+            overwritten.
+        resources: What to run on, by default the CPU. Weights and batches are split over all its devices.
+
+    Returns:
+        A handle. Its `results.json` has the bits per byte, the model FLOPs and the hardware FLOPs.
+
+    Example:
+        entry = speedrun("speedrun/mine", checkpoint, notes, "dev")
+    """
     training = training_of(model)
-    if training is None or training.init_from is not None or not isinstance(model, ArtifactStep):
-        reject("model", model, "a handle from `train_lm` without init_from, so that all of its compute is known")
+    if (
+        training is None
+        or training.init_from is not None
+        or training.frozen_models
+        or not isinstance(model, ArtifactStep)
+    ):
+        reject("model", model, "a handle from `train_lm` without init_from or a FrozenModel, whose compute is unknown")
     check_kind("dataset", dataset, "tokens", "a token cache, such as a handle from `tokenized`")
     return make_handle(
         name, version, SpeedrunEntry(**window_fields(model, None), datasets={"text": dataset}), resources
     )
 
 
+@suggests_keywords
 def leaderboard(name: str, entries: Sequence[ArtifactStep[Any]], version: str) -> ArtifactStep[Any]:
-    """Speedrun entries as a table and a plot, with their Pareto front."""
+    """Compare Speedrun entries in a table and a plot, with their Pareto front.
+
+    Args:
+        name: The artifact's name in the store, such as `"speedrun/leaderboard"`.
+        entries: Handles from `speedrun`, all scored on the same text.
+        version: `"dev"`, which is rebuilt when something changes, or a date such as `"2026.06.28"`, which is never
+            overwritten.
+
+    Returns:
+        A handle. Its folder has `results.json` and `pareto.svg`.
+
+    Example:
+        board = leaderboard("speedrun/leaderboard", [speedrun("speedrun/mine", checkpoint, notes, "dev")], "dev")
+    """
     is_list = isinstance(entries, list | tuple) and len(entries) > 0
     if not is_list or not all(isinstance(getattr(entry, "recipe", None), SpeedrunEntry) for entry in entries):
         reject("entries", entries, "a non-empty list of handles from `speedrun`")

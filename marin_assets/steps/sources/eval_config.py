@@ -11,7 +11,7 @@ from marin_assets.artifacts.graph.recipe import Job
 from marin_assets.artifacts.graph.sources import FileSource, Source
 from marin_assets.data.formats import is_data_file, split_compression
 from marin_assets.errors import ConfigError, MarinError
-from marin_assets.fields import check_integers, normalize, reject
+from marin_assets.fields import check_integers, normalize, reject, suggests_keywords
 from marin_assets.steps.sources import corpus
 from marin_assets.steps.sources.harness_task import TaskSource, commits_of, is_task_file
 
@@ -21,9 +21,20 @@ if TYPE_CHECKING:
 _TASKS = "harness names, harness .yaml files or .jsonl files of items"
 
 
+@suggests_keywords
 @dataclass(frozen=True)
 class EvalConfig:
-    """Tasks to run while training. `every` is in steps, and by default the run's `eval_every`."""
+    """Tasks to run while a model trains, for `train_lm(evals=...)`.
+
+    Args:
+        tasks: Harness names such as `"piqa"`, harness YAML files, or JSONL files of multiple-choice or cloze items.
+        num_fewshot: The solved examples in front of each item. By default each task's own number.
+        limit: Keeps only the first so many items of each task.
+        every: The steps between runs of the tasks. By default the run's `eval_every`.
+
+    Example:
+        EvalConfig(["piqa", "./mine.jsonl"], every=500, limit=200)
+    """
 
     tasks: Any
     _: KW_ONLY

@@ -16,7 +16,7 @@ from marin_assets.artifacts.graph.recipe import Estimate, Job, Progress, Recipe
 from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.artifacts.graph.sources import Source
 from marin_assets.artifacts.redaction import redact
-from marin_assets.errors import shorten_list
+from marin_assets.errors import ConfigError, shorten_list
 from marin_assets.fields import (
     check_choice,
     check_integers,
@@ -26,22 +26,28 @@ from marin_assets.fields import (
     reject,
 )
 from marin_assets.inference.model_files import HF_FOLDER
-from marin_assets.lm.config.models import ModelConfig, TransformerConfig
+from marin_assets.lm.config.models import CustomModel, ModelConfig, TransformerConfig
 from marin_assets.steps.devices import claim_devices, release_devices
 from marin_assets.steps.sources.eval_config import EvalConfig
 from marin_assets.steps.sources.model import check_kind, checked_model, model_sources, open_model
 from marin_assets.steps.training.estimate import estimate_run, stored_model
+from marin_assets.steps.training.frozen_model import FrozenModel, load_frozen
 from marin_assets.steps.training.summary import summarize
-from marin_assets.training.config import TrainerConfig, TrainingSettings
+from marin_assets.training.config import CustomObjective, TrainerConfig, TrainingSettings
 from marin_assets.training.data_schedule import DataSettings
+from marin_assets.training.leaks import describe_leaks, read_leaks
 from marin_assets.training.metrics import METRICS_FILE, Row, read_metrics
 from marin_assets.training.tracking import WandbRun
 
 if TYPE_CHECKING:
+    from marin_assets.data.tokenizer import Tokenizer
+    from marin_assets.lm.sharding import Runtime
+    from marin_assets.training.objective import Objective
     from marin_assets.training.validation import Validation
 
 LOSS_FINITE = Check("loss_finite", "The loss is a finite number at every step.", blocking=True)
 LOSS_FALLING = Check("loss_falling", "The loss is lower over the run's last tenth than over its first.", blocking=False)
+CAUSAL = Check("model_is_causal", "Each position sees only earlier tokens of its own document.", blocking=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +60,7 @@ class TrainLm(TrainingSettings, DataSettings, Recipe):
 
     model: ModelConfig | None = None
     init_from: str | Pointer | None = None
+    objective: CustomObjective | None = None
     validation: tuple[Pointer, ...] | None = None
     max_eval_batches: int | None = None
     evals: EvalConfig | None = None
@@ -69,6 +76,10 @@ class TrainLm(TrainingSettings, DataSettings, Recipe):
             self.check_model(self.model)
         if self.init_from is not None:
             normalize(self, "init_from", checked_model("init_from", self.init_from))
+        if not isinstance(self.objective, CustomObjective | None):
+            reject("objective", self.objective, "a CustomObjective, such as CustomObjective(my_loss)")
+        if sum(isinstance(value, FrozenModel) for value in codec.walk(self.objective)) > len(self.frozen_models):
+            raise ConfigError("objective: a FrozenModel must be an argument by itself, not inside a list or dict")
         if not isinstance(self.evals, EvalConfig | None):
             normalize(self, "evals", None if self.evals in ([], ()) else EvalConfig(self.evals))
         check_integers(self, "eval_every")
@@ -90,8 +101,17 @@ class TrainLm(TrainingSettings, DataSettings, Recipe):
     def extras(self) -> tuple[str, ...]:
         return ("eval",) if self.evals else ()
 
+    @property
+    def frozen_models(self) -> dict[str, FrozenModel]:
+        arguments = (self.objective and self.objective.arguments) or {}
+        return {name: value for name, value in arguments.items() if isinstance(value, FrozenModel)}
+
     def sources(self) -> list[Source]:
-        return [*model_sources(self.init_from), *(self.evals.sources() if self.evals else ())]
+        models = [self.init_from, *(frozen.model for frozen in self.frozen_models.values())]
+        return [
+            *(source for model in models for source in model_sources(model)),
+            *(self.evals.sources() if self.evals else ()),
+        ]
 
     def describe(self) -> str:
         if isinstance(self.model, TransformerConfig):
@@ -100,15 +120,19 @@ class TrainLm(TrainingSettings, DataSettings, Recipe):
         else:
             what = f"A {self.model.build.__name__}" if self.model else f"The model of {self.init_from}"
         length = f"{self.num_train_steps:,} steps" if self.num_train_steps else f"{self.num_train_epochs:g} epochs"
-        return f"{what}, trained for {length} at {self.batch_size} x {self.seq_len} tokens a step."
+        loss = f" on the loss {self.objective.function.__name__}" if self.objective else ""
+        frozen = f", with {', '.join(self.freeze)} frozen" if self.freeze else ""
+        return f"{what}, trained{loss} for {length} at {self.batch_size} x {self.seq_len} tokens a step{frozen}."
 
     def checks(self) -> tuple[Check, ...]:
-        return LOSS_FINITE, LOSS_FALLING
+        return LOSS_FINITE, LOSS_FALLING, *([CAUSAL] if isinstance(self.model, CustomModel) else [])
 
     def run_checks(self, job: Job) -> CheckResults:
         losses = [row["loss"] for row in read_metrics(job.output)]
         bad = sum(not math.isfinite(loss) for loss in losses)
         results = LOSS_FINITE.result(not bad, f"{len(losses) - bad:,} of {len(losses):,} steps have a finite loss")
+        if CAUSAL in self.checks():
+            results |= CAUSAL.result(not (leaks := read_leaks(job.output)), describe_leaks(leaks))
         tenth = math.ceil(len(losses) / 10)
         first, last = sum(losses[:tenth]) / tenth, sum(losses[-tenth:]) / tenth
         return results | LOSS_FALLING.result(
@@ -128,7 +152,6 @@ class TrainLm(TrainingSettings, DataSettings, Recipe):
     def build(self, job: Job) -> dict[str, Any]:
         devices = claim_devices(job)
         from marin_assets.training.init_from import model_to_train
-        from marin_assets.training.objective import NextToken
         from marin_assets.training.run import run_training
         from marin_assets.training.runtime import choose_runtime
         from marin_assets.training.step import Trainer
@@ -155,19 +178,31 @@ class TrainLm(TrainingSettings, DataSettings, Recipe):
             num_train_steps=steps,
         )
         runtime = choose_runtime(config, devices, job.resources.slice_count, log)
-        objective = NextToken(batches, self.seq_len, self.z_loss_weight or 0.0)
         wandb = WandbRun(f"{job.name}@{job.version}", flatten_values(redact(job.config)), self.run_id, self.tags)
         totals = run_training(
-            Trainer(config, objective, runtime),
+            Trainer(config, self._objective(job, batches, tokenizer, runtime), runtime),
             tokenizer,
             job.output,
             init_from=init_from,
             validation=self._validation(job, config.evaluation_window),
             wandb=wandb if self.wandb and job.rank.index == 0 else None,
             on_step=on_step,
+            log=log,
         )
         release_devices(job)
         return {} if job.rank.index else summarize(read_metrics(job.output), totals)
+
+    def _objective(self, job: Job, batches: Any, tokenizer: "Tokenizer", runtime: "Runtime") -> "Objective":
+        from marin_assets.training.custom_objective import UserLoss
+        from marin_assets.training.objective import NextToken
+
+        shared = (batches, self.seq_len, self.z_loss_weight or 0.0, self.freeze)
+        if self.objective is None:
+            return NextToken(*shared)
+        models = {k: load_frozen(v, job, tokenizer, self.seq_len, runtime) for k, v in self.frozen_models.items()}
+        others = {name: value for name, value in (self.objective.arguments or {}).items() if name not in models}
+        arguments = codec.snapshot(others, "objective", replace=job.path)
+        return UserLoss(*shared, function=self.objective.function, arguments=arguments, constants=models)
 
     def _validation(self, job: Job, window: int) -> "Validation":
         from marin_assets.data.held_out import HeldOutText

@@ -4,7 +4,7 @@ import statistics
 from typing import Any
 
 from marin_assets import visuals
-from marin_assets.training.metrics import TASK_PREFIX, Row
+from marin_assets.training.metrics import EVALUATION_PREFIXES, TASK_PREFIX, Row
 
 _MOST_TASK_CURVES = 12
 
@@ -18,7 +18,7 @@ def summarize(rows: list[Row], totals: dict[str, Any]) -> dict[str, Any]:
         "loss_curve": visuals.chart(curves(["loss"]), x="step", y="training loss"),
         "first_loss": rows[0]["loss"],
         "final_loss": last["loss"],
-        **{name: last[name] for name in last if name.startswith(("validation_loss", "bits_per_byte", TASK_PREFIX))},
+        **{name: last[name] for name in last if name.startswith(EVALUATION_PREFIXES)},
         "tokens_per_second": round(statistics.median(row["tokens_per_second"] for row in rows)),
         "mfu": statistics.median(row["mfu"] for row in rows),
         "training_seconds": sum(tokens / len(rows) / max(row["tokens_per_second"], 0.1) for row in rows),

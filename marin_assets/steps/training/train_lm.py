@@ -11,11 +11,12 @@ from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.errors import ConfigError
 from marin_assets.fields import (
     reject,
+    suggests_keywords,
 )
 from marin_assets.lm.config.models import ModelConfig, TransformerConfig
 from marin_assets.steps.sources.eval_config import EvalConfig
 from marin_assets.steps.training.recipe import TrainLm
-from marin_assets.training.config import MeshConfig
+from marin_assets.training.config import CustomObjective, MeshConfig
 from marin_assets.training.data_schedule import Stage
 from marin_assets.training.optimizer_config import AdamConfig, OptimizerConfig
 
@@ -23,7 +24,14 @@ Weights = Mapping[Any, float]
 
 
 class Checkpoint:
-    """What an `ArtifactStep[Checkpoint]` holds: `hf/`, `metrics.jsonl` and the training state."""
+    """What an `ArtifactStep[Checkpoint]` holds: `hf/`, `metrics.jsonl` and the training state.
+
+    It is only a name for type annotations. `LevanterCheckpoint` is another.
+
+    Example:
+        def build() -> ArtifactStep[Checkpoint]:
+            return checkpoint
+    """
 
 
 LevanterCheckpoint = Checkpoint
@@ -40,6 +48,7 @@ def _split_stages(datasets: Any) -> tuple[Any, tuple[Stage, ...]]:
     return datasets[0][1], tuple(Stage(*stage) for stage in datasets[1:])
 
 
+@suggests_keywords
 def train_lm(
     name: str,
     version: str,
@@ -51,6 +60,8 @@ def train_lm(
     num_train_steps: int | None = None,
     num_train_epochs: float | None = None,
     optimizer: OptimizerConfig | None = None,
+    objective: CustomObjective | None = None,
+    freeze: str | Sequence[str] | None = None,
     seq_len: int | None = None,
     z_loss_weight: float | None = None,
     validation: ArtifactRef | Sequence[Pointer] | None = None,
@@ -69,7 +80,55 @@ def train_lm(
     tags: Sequence[str] | None = None,
     resources: ResourceConfig | None = None,
 ) -> ArtifactStep[Checkpoint]:
-    """A model trained on a weighted mixture of token caches. docs/training.md explains each argument."""
+    """Train a language model on a weighted mixture of token caches.
+
+    A run that is stopped goes on from its last save, to the same weights as an unbroken one. `remat`, `mesh`, the two
+    saving intervals, the W&B settings and `resources` are no part of the recipe: changing them rebuilds nothing.
+
+    Args:
+        name: The artifact's name in the store, such as `"checkpoints/stories"`.
+        version: `"dev"`, which is rebuilt when something changes, or a date such as `"2026.06.28"`, which is never
+            overwritten.
+        datasets: Token caches and their weights, all from one tokenizer. For weights that change, a list of
+            `(start, dict)` stages, where a start is a number of steps or, below 1, a share of the run.
+        batch_size: The sequences in a step.
+        model: A model's config, such as `llama_nano`, or a `CustomModel`. By default that of `init_from`.
+        init_from: The weights to start from: a checkpoint's handle, a Hub id or a folder. By default random ones.
+        num_train_steps: The run's length. Give this or `num_train_epochs`.
+        num_train_epochs: The run's length, where an epoch is as many tokens as the caches in use hold together.
+        optimizer: An `AdamConfig`, a `MuonConfig` or a `CustomOptimizer`. By default `AdamConfig()`.
+        objective: A `CustomObjective` with your own loss. By default cross-entropy on each next token.
+        freeze: Globs over the paths of weights that stay as they are, such as `["embedding", "*.attention.*"]`. They
+            get no gradient and no optimizer state.
+        seq_len: The tokens in a sequence. By default the `max_seq_len` of `model`.
+        z_loss_weight: Adds this times the square of `logsumexp(logits)` to each token's loss.
+        validation: Token caches to score while training: the validation split of each, or else all of it. By default
+            the validation splits of `datasets`.
+        max_eval_batches: Scores only the whole documents that fit into so many batches, for each cache.
+        evals: Harness tasks to run while training, as a list or an `EvalConfig`.
+        eval_every: The steps between evaluations. The last step always has one.
+        seed: For the starting weights and the order of the data.
+        microbatch_size: The sequences in one pass, over all devices. The gradient is still that of the whole batch.
+            By default the batch or, on a CPU, about 1,024 tokens.
+        precision: `"f32"`, or `"bf16"` for the computation with f32 weights. Use `"bf16"` on an accelerator.
+        remat: Whether each layer is computed again in the backward pass, to save memory. By default it is, on an
+            accelerator whose memory would be tight.
+        mesh: A `MeshConfig` that says how devices share the work. By default all split the batch and the weights.
+        checkpoint_every: The steps between saves, of which only the newest is kept. By default ten minutes' worth.
+        keep_checkpoint_every: Also saves, and keeps for good, the state of each step that is a multiple of this.
+        wandb: Whether to log to Weights & Biases if there is a key for it.
+        run_id: The run's id in W&B. By default a random one, which a resumed run keeps.
+        tags: The run's tags in W&B.
+        resources: What to run on, such as `ResourceConfig.with_gpu("H100", 8)`. By default the CPU.
+
+    Returns:
+        A handle to the checkpoint. Its folder has `hf/` for `transformers`, `metrics.jsonl` and the training state.
+
+    Example:
+        small = train_lm(
+            "checkpoints/small", "dev", model=llama_30m, datasets={stories: 1}, batch_size=8, num_train_steps=1000
+        )
+    """
     if not isinstance(model, ModelConfig) and (model is not None or init_from is None):
         reject("model", model, "a model's config, such as llama_nano, or a CustomModel")
     if seq_len is None and not isinstance(model, TransformerConfig):
@@ -80,6 +139,8 @@ def train_lm(
         "model": codec.snapshot(model, "model"),
         "optimizer": codec.snapshot(optimizer, "optimizer") if isinstance(optimizer, OptimizerConfig) else optimizer,
         "seq_len": getattr(model, "max_seq_len", None) if seq_len is None else seq_len,
+        "objective": codec.snapshot(objective, "objective") if isinstance(objective, CustomObjective) else objective,
+        "freeze": freeze,
         "validation": validation,
         "tags": tags,
         "init_from": init_from,

@@ -1,0 +1,56 @@
+"""`FrozenModel`: a second model for a custom objective, such as a teacher."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from marin_assets.artifacts.graph import codec
+from marin_assets.artifacts.graph.pointers import Pointer, as_path
+from marin_assets.artifacts.graph.recipe import Job
+from marin_assets.fields import normalize, reject, suggests_keywords
+from marin_assets.lm.config.models import CustomModel
+from marin_assets.steps.sources.model import checked_model, open_model
+
+if TYPE_CHECKING:
+    from marin_assets.data.tokenizer import Tokenizer
+    from marin_assets.lm.any_model import Model
+    from marin_assets.lm.sharding import Runtime
+
+
+@suggests_keywords
+@dataclass(frozen=True)
+class FrozenModel:
+    """A model that a `CustomObjective` gets as an argument, with `log_probs(batch)` and `logits(batch)`.
+
+    It is an input of the run, is split over the run's devices, and is neither trained nor saved. It must share the
+    tokenizer of the run's data.
+
+    Args:
+        model: A checkpoint's handle, a Hub id or a folder.
+        architecture: The `CustomModel` that the weights in a folder belong to. A handle knows its own.
+
+    Example:
+        def stay_close(model, batch, *, reference):
+            log_probs = model.log_probs(batch)
+            return -log_probs + 0.1 * (log_probs - reference.log_probs(batch)) ** 2
+
+        CustomObjective(stay_close, {"reference": FrozenModel(checkpoint)})
+    """
+
+    model: Any
+    architecture: CustomModel | None = None
+
+    def __post_init__(self) -> None:
+        normalize(self, "model", checked_model("model", self.model))
+        if not isinstance(self.architecture, CustomModel | None):
+            reject("architecture", self.architecture, "a CustomModel")
+        recipe = getattr(as_path(self.model).artifact, "recipe", None) if isinstance(self.model, Pointer) else None
+        if self.architecture is None and isinstance(trained := getattr(recipe, "model", None), CustomModel):
+            normalize(self, "architecture", trained)
+
+
+def load_frozen(frozen: FrozenModel, job: Job, tokenizer: "Tokenizer", seq_len: int, runtime: "Runtime") -> "Model":
+    from marin_assets.inference.language_model import LanguageModel
+
+    files, architecture = open_model(frozen.model, job), codec.snapshot(frozen.architecture, "model", replace=job.path)
+    files.check_fits(tokenizer, "the data")
+    return LanguageModel.load(files, runtime, architecture, seq_len, with_tokenizer=False).weights
