@@ -72,7 +72,7 @@ def only_makes_handles_or_configs(name):
     return not name.startswith("layers.") and not any(f"{each}(" in code for each in BUILDS_OR_READS)
 
 
-@pytest.mark.parametrize("name", filter(only_makes_handles_or_configs, PUBLIC))
+@pytest.mark.parametrize("name", list(filter(only_makes_handles_or_configs, PUBLIC)))
 def test_an_example_that_only_makes_handles_or_configs_runs(project, name):
     """It may use the handles that the reference takes as given."""
     path = project.write(f"example_of_{name.replace('.', '_')}.py", blocks("api", "python")[0] + example(name))

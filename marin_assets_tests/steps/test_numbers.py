@@ -53,11 +53,14 @@ VALUES = {
     "kv_rank": 8,
     "rope_dim": 4,
     "batch_size": 8,
+    "factor": 2.0,
+    "original_max_position_embeddings": 32,
 }
 OTHER_INTEGER = 8
 SPECIAL = {
     "train_lm": {"model": llama_nano, "datasets": {CACHE: 1}, "num_train_steps": 10},
     "label_documents": {"model": "a-model", "endpoint": "http://localhost:8000/v1"},
+    "Gpt2Config": {"head_dim": 16},
     "automate": {"on": "files"},
     "ResourceConfig.with_tpu": {"variant": "v6e-4"},
     "ResourceConfig.with_device": {"name": "cpu"},

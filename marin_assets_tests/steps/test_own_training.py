@@ -90,7 +90,7 @@ def test_mistakes_are_refused_when_the_handle_is_made(cache, changes, message):
 
 
 @pytest.mark.slow
-def test_the_real_gpt2_fine_tunes_and_exports(project):
+def test_the_real_gpt2_fine_tunes_and_exports(project, optimized):
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

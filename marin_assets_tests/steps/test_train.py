@@ -21,7 +21,7 @@ def checkpoint(datasets, name="checkpoints/a", **changes):
     return train_lm(name, VERSION, datasets=datasets, **{**settings, **changes})
 
 
-def test_a_checkpoint_learns_and_transformers_agrees_with_its_logits_and_figures(project, cache):
+def test_a_checkpoint_learns_and_transformers_agrees_with_its_logits_and_metrics(project, cache):
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

@@ -67,8 +67,8 @@ class Perplexity(UsesModel):
             storage.write_json(storage.join(job.output, RESULTS_FILE), results)
         columns = ["loss", "bits_per_byte", "tokens", "split"]
         rows = ([label, *(found[name] for name in columns)] for label, found in results.items())
-        figures = {f"{name}/{label}": found[name] for label, found in results.items() for name in columns[:2]}
-        return {"results": visuals.table(["dataset", *columns], rows), **figures}
+        metrics = {f"{name}/{label}": found[name] for label, found in results.items() for name in columns[:2]}
+        return {"results": visuals.table(["dataset", *columns], rows), **metrics}
 
 
 def window_fields(model: Any, seq_len: int | None) -> dict[str, Any]:
