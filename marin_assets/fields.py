@@ -33,7 +33,8 @@ def normalize(config: object, name: str, value: object) -> None:
 
 def from_numpy(value: Any) -> Any:
     """A NumPy scalar as Python's own number, boolean or string. Anything else stays as it is."""
-    return value.item() if type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0 else value
+    is_scalar = type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0
+    return value.item() if is_scalar and value.dtype.kind in "biufU" else value
 
 
 def to_integer(value: object) -> int | None:
@@ -180,6 +181,11 @@ def suggests_keywords(target: Decorated) -> Decorated:
         checked = with_keyword_check(function, f"{target.__name__}.{name}".removesuffix(".__init__"), known)
         setattr(target, name, classmethod(checked) if isinstance(member, classmethod) else checked)
     return target
+
+
+def name_of(code: Any) -> str:
+    """Of a function, a class or a callable instance."""
+    return getattr(code, "__name__", type(code).__name__)
 
 
 def checked_call(field: str, code: Any, arguments: Any, *, positional: int = 0, supplied: str | None = None) -> Any:

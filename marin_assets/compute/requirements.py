@@ -1,5 +1,6 @@
 """The packages that a worker on another machine needs, at the versions that this machine has."""
 
+import contextlib
 import importlib.metadata
 import json
 import os
@@ -108,19 +109,10 @@ class Resolver:
         import pip_requirements_parser as parser
 
         self._seen.add(path)
-        try:
-            entries = list(parser.parse_requirements(path, include_nested=False))
-        except (parser.InstallationError, UnicodeError) as error:
-            raise MarinError(f"cannot read {path}, which must be UTF-8 or UTF-16 text: {error}") from None
-        for entry in entries:
-            if isinstance(entry, parser.ParsedRequirement):  # Without its hashes: pip takes them for all or for none.
-                self._add_entry("--editable" * entry.is_editable, entry.requirement_string, os.path.dirname(path))
-            elif isinstance(entry, parser.OptionLine):
-                for name, given in entry.options.items():
-                    for value in given if isinstance(given, list) else ["" if given is True else given]:
-                        self._add_entry(parser.OPT_BY_OPTIONS_DEST[name], value, os.path.dirname(path))
-            elif type(entry) is parser.InvalidRequirementLine:
-                self.needs.lines.append(entry.line)  # A newer pip may know its option, or says what is wrong.
+        for entry in parser.preprocess(_read_text(path)):
+            if isinstance(entry, parser.TextLine):  # Without its hashes: pip takes them for all lines or for none.
+                for option, value in _options_of(re.sub(r"\s--hash[=\s]+\S+", "", entry.line).strip()):
+                    self._add_entry(option, value, os.path.dirname(path))
 
     def _add_entry(self, option: str, value: str, folder: str, uv_sources: Collection[str] = ()) -> None:
         written = re.sub(r"^file:(//)?|\[.*\]$", "", value)
@@ -175,9 +167,34 @@ class Resolver:
             self._add(each)
 
 
+def _options_of(line: str) -> list[tuple[str, str]]:
+    """Each long option of a requirements line with its value. A requirement is a value without an option."""
+    import pip_requirements_parser as parser
+
+    known = parser.build_parser().get_option(flag := re.sub(r"^(--[\w-]+|-\w).*", r"\1", line))
+    if known is None:
+        return [("", line)]  # A newer pip may know its option, or says what is wrong.
+    with contextlib.suppress(parser.OptionParsingError, ValueError):
+        _, options, unparsed = parser.get_line_parser()(line)
+        given = {parser.OPT_BY_OPTIONS_DEST[name]: value for name, value in vars(options).items() if value}
+        if not unparsed:
+            lists = {
+                name: value if isinstance(value, list) else ["" if value is True else value]
+                for name, value in given.items()
+            }
+            return [(name, value) for name, values in lists.items() for value in values]
+    return [(known.get_opt_string(), line.removeprefix(flag).lstrip("= \t"))]  # `pip freeze` does not quote its paths.
+
+
 def _read_pyproject(root: str) -> dict[str, Any]:
-    path = pathlib.Path(root, "pyproject.toml")
+    path = os.path.join(root, "pyproject.toml")
     try:
-        return tomllib.loads(path.read_text("utf-8-sig")) if path.is_file() else {}
-    except ValueError as error:
+        return tomllib.loads(_read_text(path)) if os.path.isfile(path) else {}
+    except tomllib.TOMLDecodeError as error:
         raise MarinError(f"{path}: {error}") from None
+
+
+def _read_text(path: str) -> str:
+    """Windows' shell writes UTF-16. Bytes of another encoding can stand only in comments."""
+    raw = storage.read_bytes(path)
+    return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")

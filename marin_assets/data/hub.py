@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 import urllib.parse
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -55,9 +56,9 @@ class Repository:
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         return Unreachable(f"{start}: {cause}. Check the network and HF_ENDPOINT, then run again. {local}")
 
-    def _retry(self, what: str, call: Callable[[], Result], attempts: int = 6) -> Result:
+    def _retry(self, what: str, call: Callable[[], Result], attempts: int = 6, seconds: float = math.inf) -> Result:
         try:
-            return retrying(_is_retryable, attempts=attempts)(call)
+            return retrying(_is_retryable, attempts=attempts, seconds=seconds)(call)
         except (httpx2.HTTPError, errors.HfHubHTTPError, errors.OfflineModeIsEnabled, ValueError, OSError) as error:
             if isinstance(error, OSError) and error.errno is not None:
                 raise  # The local disk failed, and not the Hub.
@@ -70,6 +71,7 @@ class Repository:
             "the",
             lambda: api.repo_info(self.id, repo_type=self.type, revision=self.revision, timeout=_FIRST_CONTACT_SECONDS),
             attempts=2,
+            seconds=_FIRST_CONTACT_SECONDS + 2,  # A longer Retry-After is not waited for.
         )
 
     def files(self) -> list[HubFile]:

@@ -35,6 +35,8 @@ class ModelFiles:
             stored = storage.read_json(path) if (path := self.locate("config.json")) else None
         except ValueError:
             stored = None
+        if isinstance(stored, dict) and "text_config" in stored and "vocab_size" not in stored:
+            raise MarinError(f"{self.label} is a multimodal model. Only those for text alone are supported.")
         if not isinstance(stored, dict) or not isinstance(stored.get("vocab_size"), int):
             raise MarinError(f"{self.label} has no config.json of a language model")
         return stored
@@ -61,5 +63,7 @@ class ModelFiles:
         self._check_size(tokenizer, f"the tokenizer of {data}")
 
     def _check_size(self, tokenizer: "Tokenizer", whose: str) -> None:
-        if (known := self.config()["vocab_size"]) < tokenizer.vocab_size:
+        """No text becomes a special token, so the model may lack some: Gemma 3's has one for images."""
+        known, optional = self.config()["vocab_size"], {*tokenizer.special_tokens.values()}
+        if not set(range(known, tokenizer.vocab_size)) <= optional - {tokenizer.bos_id, tokenizer.eos_id}:
             raise MarinError(f"{self.label} knows {known:,} tokens, and {whose} has {tokenizer.vocab_size:,}")

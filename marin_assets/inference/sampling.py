@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from marin_assets.errors import MarinError
 from marin_assets.inference.config import SamplingSettings
 from marin_assets.inference.decoding import CachedDecoder, Logits, WindowDecoder, cache_bytes_per_token, cache_slots
-from marin_assets.lm.any_model import Model
+from marin_assets.lm.any_model import Model, check_token_ids
 from marin_assets.lm.model import Transformer
 from marin_assets.lm.sharding import Runtime
 
@@ -42,6 +42,7 @@ def generate(
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> list[Continuation]:
     """A text that outgrows the model's `window` goes on from its last half window. Every process must call this."""
+    check_token_ids(max((id_ for prompt in prompts for id_ in prompt), default=0), model.vocab_size)
     rows = [Continuation(first_number + index, list(prompt)) for index, prompt in enumerate(prompts)]
 
     def is_open(row: Continuation) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from marin_assets.inference.packing import Row, Scored, one_in_each_row, pack
-from marin_assets.lm.any_model import Model
+from marin_assets.lm.any_model import Model, check_token_ids
 from marin_assets.lm.attention import blockwise_attention
 from marin_assets.lm.blocks import LayerKind
 from marin_assets.lm.forward import to_logits
@@ -47,6 +47,7 @@ def score(
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> list[Score]:
     """A request that is longer than the model's `window` loses context from its start. Every process must call this."""
+    check_token_ids(max((max(request.tokens) for request in requests), default=0), model.vocab_size)
     pieces = [(number, piece) for number, request in enumerate(requests) for piece in _windows(request, window)]
     sequences = [piece for _, piece in pieces]
     rows = pack(sequences) if isinstance(model, Transformer) else one_in_each_row(sequences, window)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
+from marin_assets.errors import MarinError
 from marin_assets.lm.config.models import CustomModel, ModelConfig
 from marin_assets.lm.custom import UserModel
 from marin_assets.lm.model import Transformer
@@ -44,3 +45,9 @@ def weights_of(model: Model) -> dict[str, Array]:
 
 def with_weights(model: Model, weights: dict[str, Array]) -> Model:
     return jax.tree.map_with_path(lambda path, leaf: weights.get(weight_path(path), leaf), model)
+
+
+def check_token_ids(largest: int, vocab_size: int) -> None:
+    """JAX would take the last row of the embedding for an id beyond it."""
+    if largest >= vocab_size:
+        raise MarinError(f"the text has the token {largest:,}, and the model knows only {vocab_size:,} tokens")

@@ -160,7 +160,8 @@ def _cross_entropy_backward(_: Terms, __: Runtime, gradients: Any, upstream: Any
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def log_probs(runtime: Runtime, hidden: Hidden, head: Head, targets: Targets) -> PerToken:
     """The log-probability of each target."""
-    return jnp.subtract(*_on_devices(_Shard.forward, _BY_TOKEN, runtime, hidden, head, targets))
+    # The two terms are rounded separately, which could leave a certain target just above zero.
+    return jnp.minimum(jnp.subtract(*_on_devices(_Shard.forward, _BY_TOKEN, runtime, hidden, head, targets)), 0)
 
 
 def _log_probs_forward(runtime: Runtime, *arguments: Any) -> Any:

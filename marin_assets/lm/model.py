@@ -67,6 +67,10 @@ class Transformer(eqx.Module):
         self.head = outer.get("head")
 
     @property
+    def vocab_size(self) -> int:
+        return len(self.embedding)
+
+    @property
     def output_head(self) -> Float[Array, "vocab width"]:
         return self.embedding if self.head is None else self.head
 

@@ -116,6 +116,7 @@ def step(function: Callable[..., Any] | None = None, /, *, resume: bool = False,
             name, version, CustomStep(function=code, arguments=copies, resume=resume, urls=urls), resources
         )
 
+    make.__qualname__ = function.__qualname__  # For Python's own complaints about arguments.
     keywords = keywords_of(function, positional=1)
     known = None if keywords is None else [*_RESERVED, *keywords]
     factory = functools.wraps(function)(with_keyword_check(make, function.__name__, known))

@@ -29,8 +29,9 @@ def _is_retryable(error: BaseException | None) -> bool:
 def call_remote(url: str, request: Callable[[], Value]) -> Value:
     """The clients retry for seconds, and this for minutes. Not if the bucket never answered: that is likely a typo."""
     bucket = "/".join(url.split("/")[:3])
+    policy = retrying(lambda error: bucket in _reachable and _is_retryable(error), seconds=120)
     try:
-        value = retrying(lambda error: bucket in _reachable and _is_retryable(error), seconds=120)(request)
+        value = policy(request)
     except _PATH_ERRORS as error:
         _reachable.add(bucket)
         if "bucket does not exist" in str(error):

@@ -23,7 +23,7 @@ from marin_assets.training.leaks import LATER_TOKENS, OTHER_DOCUMENTS
 from marin_assets.training.step import Trainer
 
 _TOLERANCE = 1e-4
-"""As a share of the largest output. Rounding stays well below it."""
+"""As a share of a feature's largest value. Rounding stays well below it."""
 _NUDGE = 0.01
 _WATCHED_FEATURES = 512
 
@@ -43,14 +43,18 @@ def find_leaks(trainer: Trainer, model: Model, tokenizer: Tokenizer, *, looks_ah
             rows, lambda own: Batch(**split_windows(windows[own], tokenizer.bos_id, tokenizer.eos_id))
         )
 
+    try:
+        _first_row.eval_shape(model, as_batch(np.zeros((rows, seq_len + 1), np.int32)), exact)
+    except Exception:  # The user's code may insist on the run's own types, in any way.
+        exact = runtime
     probes = list(_probes(tokenizer, rows, seq_len))
     models, leaks = [model], set()
     if looks_ahead and probes:
         models.append(_nudged(model, trainer.trained_weights(model), as_batch(probes[0][1]), runtime))
     for each in models:
         for leak, first, second, watched in probes:
-            before, after = (np.asarray(_first_row(each, as_batch(ids), exact))[watched] for ids in (first, second))
-            if np.abs(before - after).max() > _TOLERANCE * np.abs(before).max():
+            before, after = (np.asarray(_first_row(each, as_batch(ids), exact)) for ids in (first, second))
+            if (np.abs(before - after)[watched] > _TOLERANCE * np.abs(before).max(axis=0)).any():
                 leaks.add(leak)
     return leaks
 
@@ -79,7 +83,9 @@ def _first_row(model: Model, batch: Batch, runtime: Runtime) -> Array:
     with full_precision(runtime):
         output = model(batch.inputs, batch.segments, runtime)[0][0]
     watched = output[:, :: max(output.shape[-1] // _WATCHED_FEATURES, 1)]
-    return runtime.constrain(jnp.where(jnp.abs(watched) < 1e6, watched, 0))  # Without logits that are masked out.
+    return runtime.constrain(
+        jnp.where(jnp.isfinite(watched), watched, 0).astype(jnp.float32)
+    )  # Without logits that are masked out.
 
 
 @partial(jax.jit, static_argnames="runtime")

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from marin_assets.errors import MarinError
+from marin_assets.fields import name_of
 from marin_assets.lm.any_model import Model
 from marin_assets.lm.forward import Batch, ForwardPass, PerToken
 from marin_assets.lm.loss import Scalar, Terms
@@ -19,8 +20,8 @@ from marin_assets.training.objective import Loss, NextToken
 class ModelView:
     """A model as the user's function sees it. All calls with the step's own inputs share one forward pass."""
 
-    def __init__(self, model: Model, batch: Batch, runtime: Runtime) -> None:
-        self._model, self._batch, self._runtime = model, batch, runtime
+    def __init__(self, model: Model, batch: Batch, runtime: Runtime, vocab_size: int) -> None:
+        self._model, self._batch, self._runtime, self._vocab_size = model, batch, runtime, vocab_size
         # Made here and not on first use, which may be inside a transformation of the user's that it would not outlive.
         self.forward = ForwardPass(model, batch.inputs, batch.segments, runtime)
 
@@ -34,7 +35,9 @@ class ModelView:
         return self._forward_on(batch).log_probs(batch.targets)
 
     def logits(self, batch: Batch) -> Float[Array, "batch seq vocab"]:
-        return self._forward_on(batch).logits()
+        """Models that share a tokenizer may pad their vocabularies differently, so all get the trained one's size."""
+        logits = self._forward_on(batch).logits()[..., : self._vocab_size]
+        return jnp.pad(logits, [(0, 0), (0, 0), (0, self._vocab_size - logits.shape[-1])], constant_values=-1e9)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -45,12 +48,13 @@ class UserLoss(NextToken):
     """The frozen models among the function's arguments."""
 
     def loss(self, model: Model, batch: Batch, shares: Array, constants: Any, runtime: Runtime) -> Loss:
-        view, frozen = ModelView(model, batch, runtime), {k: ModelView(v, batch, runtime) for k, v in constants.items()}
+        view = ModelView(model, batch, runtime, model.vocab_size)
+        frozen = {name: ModelView(other, batch, runtime, model.vocab_size) for name, other in constants.items()}
         result = self.function(view, batch, **self.arguments, **frozen)
         is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
         losses, metrics = result if is_pair else (result, {})
         if taken := [name for name in metrics if not isinstance(name, str) or is_built_in_metric(name)]:
-            raise MarinError(f"{self.function.__name__} cannot log a metric called {taken[0]!r}. Give it another name.")
+            raise MarinError(f"{name_of(self.function)} cannot log a metric called {taken[0]!r}. Give it another name.")
         value = self._mean("a loss", losses, shares)
         if self.z_loss_weight:
             value += view.forward.cross_entropy(batch.targets, shares, Terms(self.z_loss_weight, likelihood=0))
@@ -61,7 +65,7 @@ class UserLoss(NextToken):
         if (shape := getattr(values, "shape", None)) != shares.shape:
             found = f"of shape {shape}" if shape is not None else f"of type {type(values).__name__}"
             raise MarinError(
-                f"{self.function.__name__} returned {what} {found}, not one value for each token, {shares.shape}. "
+                f"{name_of(self.function)} returned {what} {found}, not one value for each token, {shares.shape}. "
                 "It must return the tokens' losses, or those and a dict of metrics. The loop takes the means."
             )
         return jnp.sum(shares * jnp.where(shares == 0, 0, values.astype(jnp.float32)))

@@ -21,7 +21,7 @@ from marin_assets import storage
 from marin_assets.errors import Interrupted, MarinError
 from marin_assets.lm.any_model import Model
 from marin_assets.training.config import TrainerConfig
-from marin_assets.training.metrics import Row, metrics_line, reopen_metrics
+from marin_assets.training.metrics import Row, is_built_in_metric, metrics_line, reopen_metrics
 from marin_assets.training.saved_states import SavedStates, open_states
 from marin_assets.training.step import Trainer, TrainState
 
@@ -70,6 +70,7 @@ def train(trainer: Trainer, folder: str, hooks: Hooks | None = None) -> Model:
             state, metrics = advance(state, batch, objective.constants)
             metrics = jax.device_get(metrics | batch_metrics)
             row: Row = {"step": step, **{name: float(value) for name, value in metrics.items()}}
+            row = {name: value for name, value in row.items() if is_built_in_metric(name) or math.isfinite(value)}
             row["tokens_per_second"] = round(config.batch_size * config.seq_len / (time.perf_counter() - began), 1)
             row["data_seconds"] = round(data_seconds, 6)
             _check_finite(row, step, states)

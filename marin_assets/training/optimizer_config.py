@@ -10,6 +10,7 @@ from marin_assets.fields import (
     check_integers,
     check_numbers,
     check_steps_or_share,
+    name_of,
     reject,
     suggests_keywords,
 )
@@ -134,7 +135,7 @@ class CustomOptimizer:
 
     @property
     def name(self) -> str:
-        return self.build.__name__
+        return name_of(self.build)
 
 
 OptimizerConfig = AdamConfig | CustomOptimizer

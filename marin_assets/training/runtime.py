@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from marin_assets.accelerators import chip_of_kind
 from marin_assets.lm.attention import AttentionCall, choose_attention, compile_kernel
-from marin_assets.lm.config.models import TransformerConfig
+from marin_assets.lm.config.models import ModelConfig, TransformerConfig
 from marin_assets.lm.custom import attention_calls
 from marin_assets.lm.estimates import head_sizes
 from marin_assets.lm.sharding import Runtime, make_mesh
@@ -23,8 +23,13 @@ _MEMORY_SHARE_WITHOUT_REMAT = 0.6
 
 
 def choose_runtime(
-    config: TrainerConfig, devices: Sequence[Any] | None = None, slices: int = 1, log: Callable[[str], None] = print
+    config: TrainerConfig,
+    devices: Sequence[Any] | None = None,
+    slices: int = 1,
+    log: Callable[[str], None] = print,
+    other_models: Sequence[ModelConfig] = (),
 ) -> Runtime:
+    """The attention kernel must also suit the `other_models` that run in a step."""
     devices = list(devices or jax.devices())
     platform, model = devices[0].platform, config.model
     if config.mesh is None and platform == "cpu" and jax.process_count() == 1:
@@ -34,7 +39,7 @@ def choose_runtime(
     runtime = Runtime(make_mesh(shape, devices), platform, config.precision, remat=bool(config.remat))
     rows = config.microbatch_rows(platform, runtime.shards("batch"))
     attention = "the model's own"
-    if calls := _attention_calls(config, rows, runtime):
+    if calls := {call for each in (model, *other_models) for call in _attention_calls(each, config, rows, runtime)}:
         kernel, reason = choose_attention(platform, config.precision, config.seq_len, partial(_compile, calls))
         attention, runtime = f"{kernel} ({reason})", dataclasses.replace(runtime, attention=kernel)
     if isinstance(model, TransformerConfig) and config.remat is None and platform != "cpu":
@@ -47,8 +52,8 @@ def choose_runtime(
     return runtime
 
 
-def _attention_calls(config: TrainerConfig, rows: int, runtime: Runtime) -> set[AttentionCall]:
-    if isinstance(model := config.model, TransformerConfig):
+def _attention_calls(model: ModelConfig, config: TrainerConfig, rows: int, runtime: Runtime) -> set[AttentionCall]:
+    if isinstance(model, TransformerConfig):
         windows = {kind.sliding_window for kind in model.architecture.attention}
         return {AttentionCall(config.seq_len, *head_sizes(model), runtime.dtype, window) for window in windows}
     return attention_calls(model, config.vocab_size, (rows, config.seq_len), runtime.dtype)

@@ -6,6 +6,7 @@ from marin_assets.data.batches import TrainingBatches
 from marin_assets.data.token_cache import TokenStream, read_manifest
 from marin_assets.data.tokenizer import Tokenizer
 from marin_assets.errors import MarinError
+from marin_assets.lm.any_model import check_token_ids
 from marin_assets.lm.forward import Batch
 from marin_assets.training.config import TrainingSettings
 from marin_assets.training.data_schedule import Cache, DataSettings, schedule_data
@@ -23,7 +24,11 @@ def shared_tokenizer(caches: list[Cache], path_of: Callable[[Cache], str]) -> To
 
 
 def open_batches(
-    data: DataSettings, settings: TrainingSettings, path_of: Callable[[Cache], str], log: Callable[[str], None]
+    data: DataSettings,
+    settings: TrainingSettings,
+    path_of: Callable[[Cache], str],
+    vocab_size: int,
+    log: Callable[[str], None],
 ) -> tuple[Callable[[int, list[int]], Batch], int]:
     """A function that reads some rows of a numbered batch, and the run's number of steps."""
     streams = [TokenStream(path_of(cache), "train") for cache in data.caches]
@@ -37,4 +42,10 @@ def open_batches(
     for warning in schedule.warnings:
         log(f"warning: {warning}")
     batches = TrainingBatches(streams, schedule.mixture, settings.batch_size, settings.seq_len)
-    return lambda number, rows: Batch(**batches(number, rows)), schedule.steps
+
+    def read(number: int, rows: list[int]) -> Batch:
+        batch = Batch(**batches(number, rows))
+        check_token_ids(int(max(batch.inputs.max(), batch.targets.max())), vocab_size)
+        return batch
+
+    return read, schedule.steps

@@ -134,10 +134,16 @@ def test_a_requirements_files_options_reach_pip_and_its_local_files_are_sent(pro
     assert needs.files == [str(wheel), str(pins)]
 
 
-def test_a_requirements_file_that_pip_could_not_decode_is_named(project):
-    project.write("requirements.txt", "absent  # für später".encode("cp1252"))
-    with pytest.raises(MarinError, match=r"requirements\.txt, which must be UTF-8"):
-        needs_of(project)
+def test_comments_and_unquoted_paths_that_pip_itself_would_trip_over_are_read(project):
+    folders = [project.write(f"{name}/module.py", "").parent for name in ("my pkg", "bob's")]
+    project.write("my/module.py", "")
+    project.write("my more.txt", "second --hash=sha256:ab --config-settings=a=b")
+    marked = "-e git+https://git.invalid/third.git#egg=third ; python_version > '3'"
+    lines = ["# Audio encoding: flac", "absent  # für später", "-e ./my pkg", "-e ./bob's", "-r my more.txt", marked]
+    project.write("requirements.txt", "\r\n".join(lines).encode("cp1252"))
+    needs = needs_of(project)
+    assert needs.lines == ["absent", "second --config-settings=a=b", marked.replace("-e ", "--editable ")]
+    assert needs.projects[1:] == list(map(str, folders))
 
 
 def test_a_tpu_vm_installs_jax_for_tpus_and_no_dagster():

@@ -86,7 +86,7 @@ def test_a_large_recipe_plans_without_a_network(
         pytest.approx(tokens, rel=1e-4),
     )
     assert plan[-1]["name"].endswith(accelerator)
-    assert not [warning for warning in plan[-1]["warnings"] if not re.search("out of reach|could not fetch", warning)]
+    assert not [warning for warning in plan[-1]["warnings"] if not re.search("unreachable|could not fetch", warning)]
 
 
 @pytest.mark.slow

@@ -214,8 +214,8 @@ class Attender(eqx.Module):
         query, key, value = jax.numpy.split((x @ self.projection).reshape(*tokens.shape, 12, 4), 3, axis=2)
         segments = 0 * segments if self.flaw == "no segments" else segments
         mixed = layers.attention(layers.rope(query), layers.rope(key), value, segments).reshape(x.shape)
-        if self.flaw == "next token":
-            mixed += jax.numpy.pad(x[:, 1:], [(0, 0), (0, 1), (0, 0)])
+        if self.flaw in ("next token", "faint next token"):
+            mixed += (0.01 if "faint" in self.flaw else 1) * jax.numpy.pad(x[:, 1:], [(0, 0), (0, 1), (0, 0)])
         if self.flaw in ("mean of the sequence", "mean of the batch"):
             mixed -= x.mean(axis=int(self.flaw == "mean of the sequence"), keepdims=True)
         return x + mixed @ self.output

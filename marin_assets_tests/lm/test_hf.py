@@ -10,6 +10,9 @@ import numpy as np
 import pytest
 
 from marin_assets import AdamConfig, CustomOptimizer, MarinError
+from marin_assets.inference.config import SamplingSettings
+from marin_assets.inference.language_model import LanguageModel
+from marin_assets.inference.model_files import ModelFiles
 from marin_assets.lm.any_model import weights_of
 from marin_assets.lm.hf.config import from_hf_config, to_hf_config
 from marin_assets.lm.hf.weights import load_hf, save_hf
@@ -99,6 +102,7 @@ def test_the_keys_of_each_transformers_version_suffice_by_themselves(tmp_path, d
         ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "final_logit_softcapping=30.0"),
         ({"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx=True"),
         ({"model_type": "mistral", "layer_types": ["full_attention"] * 2}, "layer_types="),
+        ({"tie_word_embeddings": True}, "a head that is not its embedding"),
         ({"hidden_size": None}, "incomplete"),
         ({"num_hidden_layers": 3}, "layers.2.* is missing"),
         ({"num_hidden_layers": 1}, "no place for model.layers.1"),
@@ -154,6 +158,31 @@ def test_every_config_comes_back_from_the_keys_of_either_version(family, version
     )
     stored = {key: value for key, value in to_hf_config(FAMILIES[family]).items() if key not in dropped}
     assert from_hf_config(json.loads(json.dumps(stored)), "it") == FAMILIES[family]
+
+
+def test_gemmas_layer_types_and_their_pattern_are_one_config():
+    stored = {key: value for key, value in to_hf_config(FAMILIES["gemma3"]).items() if key != "sliding_window_pattern"}
+    assert from_hf_config(stored, "it") == FAMILIES["gemma3"]
+
+
+def test_a_tokenizer_may_have_special_tokens_that_the_model_lacks_until_one_is_used(tmp_path, small_tokenizer):
+    from transformers import AutoTokenizer
+
+    def files(token, is_special):
+        tokenizer = AutoTokenizer.from_pretrained(small_tokenizer)
+        tokenizer.add_tokens([token], special_tokens=is_special)
+        tokenizer.save_pretrained(tmp_path)
+        return ModelFiles.in_folder(str(tmp_path), "it")
+
+    save_hf(Transformer(TINY, 320, jax.random.key(0)), str(tmp_path), bos_id=None, eos_id=0)
+    model = LanguageModel.load(files("<image>", is_special=True), Runtime())
+    assert model.tokenizer.vocab_size == 321
+    with pytest.raises(MarinError, match="has the token 320, and the model knows only 320"):
+        model.complete([[5, 320]], SamplingSettings())
+    with pytest.raises(MarinError, match="has the token 320"):
+        model.choose([[5]], [[320]])
+    with pytest.raises(MarinError, match="knows 320 tokens, and its own tokenizer has 321"):
+        files("ordinary", is_special=False).tokenizer()
 
 
 def test_twenty_steps_follow_pytorchs_loss_curve(tmp_path):

@@ -73,6 +73,7 @@ def test_a_users_attention_gets_the_runs_fused_kernel_inside_a_jit_of_their_own_
         (None, None, "f32", set()),
         (None, 1, "bf16", set()),
         ("no segments", 1, "bf16", {"other documents"}),
+        ("faint next token", None, "bf16", {"later tokens"}),
         ("next token", None, "f32", {"later tokens"}),
         ("mean of the batch", None, "f32", {"other documents"}),
         ("mean of the sequence", None, "f32", {"later tokens", "other documents"}),
@@ -87,3 +88,23 @@ def test_what_a_model_can_see_is_found_behind_weights_that_start_at_zero(flaw, b
     )
     assert find_leaks(trainer, model, tokenizer, looks_ahead=False) == set()
     assert find_leaks(trainer, model, tokenizer, looks_ahead=True) == leaks
+
+
+class Recurrent(examples.Table):
+    """It runs only in bf16, and masks a logit."""
+
+    def __call__(self, tokens, segments):
+        logits = self.logits[jnp.roll(tokens, -1, axis=1)]
+        first = jnp.zeros_like(logits[:, 0], jnp.bfloat16)
+        totals = jax.lax.scan(lambda total, x: (total + x, total + x), first, logits.swapaxes(0, 1))[1]
+        return totals.swapaxes(0, 1).at[..., 0].set(-1e4)
+
+
+def test_a_model_that_insists_on_bf16_and_has_a_masked_logit_is_checked_too():
+    config = trainer_config(model=CustomModel(Recurrent), precision="bf16")
+    tokenizer = types.SimpleNamespace(vocab_size=VOCAB, bos_id=None, eos_id=0, start_id=0)
+    trainer, model = (
+        make_trainer(config, Runtime(precision="bf16")),
+        create_model(config.model, VOCAB, jax.random.key(0)),
+    )
+    assert find_leaks(trainer, model, tokenizer, looks_ahead=True) == {"later tokens", "other documents"}

@@ -67,6 +67,12 @@ def test_log_probs_and_the_gradients_of_any_function_of_them_are_those_of_full_l
     assert_trees_close(actual, expected, rtol=1e-4, atol=2e-6 * scale)
 
 
+def test_a_certain_target_has_no_log_probability_above_zero():
+    head = jnp.asarray(np.random.default_rng(0).normal(size=(512, 64)), jnp.float32)
+    values = jax.jit(loss.log_probs, static_argnums=0)(Runtime(), 1.3 * head, head, jnp.arange(512))
+    assert -1e-3 < values.min() <= values.max() <= 0
+
+
 def focal_loss(hidden, head, targets, weights):
     return focal(weights * loss.log_probs(Runtime(), hidden, head, targets))
 

@@ -10,7 +10,7 @@ import pytest
 
 from marin_assets import CustomModel, MarinError, MuonConfig
 from marin_assets.errors import Interrupted
-from marin_assets.lm.any_model import weights_of
+from marin_assets.lm.any_model import create_model, weights_of
 from marin_assets.lm.forward import ForwardPass
 from marin_assets.lm.sharding import Runtime
 from marin_assets.training.loop import Hooks, train
@@ -101,6 +101,22 @@ def test_a_student_approaches_a_teacher_that_is_no_constant_of_the_compiled_step
     assert rows[-1]["loss"] < 0.9 * rows[0]["loss"]
     trainer = make_trainer(config, **objective)
     assert len(trainer.lower(trainer.state_shapes()).as_text()) < sum(x.nbytes for x in jax.tree.leaves(teacher)) / 2
+
+
+@pytest.mark.parametrize("size", [VOCAB - 1, VOCAB + 31])
+def test_a_teacher_may_pad_its_vocabulary_otherwise(size):
+    config = trainer_config(model=CustomModel(examples.Table), num_train_steps=1)
+    teacher = create_model(config.model, size, jax.random.key(0))
+    _, (row,) = run_steps(config, Runtime(), function=examples.distil, constants={"teacher": teacher})
+    assert row["loss"] == pytest.approx(np.log(VOCAB / min(size, VOCAB)), abs=1e-5), "both are uniform"
+
+
+def test_a_logged_value_that_is_no_number_is_left_out_and_ends_no_run(tmp_path):
+    def function(model, batch):
+        return -model.log_probs(batch), {"broken": batch.weights * jnp.nan, "fine": batch.weights}
+
+    train(make_trainer(trainer_config(model=CustomModel(examples.Table)), function=function), str(tmp_path))
+    assert [("broken" in row, row["fine"]) for row in read_metrics(str(tmp_path))] == [(False, 1)] * 8
 
 
 @pytest.mark.slow

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from marin_assets import AdamConfig, MuonConfig
-from marin_assets.lm.any_model import weight_name
+from marin_assets.lm.any_model import weight_path
 from marin_assets.training.optimizer import build_optimizer, learning_rate_schedule
 from marin_assets_tests.lm.examples import FAMILIES, random_model
 
 
 def weights_of(family):
-    return {weight_name(path): leaf for path, leaf in jax.tree.leaves_with_path(random_model(FAMILIES[family]))}
+    return {weight_path(path): leaf for path, leaf in jax.tree.leaves_with_path(random_model(FAMILIES[family]))}
 
 
 def first_update(config, weights, gradient):

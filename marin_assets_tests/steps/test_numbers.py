@@ -138,3 +138,8 @@ def test_a_sample_of_a_hub_dataset_and_a_changed_config():
     plain, whole = (tokenized("a", "owner/data", "./tokenizer", "dev", sample_count=count) for count in (1000, 1e3))
     assert whole.inputs[0].fingerprint == plain.inputs[0].fingerprint
     assert repr(dataclasses.replace(llama_nano, num_layers=2.0)) == repr(llama_nano)
+
+
+def test_a_numpy_date_is_not_taken_for_a_number():
+    with pytest.raises(MarinError, match="is a datetime64"):
+        codec.snapshot(np.datetime64("2024-01-01T00:00:00", "ns"), "start")

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
-from marin_assets import AdamConfig, CustomModel, CustomObjective, FrozenModel, MarinError, tokenized, train_lm
+from marin_assets import AdamConfig, CustomModel, CustomObjective, FrozenModel, MarinError, sweep, tokenized, train_lm
 from marin_assets.training.metrics import read_metrics
 from marin_assets_tests.evals.conftest import save_model
 from marin_assets_tests.lm import examples
@@ -89,6 +89,31 @@ def test_mistakes_are_refused_when_the_handle_is_made(cache, changes, message):
         checkpoint({cache: 1}, **changes())
 
 
+@dataclasses.dataclass
+class Scaled:
+    scale: float
+
+    def __call__(self, model, batch):
+        return -self.scale * model.log_probs(batch)
+
+
+def test_a_callable_instance_is_an_objective_too(cache):
+    first, second = (checkpoint({cache: 1}, objective=CustomObjective(Scaled(scale))) for scale in (1, 2))
+    assert "on the loss Scaled" in first.recipe.describe()
+    assert first.fingerprint != second.fingerprint
+
+
+def test_a_sweep_over_teachers_needs_validation_and_gives_each_its_own_code(cache):
+    models = {name: CustomModel(examples.Bigram, {"width": width}) for name, width in (("a", 8), ("b", 16))}
+    teachers = {name: checkpoint({cache: 1}, name, **BIGRAM | {"model": model}) for name, model in models.items()}
+    objective = CustomObjective(examples.distil, {"teacher": FrozenModel(teachers["a"])})
+    grid = {"objective.arguments.teacher.model": teachers}
+    with pytest.raises(MarinError, match="different objectives cannot be compared"):
+        sweep("sweep", checkpoint({cache: 1}, objective=objective), grid)
+    runs = sweep("sweep", checkpoint({cache: 1}, objective=objective, validation=cache), grid).inputs
+    assert [run.recipe.frozen_models["teacher"].architecture for run in runs] == list(models.values())
+
+
 @pytest.mark.slow
 def test_the_real_gpt2_fine_tunes_and_exports(project, optimized):
     import torch
@@ -113,6 +138,6 @@ def test_the_real_gpt2_fine_tunes_and_exports(project, optimized):
         original, exported = (model(ids, labels=ids) for model in (before, after))
     assert exported.loss < original.loss - 2
     assert torch.equal(before.transformer.h[3].attn.c_attn.weight, after.transformer.h[3].attn.c_attn.weight)
-    # GPT-2's logits are about -100, so their differences are what f32 can hold to 1e-4.
+    # GPT-2's logits are about -100, where f32 rounding alone moves them by more than 1e-4.
     ours = torch.tensor(np.array(load_hf(str(folder)).logits(ids.numpy())))
     np.testing.assert_allclose(ours.log_softmax(-1), exported.logits.log_softmax(-1), rtol=0, atol=1e-3)

@@ -196,7 +196,7 @@ class Planner:
         if key not in self._observed:
             try:
                 if self._dry_run and type(source) in self._unreachable and not pinned:
-                    raise Unreachable(f"{source.label} is out of reach too")  # Each try could take seconds.
+                    raise Unreachable(f"{source.label} is unreachable too")  # Each try could take seconds.
                 self._observed[key] = source.observe(known, pinned)
             except Unavailable as error:
                 self._unreachable |= {type(source)} if isinstance(error, Unreachable) else set()

@@ -18,6 +18,7 @@ from marin_assets.retries import RETRYABLE_STATUSES, retrying
 Answer = dict[str, Any]
 
 _ATTEMPTS = 16  # The waits between them come to two minutes.
+_RETRY_SECONDS = 5400  # A request that times out may be billed all the same, so slow failures get fewer attempts.
 _REJECTED_STATUSES = (400, 413, 422)
 _TIMEOUT = httpx2.Timeout(600, connect=5)
 _NUMBER = r"(-?\d+(?:\.\d+)?)"
@@ -103,7 +104,7 @@ class Endpoint:
                 return next(failed_connections) < 3  # An address that never answered is more likely wrong than busy.
             return isinstance(error, httpx2.HTTPStatusError | httpx2.TransportError)
 
-        policy = retrying(is_retryable, attempts=_ATTEMPTS, sleep=self._stopping.wait)
+        policy = retrying(is_retryable, attempts=_ATTEMPTS, seconds=_RETRY_SECONDS, sleep=self._stopping.wait)
         try:
             return policy(lambda: None if self._stopping.is_set() else self._answer(client.post(self.url, json=body)))
         except (httpx2.HTTPStatusError, httpx2.TransportError) as error:

@@ -25,6 +25,11 @@ class TransformerConfig:
     hf: ClassVar[HfFormat]
     adjustable: ClassVar[tuple[str, ...]] = ("rope_theta", "rope_scaling", "layer_norm_epsilon")
     """Fields that may differ on purpose from those of the weights that a run starts from, as for a longer context."""
+    # The commonest differences from Llama.
+    has_qkv_bias: ClassVar[bool] = False
+    has_qk_norm: ClassVar[bool] = False
+    is_gated: ClassVar[bool] = True
+    init_scale: ClassVar[float | None] = None
 
     max_seq_len: int
     hidden_dim: int
@@ -73,7 +78,13 @@ class TransformerConfig:
         return Rope(self.rope_theta, self.rope_scaling)
 
     def _like_llama(self, sliding_window: int | None = None, **differences: Any) -> Architecture:
-        return Architecture(attention=(AttentionKind(self._rope, sliding_window),) * self.num_layers, **differences)
+        common: dict[str, Any] = {
+            "attention": (AttentionKind(self._rope, sliding_window),) * self.num_layers,
+            "biases": ("query", "key", "value") if self.has_qkv_bias else (),
+            "qk_norm": "each head" if self.has_qk_norm else None,
+            "activation": "silu" if self.is_gated else "relu",
+        }
+        return Architecture(**common | differences, is_gated=self.is_gated, init_scale=self.init_scale)
 
     @property
     def architecture(self) -> Architecture:

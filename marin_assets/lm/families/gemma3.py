@@ -84,6 +84,7 @@ class Gemma3Config(TransformerConfig):
         extra={"pad_token_id": None},  # Their default would make padding of an ordinary token.
         layer_tensors=LLAMA_LAYER_TENSORS | _NORMS,
     )
+    has_qk_norm = True
     adjustable = (*TransformerConfig.adjustable, "sliding_window", "local_rope_theta")
 
     tie_word_embeddings: bool = True
@@ -100,19 +101,22 @@ class Gemma3Config(TransformerConfig):
         check_integers(self, "sliding_window", "sliding_window_pattern")
         check_integers(self, "query_pre_attn_scalar", optional=True)
         check_numbers(self, "local_rope_theta")
-        types = self._types_by_pattern if self.layer_types is None else self.layer_types
+        types = self._types(self.sliding_window_pattern) if self.layer_types is None else self.layer_types
         are_types = isinstance(types, list | tuple) and all(each in (_SLIDING, _FULL) for each in types)
         self._require(
             ("layer_types", are_types and len(types) == self.num_layers, f"{_SLIDING!r} or {_FULL!r} for each layer"),
             ("rope_scaling", getattr(self.rope_scaling, "truncate", True), "truncated: transformers knows no other"),
         )
-        normalize(self, "layer_types", None if tuple(types) == self._types_by_pattern else tuple(types))
+        # A list that follows a pattern is that pattern, so that one model has one config.
+        patterns = (self.sliding_window_pattern, *range(1, self.num_layers + 2))
+        pattern = next((each for each in patterns if self._types(each) == tuple(types)), None)
+        normalize(self, "layer_types", None if pattern else tuple(types))
+        normalize(self, "sliding_window_pattern", pattern or self.sliding_window_pattern)
         if self.query_pre_attn_scalar == self.head_size:
             normalize(self, "query_pre_attn_scalar", None)
 
-    @property
-    def _types_by_pattern(self) -> tuple[str, ...]:
-        return tuple(_SLIDING if (n + 1) % self.sliding_window_pattern else _FULL for n in range(self.num_layers))
+    def _types(self, pattern: int) -> tuple[str, ...]:
+        return tuple(_SLIDING if (layer + 1) % pattern else _FULL for layer in range(self.num_layers))
 
     @property
     def architecture(self) -> Architecture:
@@ -120,11 +124,10 @@ class Gemma3Config(TransformerConfig):
             _FULL: AttentionKind(self._rope),
             _SLIDING: AttentionKind(Rope(self.local_rope_theta), self.sliding_window),
         }
-        return Architecture(
-            attention=tuple(kinds[each] for each in self.layer_types or self._types_by_pattern),
+        return self._like_llama(
+            attention=tuple(kinds[each] for each in self.layer_types or self._types(self.sliding_window_pattern)),
             gain_offset=1.0,
             norms_outputs=True,
-            qk_norm="each head",
             activation="gelu_tanh",
             embedding_multiplier=math.sqrt(self.hidden_dim),
             score_multiplier=math.sqrt(self.head_size / (self.query_pre_attn_scalar or self.head_size)),
@@ -132,7 +135,7 @@ class Gemma3Config(TransformerConfig):
 
     def _to_hf(self) -> dict[str, Any]:
         return super()._to_hf() | {
-            "layer_types": list(self.layer_types or self._types_by_pattern),
+            "layer_types": list(self.layer_types or self._types(self.sliding_window_pattern)),
             "query_pre_attn_scalar": self.query_pre_attn_scalar or self.head_size,
             "rope_parameters": {
                 _FULL: rope_parameters(self._rope),

@@ -79,6 +79,9 @@ class Gpt2Config(TransformerConfig):
         optional_prefix="transformer.",
         buffers=(".attn.bias", ".attn.masked_bias"),
     )
+    has_qkv_bias = True
+    is_gated = False
+    init_scale = 0.02
 
     tie_word_embeddings: bool = True
 
@@ -93,14 +96,12 @@ class Gpt2Config(TransformerConfig):
 
     @property
     def architecture(self) -> Architecture:
-        return Architecture(
+        return self._like_llama(
             attention=(AttentionKind(rope=None),) * self.num_layers,
             learns_positions=True,
             norm="layer",
             biases=("query", "key", "value", "output", "up", "down"),
             activation="gelu_tanh",
-            is_gated=False,
-            init_scale=0.02,
         )
 
     @classmethod

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from marin_assets.fields import (
     suggests_keywords,
 )
-from marin_assets.lm.config.architecture import Architecture
 from marin_assets.lm.config.hf_format import (
     HfFormat,
 )
@@ -36,10 +35,8 @@ class GrugConfig(TransformerConfig):
 
     # It has no class of its own in transformers, but is an Arcee with another activation.
     hf = HfFormat("arcee", "ArceeForCausalLM", defaults={"rms_norm_eps": 1e-5}, activation=("hidden_act", "relu"))
-
-    @property
-    def architecture(self) -> Architecture:
-        return self._like_llama(activation="relu", is_gated=False, init_scale=0.02)
+    is_gated = False
+    init_scale = 0.02
 
 
 grug_30m = GrugConfig(1024, 128, 448, num_heads=2, num_kv_heads=2, num_layers=4)

@@ -47,6 +47,7 @@ class Olmo2Config(TransformerConfig):
         extra={"pad_token_id": None},  # Their default would make padding of an ordinary token.
         layer_tensors=LLAMA_LAYER_TENSORS | _NORMS,
     )
+    has_qk_norm = True
 
     @property
     def architecture(self) -> Architecture:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from marin_assets.fields import (
     suggests_keywords,
 )
-from marin_assets.lm.config.architecture import Architecture
 from marin_assets.lm.config.hf_format import (
     HfFormat,
 )
@@ -35,7 +34,4 @@ class Qwen2Config(TransformerConfig):
     """
 
     hf = HfFormat("qwen2", "Qwen2ForCausalLM")
-
-    @property
-    def architecture(self) -> Architecture:
-        return self._like_llama(biases=("query", "key", "value"))
+    has_qkv_bias = True

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from marin_assets.fields import (
     suggests_keywords,
 )
-from marin_assets.lm.config.architecture import Architecture
 from marin_assets.lm.config.hf_format import (
     HfFormat,
 )
@@ -35,7 +34,4 @@ class Qwen3Config(TransformerConfig):
     """
 
     hf = HfFormat("qwen3", "Qwen3ForCausalLM", defaults={"rms_norm_eps": 1e-6, "head_dim": 128}, takes_any_width=True)
-
-    @property
-    def architecture(self) -> Architecture:
-        return self._like_llama(qk_norm="each head")
+    has_qk_norm = True

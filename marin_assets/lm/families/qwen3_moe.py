@@ -63,6 +63,7 @@ class Qwen3MoeConfig(TransformerConfig):
         defaults={"rms_norm_eps": 1e-6, "num_key_value_heads": 4, "norm_topk_prob": False, "decoder_sparse_step": 1},
         takes_any_width=True,
     )
+    has_qk_norm = True
 
     num_experts: int
     experts_per_token: int
@@ -94,7 +95,7 @@ class Qwen3MoeConfig(TransformerConfig):
             normalizes=self.normalize_routing,
             loss_weight=self.balance_loss_weight,
         )
-        return self._like_llama(qk_norm="each head", routing=routing)
+        return self._like_llama(routing=routing)
 
     @classmethod
     def _from_hf(cls, stored: Mapping[str, Any]) -> dict[str, Any]:

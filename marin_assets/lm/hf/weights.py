@@ -113,9 +113,9 @@ def save_hf(model: Model, folder: str, *, bos_id: int | None, eos_id: int, shard
         storage.write_json(storage.join(folder, "config.json"), config | ids)
 
 
-def _match(shapes: Model, stored: dict[str, tuple[int, ...]], label: str) -> dict[str, _Tensor]:
-    """The model's tensors under the names that they are `stored` by. Raises unless the two agree."""
-    tensors = _tensors(shapes)
+def _match(shapes: Model, reader: TensorReader, label: str) -> dict[str, _Tensor]:
+    """The model's tensors under the names that they are stored by. Raises unless the two agree."""
+    tensors, stored = _tensors(shapes), reader.shapes
     hf = shapes.config.hf if isinstance(shapes, Transformer) else HfFormat(CUSTOM_TYPE, "")
     if not any(name.startswith(hf.optional_prefix) for name in stored):
         tensors = {name.removeprefix(hf.optional_prefix): tensor for name, tensor in tensors.items()}
@@ -127,13 +127,22 @@ def _match(shapes: Model, stored: dict[str, tuple[int, ...]], label: str) -> dic
             raise MarinError(f"{label} does not fit the model: {name} {found}, where {tensor.shape} is needed")
     if unused := unused - tensors.keys():
         raise MarinError(f"{label} does not fit the model, which has no place for {min(unused)}")
+    head, embedding = (
+        hf.outer_tensors["head"],
+        next((n for n, t in tensors.items() if t.pieces[0].path == "embedding"), ""),
+    )
+    is_stored_twice = isinstance(shapes, Transformer) and head in stored and head not in tensors
+    if is_stored_twice and not np.array_equal(reader.read(head), reader.read(embedding)):
+        raise MarinError(
+            f"{label} has a head that is not its embedding. Set tie_word_embeddings to false in its config.json."
+        )
     return tensors
 
 
 def load_weights(shapes: Model, locate: Locate, label: str) -> Model:
     """Fill a model's shapes from safetensors. Each device receives only its own part."""
     reader, sources = TensorReader(locate, label), collections.defaultdict(list)
-    for name, tensor in _match(shapes, reader.shapes, label).items():
+    for name, tensor in _match(shapes, reader, label).items():
         for piece in tensor.pieces:
             sources[piece.path].append((name, tensor, piece))
 

@@ -105,7 +105,7 @@ class HubDownload(_Download):
 
     def build_share(self, job: Job) -> None:
         repository = self._repository(job)
-        repository.info()  # Unlike the listing, this fails within seconds if the Hub is out of reach.
+        repository.info()  # Unlike the listing, this fails within seconds if the Hub is unreachable.
         files = {file.name: file for file in repository.files()}
         visible = [name for name in files if not is_hidden(name)]
         wanted: set[str] = set()

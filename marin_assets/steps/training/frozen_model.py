@@ -7,13 +7,13 @@ from marin_assets.artifacts.graph import codec
 from marin_assets.artifacts.graph.pointers import Pointer, as_path
 from marin_assets.artifacts.graph.recipe import Job
 from marin_assets.fields import normalize, reject, suggests_keywords
-from marin_assets.lm.config.models import CustomModel
+from marin_assets.inference.model_files import ModelFiles
+from marin_assets.lm.config.models import CustomModel, ModelConfig
+from marin_assets.lm.hf.config import from_hf_config
 from marin_assets.steps.sources.model import checked_model, open_model
 
 if TYPE_CHECKING:
     from marin_assets.data.tokenizer import Tokenizer
-    from marin_assets.lm.any_model import Model
-    from marin_assets.lm.sharding import Runtime
 
 
 @suggests_keywords
@@ -44,13 +44,14 @@ class FrozenModel:
         if not isinstance(self.architecture, CustomModel | None):
             reject("architecture", self.architecture, "a CustomModel")
         recipe = getattr(as_path(self.model).artifact, "recipe", None) if isinstance(self.model, Pointer) else None
-        if self.architecture is None and isinstance(trained := getattr(recipe, "model", None), CustomModel):
-            normalize(self, "architecture", trained)
+        if getattr(recipe, "kind", None) == "checkpoint":  # Always, as a sweep may have replaced the handle.
+            trained = getattr(recipe, "model", None)
+            normalize(self, "architecture", trained if isinstance(trained, CustomModel) else None)
 
 
-def load_frozen(frozen: FrozenModel, job: Job, tokenizer: "Tokenizer", seq_len: int, runtime: "Runtime") -> "Model":
-    from marin_assets.inference.language_model import LanguageModel
-
+def open_frozen(frozen: FrozenModel, job: Job, tokenizer: "Tokenizer") -> tuple[ModelFiles, ModelConfig]:
     files, architecture = open_model(frozen.model, job), codec.snapshot(frozen.architecture, "model", replace=job.path)
     files.check_fits(tokenizer, "the data")
-    return LanguageModel.load(files, runtime, architecture, seq_len, with_tokenizer=False).weights
+    if architecture is None:
+        files.window()  # It explains why a custom model needs its architecture.
+    return files, architecture or from_hf_config(files.config(), files.label)

@@ -21,17 +21,18 @@ from marin_assets.fields import (
     check_choice,
     check_integers,
     check_text_list,
+    name_of,
     normalize,
     operational,
     reject,
 )
-from marin_assets.inference.model_files import HF_FOLDER
+from marin_assets.inference.model_files import HF_FOLDER, ModelFiles
 from marin_assets.lm.config.models import CustomModel, ModelConfig, TransformerConfig
 from marin_assets.steps.devices import claim_devices, release_devices
 from marin_assets.steps.sources.eval_config import EvalConfig
 from marin_assets.steps.sources.model import check_kind, checked_model, model_sources, open_model
 from marin_assets.steps.training.estimate import estimate_run, stored_model
-from marin_assets.steps.training.frozen_model import FrozenModel, load_frozen
+from marin_assets.steps.training.frozen_model import FrozenModel, open_frozen
 from marin_assets.steps.training.summary import summarize
 from marin_assets.training.config import CustomObjective, TrainerConfig, TrainingSettings
 from marin_assets.training.data_schedule import DataSettings
@@ -40,7 +41,6 @@ from marin_assets.training.metrics import METRICS_FILE, Row, read_metrics
 from marin_assets.training.tracking import WandbRun
 
 if TYPE_CHECKING:
-    from marin_assets.data.tokenizer import Tokenizer
     from marin_assets.lm.sharding import Runtime
     from marin_assets.training.objective import Objective
     from marin_assets.training.validation import Validation
@@ -118,9 +118,9 @@ class TrainLm(TrainingSettings, DataSettings, Recipe):
             family = type(self.model).__name__.removesuffix("Config")
             what = f"A {family} of {self.model.num_layers} layers and width {self.model.hidden_dim}"
         else:
-            what = f"A {self.model.build.__name__}" if self.model else f"The model of {self.init_from}"
+            what = f"A {name_of(self.model.build)}" if self.model else f"The model of {self.init_from}"
         length = f"{self.num_train_steps:,} steps" if self.num_train_steps else f"{self.num_train_epochs:g} epochs"
-        loss = f" on the loss {self.objective.function.__name__}" if self.objective else ""
+        loss = f" on the loss {name_of(self.objective.function)}" if self.objective else ""
         frozen = f", with {', '.join(self.freeze)} frozen" if self.freeze else ""
         return f"{what}, trained{loss} for {length} at {self.batch_size} x {self.seq_len} tokens a step{frozen}."
 
@@ -168,19 +168,24 @@ class TrainLm(TrainingSettings, DataSettings, Recipe):
             job.report(Progress(row["step"], steps, "steps", metrics))
 
         tokenizer = shared_tokenizer([*self.caches, *(self.validation or ())], job.path)
-        batches, steps = open_batches(self, self, job.path, log)
         init_from = None if self.init_from is None else open_model(self.init_from, job)
         settings = {field.name: getattr(self, field.name) for field in dataclasses.fields(TrainingSettings)}
         settings["model"] = model_to_train(init_from, self.model, tokenizer, log) if init_from else self.model
+        vocab_size = init_from.config()["vocab_size"] if init_from else tokenizer.vocab_size
+        frozen = {name: open_frozen(model, job, tokenizer) for name, model in self.frozen_models.items()}
+        known_to_all = min([vocab_size, *(files.config()["vocab_size"] for files, _ in frozen.values())])
+        batches, steps = open_batches(self, self, job.path, known_to_all, log)
         config = TrainerConfig(
             **codec.snapshot(settings, "train_lm", replace=job.path),  # The user's code gets handles as paths.
-            vocab_size=init_from.config()["vocab_size"] if init_from else tokenizer.vocab_size,
+            vocab_size=vocab_size,
             num_train_steps=steps,
         )
-        runtime = choose_runtime(config, devices, job.resources.slice_count, log)
+        runtime = choose_runtime(
+            config, devices, job.resources.slice_count, log, [model for _, model in frozen.values()]
+        )
         wandb = WandbRun(f"{job.name}@{job.version}", flatten_values(redact(job.config)), self.run_id, self.tags)
         totals = run_training(
-            Trainer(config, self._objective(job, batches, tokenizer, runtime), runtime),
+            Trainer(config, self._objective(job, batches, frozen, runtime), runtime),
             tokenizer,
             job.output,
             init_from=init_from,
@@ -192,14 +197,22 @@ class TrainLm(TrainingSettings, DataSettings, Recipe):
         release_devices(job)
         return {} if job.rank.index else summarize(read_metrics(job.output), totals)
 
-    def _objective(self, job: Job, batches: Any, tokenizer: "Tokenizer", runtime: "Runtime") -> "Objective":
+    def _objective(
+        self, job: Job, batches: Any, frozen: Mapping[str, tuple[ModelFiles, ModelConfig]], runtime: "Runtime"
+    ) -> "Objective":
+        from marin_assets.inference.language_model import LanguageModel
         from marin_assets.training.custom_objective import UserLoss
         from marin_assets.training.objective import NextToken
 
         shared = (batches, self.seq_len, self.z_loss_weight or 0.0, self.freeze)
         if self.objective is None:
             return NextToken(*shared)
-        models = {k: load_frozen(v, job, tokenizer, self.seq_len, runtime) for k, v in self.frozen_models.items()}
+        models = {
+            name: LanguageModel.load(
+                files, runtime, model if isinstance(model, CustomModel) else None, self.seq_len, with_tokenizer=False
+            ).weights
+            for name, (files, model) in frozen.items()
+        }
         others = {name: value for name, value in (self.objective.arguments or {}).items() if name not in models}
         arguments = codec.snapshot(others, "objective", replace=job.path)
         return UserLoss(*shared, function=self.objective.function, arguments=arguments, constants=models)

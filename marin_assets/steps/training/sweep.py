@@ -109,6 +109,10 @@ def _is_integer_field(config: Any, dotted: str) -> bool:
 def _check_comparable(recipes: Sequence[TrainLm]) -> None:
     if len({tuple(map(str, each.caches)) for each in recipes if each.validation is None}) > 1:
         raise ConfigError("grid: each run would be scored on its own datasets. Give `base` one validation= for all.")
+    if any(each.validation is None and each.objective != recipes[0].objective for each in recipes):
+        raise ConfigError(
+            "grid: the training losses of different objectives cannot be compared. Give `base` validation=."
+        )
 
 
 @suggests_keywords
