@@ -25,6 +25,7 @@ def offline_runs(project):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
 def test_an_offline_run_holds_config_tags_and_curves_and_keeps_its_id_when_it_resumes(project, cache, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     handle = checkpoint({cache: 1}, tags=["baseline"], **LONGER)
