@@ -168,7 +168,7 @@ def test_deduplication_over_two_pods_has_the_digest_of_a_local_run(project, clus
         handle = f"deduplicate('{name}', './in', '2026.06.28', resources={resources})"
         project.write(f"{name}.py", f"from marin_assets import *\nbuild = lambda: {handle}")
     output = project.cli("run", "pods.py")
-    assert all(text in output for text in ("worker 2 of 2 has judged 20 documents", "kept 30 of 40 documents"))
+    assert all(text in output for text in ("worker 2 of 2 has processed 20 documents", "kept 30 of 40 documents"))
     project.command("marin-assets", "run", "here.py", env={**os.environ, "MARIN_COMPUTE": "local"})
     assert folder(project, "pods").record().digest == folder(project, "here").record().digest
 
