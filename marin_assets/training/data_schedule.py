@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from marin_assets.data.batches import count_windows
 from marin_assets.data.mixture import Mixture
 from marin_assets.errors import ConfigError
 from marin_assets.fields import as_number, check_integers, check_numbers, check_steps_or_share, normalize, reject
@@ -92,6 +91,8 @@ class DataSchedule:
 
 def schedule_data(data: DataSettings, settings: TrainingSettings, tokens: Sequence[int]) -> DataSchedule:
     """`tokens` has the size of each of the caches. An epoch is the tokens of all that are in use."""
+    from marin_assets.data.batches import count_windows  # It imports NumPy, which making a handle does without.
+
     names = [str(cache) for cache in data.caches]
     weights = [[{str(c): w for c, w in mixture.items()}.get(name, 0.0) for name in names] for mixture in data.mixtures]
     sizes = [count_windows(count, settings.seq_len) for count in tokens]

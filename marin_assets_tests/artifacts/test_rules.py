@@ -208,7 +208,7 @@ def test_an_adopted_input_is_found_from_another_directory(project, monkeypatch, 
     monkeypatch.chdir(tmp_path)
     assert project.build(middle).built == ["a"]
     project.write("in.txt", "bbb")
-    assert "has changed" in project.error(shout(name="c", version=VERSION, source=middle.inputs[0]))
+    assert "its inputs have changed" in project.error(shout(name="c", version=VERSION, source=middle.inputs[0]))
 
 
 @pytest.mark.parametrize("ending", ["failed", "killed"])

@@ -46,6 +46,7 @@ def experiment(project, hub):
     return project
 
 
+@pytest.mark.slow
 def test_reproduce_needs_no_experiment_file_and_says_which_digests_match(experiment, hub, monkeypatch, tmp_path):
     def results(name, status):
         return {entry["name"]: entry["result"] for entry in experiment.cli_json("reproduce", name, status=status)}

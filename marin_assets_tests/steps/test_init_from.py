@@ -51,6 +51,7 @@ def test_an_origin_that_does_not_suit_the_run_is_refused(project, cache, gpt2, p
     assert "model.intermediate_dim is 32" in project.error(checkpoint({cache: 1}, init_from=pretrained, model=wider))
 
 
+@pytest.mark.slow
 def test_a_users_model_and_optimizer_train_in_stages_sample_and_go_on(project, cache, small_tokenizer):
     project.write("other.txt", "zzz zzz zzz\n" * 200)
     other = tokenized("tokenized/b", "other.txt", small_tokenizer, VERSION)

@@ -22,6 +22,7 @@ def from_a_file(model, batch, *, teacher, folder):
     return examples.distil(model, batch, teacher=teacher), {"teacher_loss": -teacher.log_probs(batch)}
 
 
+@pytest.mark.slow
 def test_a_teacher_is_an_input_that_is_loaded_and_whose_change_is_noticed(project, cache, small_tokenizer):
     from safetensors.numpy import load_file
 

@@ -50,6 +50,7 @@ def test_an_offline_run_holds_config_tags_and_curves_and_keeps_its_id_when_it_re
     assert logged[-1]["bits_per_byte"] == rows[-1]["bits_per_byte"]
 
 
+@pytest.mark.slow
 def test_with_a_key_it_goes_online_and_the_asset_links_to_the_run(project, cache, monkeypatch):
     with LoopbackWandb() as server:
         monkeypatch.delenv("WANDB_MODE")

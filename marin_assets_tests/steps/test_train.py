@@ -144,6 +144,7 @@ def has_pending_signal(worker):
         return psutil.cpu_percent(interval=1) is not None
 
 
+@pytest.mark.slow
 def test_a_killed_run_starts_from_the_first_step_once_its_learning_rate_changes(project, experiment, monkeypatch):
     monkeypatch.setenv("EVERY", "10")
     run, worker = train_past(project, experiment, 60)

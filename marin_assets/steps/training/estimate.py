@@ -10,7 +10,6 @@ from marin_assets import storage
 from marin_assets.artifacts.graph.pointers import Pointer, as_path
 from marin_assets.artifacts.graph.recipe import Estimate
 from marin_assets.artifacts.graph.resources import ResourceConfig, requested_devices, size_bytes
-from marin_assets.data.token_cache import read_manifest
 from marin_assets.errors import MarinError
 from marin_assets.inference.model_files import HF_FOLDER
 from marin_assets.lm.config.models import ModelConfig, TransformerConfig
@@ -73,6 +72,8 @@ def _path(pointer: Pointer, inputs: Mapping[str, str]) -> str | None:
 
 
 def _manifest(cache: Pointer, inputs: Mapping[str, str]) -> dict[str, Any]:
+    from marin_assets.data.token_cache import read_manifest
+
     with contextlib.suppress(MarinError):
         return read_manifest(path) if (path := _path(cache, inputs)) else {}
     return {}

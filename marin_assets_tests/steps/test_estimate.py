@@ -54,3 +54,8 @@ def test_plan_prints_the_estimate_without_jax(project):
     assert "33,784,960 parameters, 786,432,000 tokens, 8.7e+16 FLOPs, if the vocabulary has 128,256" in output
     assert "False\n" in output
     assert project.cli_json("plan", "exp.py", status=1)[-1]["estimate"]["flops"] == 8.6953760391168e16
+
+
+def test_loading_every_recipe_imports_no_numerical_library(project):
+    code = "import sys, marin_assets.steps.stored_types; print({'jax', 'numpy', 'pyarrow'} & set(sys.modules))"
+    assert project.command("python", "-c", code) == "set()\n"
