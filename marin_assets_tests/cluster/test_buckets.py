@@ -12,7 +12,7 @@ from marin_assets.training.metrics import read_metrics
 from marin_assets_tests.cluster.rig import servers
 from marin_assets_tests.steps.test_distributed import stop_early
 from marin_assets_tests.steps.test_train import checkpoint
-from marin_assets_tests.support.project import VERSION, wait_until
+from marin_assets_tests.support.project import VERSION, shortened, wait_until
 from marin_assets_tests.support.steps import count_tries, shout, write
 from marin_assets_tests.support.text import jsonl, sentences
 
@@ -57,8 +57,9 @@ def builders():
 
 @pytest.mark.usefixtures("optimized")
 def test_the_quickstart(project, any_bucket):
-    assert f"{any_bucket}/checkpoints/" in project.cli("run", "quickstart")
-    assert {step["action"] for step in project.cli_json("plan", "quickstart")} == {"cached"}
+    project.write("short.py", shortened("quickstart", {"num_train_steps=600": "num_train_steps=200"}))
+    assert f"{any_bucket}/checkpoints/" in project.cli("run", "short.py")
+    assert {step["action"] for step in project.cli_json("plan", "short.py")} == {"cached"}
     name = next(each["name"] for each in project.cli_json("ls") if each["name"].startswith("checkpoints/"))
     summary = project.cli_json("show", name)["summary"]
     assert summary["final_loss"] < summary["first_loss"] - 2

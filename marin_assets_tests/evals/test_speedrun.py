@@ -7,7 +7,7 @@ from marin_assets.lm.estimates import training_flops_per_token
 from marin_assets.steps.evaluation.speedrun import with_pareto_front
 from marin_assets.training.metrics import read_metrics
 from marin_assets_tests.steps.test_train import checkpoint
-from marin_assets_tests.support.project import VERSION
+from marin_assets_tests.support.project import VERSION, shortened
 
 
 @pytest.mark.parametrize(
@@ -38,9 +38,9 @@ def test_an_entry_must_account_for_all_of_its_training(cache):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("optimized")
 def test_the_shipped_speedrun(project):
-    assert "pareto" in project.cli("run", "speedrun")
+    project.write("short.py", shortened("speedrun", {"), 200)": "), 8)", "), 500)": "), 20)"}))
+    assert "pareto" in project.cli("run", "short.py")
     (board,) = project.root.glob("store/speedrun/*-leaderboard/*")
     rows = json.loads((board / "results.json").read_text())
     assert sorted(row["optimizer"] for row in rows) == ["AdamW", "AdamW", "Muon", "Muon"]

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from marin_assets_tests.experiments.test_templates import dependencies
-from marin_assets_tests.support.project import CHECKOUT
+from marin_assets_tests.support.project import CHECKOUT, shortened
 from marin_assets_tests.support.ui import Webserver
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimized")]
@@ -19,6 +19,8 @@ UV = shutil.which("uv") or CHECKOUT / ".uv/bin/uv"
 def test_run_ui_and_new(project, tmp_path, monkeypatch, source):
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # Compile what is imported, once, and no more.
     copy = project.copy_checkout(tmp_path / "copy")
+    short = shortened("quickstart", {"num_train_steps=600": "num_train_steps=10"})
+    (copy / "marin_assets/experiments/quickstart.py").write_text(short)
     if source == "wheel":
         project.command(UV, "build", "--wheel", "--out-dir", tmp_path / "dist", copy)
         url = next((tmp_path / "dist").glob("*.whl")).as_uri()

@@ -30,6 +30,15 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def shortened(experiment, changes):
+    """The source of a shipped experiment with fewer steps, for tests that are not about how well it learns."""
+    source = (CHECKOUT / f"marin_assets/experiments/{experiment}.py").read_text()
+    for old, new in changes.items():
+        assert source.count(old) == 1, old
+        source = source.replace(old, new)
+    return source
+
+
 def wait_until(condition, seconds=HANG_SECONDS, pause=0.02):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
