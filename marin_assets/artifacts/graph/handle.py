@@ -1,7 +1,7 @@
 """Lazy handles, and the graph that they form."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import FrameType
@@ -102,6 +102,14 @@ class ArtifactStep(ArtifactRef, Generic[Content]):
     @cached_property
     def fingerprint(self) -> str:
         return storage.hash_json(self.canonical)
+
+    def fingerprints(self) -> Iterator[str]:
+        """Its fingerprint, and then any other that an earlier release gave to the same recipe."""
+        return map(storage.hash_json, self.canonical_forms())
+
+    def canonical_forms(self) -> Iterator[dict[str, Any]]:
+        """`canonical`, and then any other form in which an earlier release stored the same recipe."""
+        yield self.canonical
 
     def __repr__(self) -> str:
         return f"<{self.recipe.kind} {self}>"

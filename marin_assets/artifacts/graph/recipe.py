@@ -1,6 +1,6 @@
 """What each kind of step provides to the store, and what the store gives it in return."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -43,6 +43,27 @@ class Rank:
 
 
 @dataclass(frozen=True)
+class KnownFiles:
+    """The paths that tell whether a correction concerns an artifact. Some of the files may be gone by now."""
+
+    read: Sequence[str]
+    """Those of its sources and its direct inputs."""
+    written: Sequence[str] = ()
+    """Its own, if it was finished."""
+
+
+@dataclass(frozen=True)
+class Correction:
+    """A wrong result of earlier releases that a step no longer gives."""
+
+    edition: int
+    """The first edition of the step that has it."""
+    description: str
+    can_affect: Callable[[Any, KnownFiles], bool] = lambda recipe, files: True
+    """Only asked about artifacts of an earlier edition, but then on every run, so it reads small files at most."""
+
+
+@dataclass(frozen=True)
 class Job:
     """One attempt at an artifact, as its worker sees it."""
 
@@ -60,6 +81,8 @@ class Job:
     cache: str
     """A folder of the store for what is costly to get again, and is named by a hash of all that it depends on."""
     round: int = 0
+    missing: Mapping[str, str] = field(default_factory=dict)
+    """Why each input that could not be built is not in `inputs`. See `Recipe.accepts_missing_inputs`."""
 
     def path(self, pointer: Pointer) -> str:
         path = as_path(pointer)
@@ -77,8 +100,7 @@ class Recipe:
     """The config of one kind of step. Its class name and field names are part of the stored format."""
 
     kind: ClassVar[str]
-    edition: ClassVar[int] = 1
-    """Raised by a release that corrects what the step writes."""
+    corrections: ClassVar[tuple[Correction, ...]] = ()
     payload: ClassVar[str] = ""
     """The digest covers the files whose names start with this."""
     live_files: ClassVar[tuple[str, ...]] = ()
@@ -95,6 +117,24 @@ class Recipe:
     """Whether it is too little work for a cluster, and runs beside the coordinator."""
     adopts: ClassVar[bool] = False
     """Whether the artifact's files are those of its only source, left where they are."""
+    accepts_missing_inputs: ClassVar[bool] = False
+    """Whether it is built from the inputs that there are, when some have failed. It is built again once they exist."""
+    ignored_on_resume: ClassVar[tuple[str, ...]] = ()
+    """Fields that count as a change, but that an interrupted attempt can take up halfway."""
+
+    @property
+    def edition(self) -> int:
+        return max((correction.edition for correction in self.corrections), default=1)
+
+    def corrections_since(self, edition: int, files: Callable[[], KnownFiles]) -> list[str]:
+        """What has been corrected that an artifact of an earlier edition may have wrong."""
+        later = [correction for correction in self.corrections if correction.edition > edition]
+        return [correction.description for correction in later if correction.can_affect(self, files())]
+
+    @property
+    def keeps_attempts(self) -> bool:
+        """Whether its work is so costly that an edit sets it aside and does not delete it."""
+        return False
 
     @property
     def resumable(self) -> bool:
@@ -113,6 +153,14 @@ class Recipe:
     def sources(self) -> Sequence[Source]:
         """What the step reads from outside the store."""
         return ()
+
+    def sources_on_resume(self) -> Sequence[Source]:
+        """The sources, without those that only the fields in `ignored_on_resume` read."""
+        return self.sources()
+
+    def cached_warnings(self, files: Collection[str]) -> list[str]:
+        """What its operational fields ask for that the built artifact, which has these files, does not hold."""
+        return []
 
     def build(self, job: Job) -> dict[str, Any]:
         """Write the artifact under `job.output`, in a worker. Returns a JSON summary for the record."""
