@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -38,6 +38,7 @@ from marin_assets.training.config import CustomObjective, TrainerConfig, Trainin
 from marin_assets.training.data_schedule import DataSettings
 from marin_assets.training.leaks import describe_leaks, read_leaks
 from marin_assets.training.metrics import METRICS_FILE, Row, read_metrics
+from marin_assets.training.state_names import describe_missing_states, steps_with_states
 from marin_assets.training.tracking import WandbRun
 
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ class TrainLm(TrainingSettings, DataSettings, Recipe):
     live_files = (METRICS_FILE,)
     cores = math.inf
     is_distributed = True
+    ignored_on_resume = ("validation", "max_eval_batches", "evals", "eval_every")
 
     model: ModelConfig | None = None
     init_from: str | Pointer | None = None
@@ -98,6 +100,10 @@ class TrainLm(TrainingSettings, DataSettings, Recipe):
         check_choice(self, "wandb", (False, True))
 
     @property
+    def keeps_attempts(self) -> bool:
+        return True
+
+    @property
     def extras(self) -> tuple[str, ...]:
         return ("eval",) if self.evals else ()
 
@@ -107,11 +113,17 @@ class TrainLm(TrainingSettings, DataSettings, Recipe):
         return {name: value for name, value in arguments.items() if isinstance(value, FrozenModel)}
 
     def sources(self) -> list[Source]:
+        return [*self.sources_on_resume(), *(self.evals.sources() if self.evals else ())]
+
+    def sources_on_resume(self) -> list[Source]:
         models = [self.init_from, *(frozen.model for frozen in self.frozen_models.values())]
-        return [
-            *(source for model in models for source in model_sources(model)),
-            *(self.evals.sources() if self.evals else ()),
-        ]
+        return [source for model in models for source in model_sources(model)]
+
+    def cached_warnings(self, files: Collection[str]) -> list[str]:
+        saved = steps_with_states(files)
+        last_step = self.num_train_steps or max(saved, default=0)
+        missing = describe_missing_states(self.keep_checkpoint_every, last_step, saved)
+        return [missing] if missing else []
 
     def describe(self) -> str:
         if isinstance(self.model, TransformerConfig):
