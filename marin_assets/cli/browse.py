@@ -89,13 +89,13 @@ def show(artifact: str, as_json: bool) -> None:
         tries = [{**dataclasses.asdict(attempt), "log": attempt.log} for attempt in attempts]
         print_json({**header, **(record.to_json() if record else {}), "attempts": tries})
         return
-    click.echo(f"{folder} ({status})\n{short_path(folder.path)}")
+    click.echo(printable(f"{folder} ({status})\n{short_path(folder.path)}"))
     if record is not None:
         for title, fields in _sections(record).items():
             _print_section(title, fields)
         for title, visual in record.summary.items():
             if visuals.visual_type(visual) == "table":
-                click.echo(f"\n{title.replace('_', ' ').capitalize()}\n{format_visual(visual)}")
+                click.echo(f"\n{printable(title).replace('_', ' ').capitalize()}\n{format_visual(visual)}")
     notes = {attempt.id: f"{attempt.status}\n{attempt.error or ''}".strip() for attempt in attempts}
     _print_section(f"Attempts (logs in {short_path(attempts[0].folder.rpartition('/')[0])})" if attempts else "", notes)
 

@@ -67,7 +67,7 @@ def diff(a: str, b: str, as_json: bool) -> None:
     if as_json:
         print_json({**changes, "source": source})
         return
-    click.echo(f"a: {first.name}@{first.version}\nb: {second.name}@{second.version}")
+    click.echo(printable(f"a: {first.name}@{first.version}\nb: {second.name}@{second.version}"))
     for part, fields in changes.items():
         rows = [[name, " -> ".join(map(_brief, values))] for name, values in fields.items()]
         body = "\n".join(filter(None, [format_table(rows), source if part == "code" else ""]))
@@ -75,7 +75,9 @@ def diff(a: str, b: str, as_json: bool) -> None:
 
 
 def _brief(value: Any) -> str:
-    return "(none)" if value is None else textwrap.shorten(visuals.format_value(value), 70, placeholder=" ...")
+    return (
+        "(none)" if value is None else textwrap.shorten(printable(visuals.format_value(value)), 70, placeholder=" ...")
+    )
 
 
 def _ancestry(record: Record, store: Store) -> dict[str, dict[str, Any]]:

@@ -78,7 +78,7 @@ def run(experiment: Sequence[str]) -> None:
     evaluations = [handle for handle in lineage(targets) if handle.recipe.kind == "evaluation"]
     curated = [handle for handle in lineage(targets) if handle.recipe.kind == "documents"][-1:]
     for handle in [*curated, *(each for each in checkpoints if each.name not in compared), *evaluations, *comparisons]:
-        click.echo(_describe(handle, store))
+        click.echo(printable(_describe(handle, store)))
     command = "marin-assets" if shutil.which("marin-assets") else short_path(sys.argv[0])
     where = options_for(compute)
     rows = [

@@ -12,6 +12,7 @@ from marin_assets.artifacts.store.folder import Folder
 from marin_assets.artifacts.store.record import Record
 from marin_assets.errors import MarinError
 from marin_assets.orchestration.display import format_table, printable
+from marin_assets.redaction import redact
 from marin_assets.visuals import Visual, format_value
 
 _CELL_CHARACTERS = 80
@@ -20,7 +21,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 
 
 def print_json(value: Any) -> None:
-    click.echo(json.dumps(value, indent=2))
+    click.echo(json.dumps(redact(value), indent=2))
 
 
 def format_visual(table: Visual) -> str:

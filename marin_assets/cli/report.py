@@ -1,7 +1,7 @@
 """`report`: an experiment as one HTML page that needs nothing else."""
 
+import html
 from collections.abc import Iterable, Sequence
-from html import escape
 from typing import Any
 
 import click
@@ -9,12 +9,12 @@ import click
 from marin_assets import storage, visuals
 from marin_assets.artifacts.graph.diff import flatten
 from marin_assets.artifacts.planning.planner import Decision, Planner
-from marin_assets.artifacts.redaction import redact
 from marin_assets.artifacts.store.attempt import utc_now
 from marin_assets.artifacts.store.record import Record
-from marin_assets.orchestration.display import format_size
+from marin_assets.orchestration.display import format_size, printable
 from marin_assets.orchestration.experiments import load_experiments
 from marin_assets.orchestration.settings import open_store
+from marin_assets.redaction import redact
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #212529; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
@@ -28,9 +28,13 @@ td { white-space: pre-wrap; overflow-wrap: anywhere } svg { max-width: 100%; hei
 _ROW, _GAP, _CHARACTER = 40, 44, 7.2
 
 
+def _escape(text: str) -> str:
+    return html.escape(printable(text))
+
+
 def _table(rows: Iterable[Sequence[Any]], columns: Sequence[str] = ()) -> str:
     def line(cells: Sequence[Any], tag: str) -> str:
-        return "<tr>" + "".join(f"<{tag}>{escape(visuals.format_value(cell))}</{tag}>" for cell in cells) + "</tr>"
+        return "<tr>" + "".join(f"<{tag}>{_escape(visuals.format_value(cell))}</{tag}>" for cell in cells) + "</tr>"
 
     return f"<table>{line(columns, 'th') if columns else ''}{''.join(line(row, 'td') for row in rows)}</table>"
 
@@ -56,7 +60,7 @@ def _lineage_svg(plan: Sequence[Decision]) -> str:
             edges.append(f'<path d="M{start + span} {middle}C{x - 20} {middle} {x - 24} {y} {x} {y}"/>')
         fill = "#e6fcf5" if decision.record else "#fff4e6"
         box = f'<rect x="{x}" y="{y - 14}" width="{width}" height="28" rx="6" fill="{fill}" stroke="#adb5bd"/>'
-        nodes.append(f'<a href="#{escape(name)}">{box}<text x="{x + 8}" y="{y + 4}">{escape(name)}</text></a>')
+        nodes.append(f'<a href="#{_escape(name)}">{box}<text x="{x + 8}" y="{y + 4}">{_escape(name)}</text></a>')
     lines = f'<g fill="none" stroke="#adb5bd">{"".join(edges)}</g>'
     size = f'width="{left - _GAP + 1}" viewBox="0 0 {left - _GAP + 1} {height}"'
     return f'<svg {size} font-family="monospace" font-size="12">{lines}{"".join(nodes)}</svg>'
@@ -66,8 +70,8 @@ def _results(record: Record) -> str:
     parts = [_table((name, value) for name, value in record.summary.items() if not visuals.visual_type(value))]
     for name, value in record.summary.items():
         if kind := visuals.visual_type(value):
-            drawn = visuals.chart_svg(value) if kind == "chart" else _table(value["rows"], value["columns"])
-            parts.append(f"<h3>{escape(name.replace('_', ' ').capitalize())}</h3>{drawn}")
+            drawn = visuals.chart_svg(redact(value)) if kind == "chart" else _table(value["rows"], value["columns"])
+            parts.append(f"<h3>{_escape(printable(name).replace('_', ' ').capitalize())}</h3>{drawn}")
     checks = ((name, "passed" if r["passed"] else "FAILED", r["message"]) for name, r in record.checks.items())
     provenance, git = record.provenance, record.provenance["git"]
     fields = {
@@ -86,11 +90,11 @@ def _results(record: Record) -> str:
 
 def _section(decision: Decision) -> str:
     handle = decision.handle
-    parts = [f'<h2 id="{escape(handle.name)}">{escape(str(handle))}</h2>']
-    parts.append(f'<p class="note">{escape(redact(handle.recipe.describe()))}</p>')
+    parts = [f'<h2 id="{_escape(handle.name)}">{_escape(str(handle))}</h2>']
+    parts.append(f'<p class="note">{_escape(handle.recipe.describe())}</p>')
     # Results are shown only for what is current: those of an outdated artifact would not belong to this config.
     problems = decision.warnings if decision.record else [f"No current result: {decision.reason}"]
-    parts += [f'<p class="warning">{escape(redact(text))}</p>' for text in problems]
+    parts += [f'<p class="warning">{_escape(text)}</p>' for text in problems]
     parts += [_results(decision.record)] if decision.record else []
     config = ((name, text) for name, text in flatten(redact(handle.config)).items() if name)
     parts.append(f"<details><summary>Config</summary>{_table(config)}</details>")
@@ -105,7 +109,7 @@ def render(title: str, plan: Sequence[Decision]) -> str:
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
-        f"<title>{escape(title)}</title><style>{_STYLE}</style><h1>{escape(title)}</h1>"
+        f"<title>{_escape(title)}</title><style>{_STYLE}</style><h1>{_escape(title)}</h1>"
         f'<p class="note">{current} of {len(plan)} artifacts were up to date on {utc_now()[:10]}.</p>'
         f"{_lineage_svg(plan)}{''.join(map(_section, reversed(plan)))}</html>\n"
     )
@@ -119,4 +123,4 @@ def report(experiment: Sequence[str], output: str) -> None:
     plan = Planner(open_store(), dry_run=True).plan(load_experiments(experiment))
     page = render(", ".join(name.rpartition("/")[2] for name in experiment), plan)
     storage.write_bytes(storage.absolute(output), page.encode(errors="replace"))
-    click.echo(f"Wrote {output}")
+    click.echo(printable(f"Wrote {output}"))

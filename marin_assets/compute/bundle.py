@@ -16,7 +16,6 @@ from marin_assets import storage
 from marin_assets.artifacts import user_code
 from marin_assets.artifacts.graph import codec
 from marin_assets.artifacts.graph.sources import find_files
-from marin_assets.artifacts.redaction import FORWARDED, redact, redactor, secret_values
 from marin_assets.artifacts.user_code.modules import is_project_file
 from marin_assets.compute.archive import Archive, mirror, mirror_root
 from marin_assets.compute.job_request import JobRequest
@@ -24,6 +23,7 @@ from marin_assets.compute.mailbox import Mailbox
 from marin_assets.compute.project import project_root
 from marin_assets.compute.protocol import WorkerRequest
 from marin_assets.compute.requirements import Dependencies, Resolver
+from marin_assets.redaction import FORWARDED, redact, redactor, secret_values
 
 WITHHELD = "_MARIN_WITHHELD"
 """Carries, with the other secrets, the strings that were taken out of the manifest."""

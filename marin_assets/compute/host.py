@@ -12,7 +12,6 @@ import uuid
 from typing import Any
 
 from marin_assets import storage
-from marin_assets.artifacts.redaction import redactor
 from marin_assets.artifacts.store.lease import LeaseWatch
 from marin_assets.compute.archive import mirror
 from marin_assets.compute.backend import EVICTED_STATUS, ORPHANED_STATUS
@@ -23,6 +22,7 @@ from marin_assets.compute.mailbox import Mailbox, Message
 from marin_assets.compute.process import free_address, run_worker
 from marin_assets.compute.protocol import WorkerResult, parse_line
 from marin_assets.errors import Interrupted, MarinError
+from marin_assets.redaction import redactor
 
 _TICK_SECONDS = 0.5
 _BEATS_PER_LEASE = 10

@@ -15,11 +15,12 @@ import threading
 from collections.abc import Callable
 
 from marin_assets.compute.protocol import WorkerRequest
+from marin_assets.redaction import redactor
 
 Flag = Callable[[], bool]
 
 _POLL_SECONDS = 0.05
-_MAX_LINE_CHARACTERS = 1 << 16
+_MAX_LINE_CHARACTERS, _HELD_CHARACTERS = 1 << 16, 1 << 13
 
 
 def free_address(host: str) -> str:
@@ -56,7 +57,7 @@ def run_worker(
     assert process.stdin is not None and process.stdout is not None
     lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
     output = io.TextIOWrapper(process.stdout, "utf-8", errors="replace")
-    threading.Thread(target=_read_lines, args=[output, lines], daemon=True).start()
+    threading.Thread(target=_read_lines, args=[output, lines, redactor(environment)], daemon=True).start()
     try:
         with contextlib.suppress(BrokenPipeError):
             process.stdin.write(json.dumps(dataclasses.asdict(request)).encode() + b"\n")
@@ -69,10 +70,18 @@ def run_worker(
     return process.wait()
 
 
-def _read_lines(output: io.TextIOWrapper, lines: "queue.SimpleQueue[str | None]") -> None:
+def _read_lines(output: io.TextIOWrapper, lines: "queue.SimpleQueue[str | None]", hide: Callable[[str], str]) -> None:
+    held = ""
     with output:
-        while line := output.readline(_MAX_LINE_CHARACTERS):
+        while part := output.readline(_MAX_LINE_CHARACTERS):
+            line, held = held + part, ""
+            if len(part) == _MAX_LINE_CHARACTERS and not part.endswith("\n"):
+                # An overlong line is passed on in parts. Its end may be half a secret, so that waits for the next.
+                line = hide(line)
+                line, held = line[:-_HELD_CHARACTERS], line[-_HELD_CHARACTERS:]
             lines.put(line.removesuffix("\n"))
+    if held:
+        lines.put(held)
     lines.put(None)
 
 

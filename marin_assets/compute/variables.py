@@ -3,9 +3,9 @@
 import os
 from collections.abc import Mapping
 
-from marin_assets.artifacts.redaction import FORWARDED
 from marin_assets.compute.config_file import VARIABLE
 from marin_assets.errors import ConfigError
+from marin_assets.redaction import FORWARDED
 
 _ALWAYS = ("WANDB_API_KEY", "HF_TOKEN")
 _COMMAND_LINE = "_MARIN_GIVEN"

@@ -15,13 +15,13 @@ from marin_assets import storage
 from marin_assets.artifacts.graph import codec
 from marin_assets.artifacts.graph.recipe import Job, Progress, Rank
 from marin_assets.artifacts.graph.sources import SourceState
-from marin_assets.artifacts.redaction import redact
 from marin_assets.artifacts.store.output_files import close_files_under, hash_files
 from marin_assets.artifacts.store.provenance import describe_machine
 from marin_assets.artifacts.user_code.modules import import_projects_from_source
 from marin_assets.artifacts.user_code.tracebacks import describe_error
 from marin_assets.compute.protocol import WorkerRequest, WorkerResult, progress_line
 from marin_assets.errors import Interrupted
+from marin_assets.redaction import redact
 from marin_assets.steps.stored_types import STORED_TYPES
 
 _REPORT_SECONDS = 0.1

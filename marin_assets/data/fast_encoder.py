@@ -15,6 +15,7 @@ import numpy as np
 import tokenizers
 
 from marin_assets.data.tokenizer import Encoded, Tokenizer, join_encoded
+from marin_assets.redaction import redacted_start
 
 _UNSEEN, _TRUSTED, _UNTRUSTED = range(3)
 _NEIGHBOURS = "aA1! \t\n'"
@@ -95,7 +96,7 @@ class FastEncoder:
         else:
             ids = self._encode([sample]).ids
         if ids.tolist() != self._reference.encode(sample):
-            raise EncoderMismatch(sample[:80])
+            raise EncoderMismatch(redacted_start(texts[shortest], 80))
         return encoded
 
     def _encode(self, texts: Sequence[str]) -> Encoded:

@@ -14,6 +14,7 @@ import tokenizers
 from marin_assets import storage
 from marin_assets.data.formats import TOKENIZER_FILES
 from marin_assets.errors import MarinError
+from marin_assets.redaction import redacted_start
 
 # The library holds over 100 bytes for each character that it encodes, so long documents go through it in pieces.
 PIECE_CHARACTERS = 1 << 16
@@ -207,7 +208,7 @@ class Tokenizer:
         cuts = [start + 1 for id_, (start, _) in zip(encoding.ids, encoding.offsets, strict=True) if id_ == self.eos_id]
         ids = [id_ for start, end in itertools.pairwise([0, *cuts, len(text)]) for id_ in self.encode(text[start:end])]
         if self.eos_id in ids:
-            example = text[cuts[0] - 1 :][:40]
+            example = redacted_start(text[cuts[0] - 1 :], 40)
             raise MarinError(
                 f"the tokenizer can encode {example!r} only as its EOS token, which would end the document"
             )

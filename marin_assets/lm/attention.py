@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from marin_assets.lm.mask import Layout, Segments, attention_mask
 from marin_assets.lm.rope import Heads
 from marin_assets.lm.sharding import Runtime
+from marin_assets.redaction import redacted_start
 
 _SMALLEST_QUERY_BLOCK = 256
 _MOST_QUERY_BLOCKS = 8
@@ -118,7 +119,7 @@ def choose_attention(platform: str, precision: str, seq_len: int, probe: Callabl
     try:
         probe(kernel)
     except Exception as error:  # Which shapes and chips a kernel takes differs with every version of its library.
-        return "xla", f"{kernel} failed: {type(error).__name__}: {str(error).strip()[:200]}"
+        return "xla", f"{kernel} failed: {type(error).__name__}: {redacted_start(str(error).strip(), 200)}"
     return kernel, "fused"
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from marin_assets.accelerators import Chip
 from marin_assets.errors import MarinError
+from marin_assets.redaction import redacted_start
 
 _COMPILE_CACHE_BYTES = 2 << 30
 _JAX_PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}
@@ -34,7 +35,7 @@ def find_devices(kind: str, variant: str, chip: Chip | None, count: int) -> list
     try:
         devices = jax.devices(kind)
     except RuntimeError as error:
-        cause = str(error).partition("\n")[0][:200]
+        cause = redacted_start(str(error), 200).partition("\n")[0]
         raise MarinError(
             f"it asks for a {kind.upper()}, and JAX finds none ({cause}). Is the `{kind}` extra installed?"
         ) from error

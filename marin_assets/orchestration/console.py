@@ -74,7 +74,7 @@ class Console:
         if name not in self._bars:
             self._bars[name] = tqdm(total=1, leave=False, dynamic_ncols=True, bar_format="{bar:8} {desc}")
         self._bars[name].n = min(progress.done / max(progress.total, 1), 1)
-        self._bars[name].set_description_str(f"{log.text(progress)} ({name})")
+        self._bars[name].set_description_str(printable(f"{log.text(progress)} ({name})"))
 
     def _close_bar(self, name: str) -> None:
         if (bar := self._bars.pop(name, None)) is not None:

@@ -7,8 +7,8 @@ from typing import Any
 
 import httpx2
 
-from marin_assets.artifacts.redaction import redact_url
 from marin_assets.errors import MarinError, Unavailable
+from marin_assets.url_credentials import redact_url
 
 SUBMITTED_JOB = "submitted"
 EXPERIMENTS_TAG, USER_TAG, SECRET_TAG = "marin/experiments", "marin/user", "marin/secret"

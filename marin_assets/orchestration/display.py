@@ -3,11 +3,23 @@
 import re
 from collections.abc import Sequence
 
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from marin_assets.redaction import redact, redactor
+
+# The joiners U+200C and U+200D are not among them: Persian, Indic scripts and emoji are spelled with those.
+_CONTROL_CHARACTERS = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f"
+    r"\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069"  # Unicode's Bidi_Control, which reorders what is around it
+    r"\u2028\u2029\u206a-\u206f\ufff9-\ufffb]"  # Line breaks, and controls of shaping and annotation
+)
 
 
 def printable(text: str) -> str:
-    """Text from a corpus or a model must not send control codes to the terminal."""
+    """Text as a terminal or a report may show it. An older record may hold secrets that its release did not know."""
+    return without_controls(redact(text))
+
+
+def without_controls(text: str) -> str:
+    """Text from a corpus or a model must not send control codes to the terminal, nor reorder what is around it."""
     return _CONTROL_CHARACTERS.sub("\ufffd", text.encode(errors="replace").decode())
 
 
@@ -26,7 +38,9 @@ def format_duration(seconds: float) -> str:
 
 
 def format_table(rows: Sequence[Sequence[str]]) -> str:
-    """Aligned columns. The last one may run over several lines."""
+    """Aligned columns, fit to print. The last one may run over several lines."""
+    hide = redactor()
+    rows = [[without_controls(hide(cell)) for cell in row] for row in rows]
     widths = [max(len(row[column]) for row in rows) + 2 for column in range(len(rows[0]) - 1)] if rows else []
     lines = []
     for *cells, last in rows:

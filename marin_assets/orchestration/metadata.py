@@ -9,8 +9,8 @@ import dagster as dg
 
 from marin_assets import visuals
 from marin_assets.artifacts.planning.planner import Decision
-from marin_assets.artifacts.redaction import redact
 from marin_assets.orchestration.display import format_size
+from marin_assets.redaction import redact
 
 _FILES_SHOWN = 20
 

@@ -9,8 +9,8 @@ from marin_assets import storage
 from marin_assets.artifacts.graph.checks import FILES_INTACT, Check, CheckResults
 from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.artifacts.planning.planner import Decision
-from marin_assets.artifacts.redaction import redact
 from marin_assets.orchestration.metadata import materialization_metadata
+from marin_assets.redaction import redact
 
 
 def asset_key(handle: ArtifactStep) -> dg.AssetKey:

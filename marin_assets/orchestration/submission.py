@@ -13,7 +13,6 @@ from marin_assets.artifacts.graph import codec
 from marin_assets.artifacts.graph.handle import ArtifactStep, lineage
 from marin_assets.artifacts.graph.resources import size_bytes
 from marin_assets.artifacts.graph.sources import FileSource, find_files
-from marin_assets.artifacts.redaction import FORWARDED, secret_values
 from marin_assets.artifacts.store import Store
 from marin_assets.artifacts.user_code.modules import is_project_file, project_modules
 from marin_assets.compute.archive import Archive
@@ -25,6 +24,7 @@ from marin_assets.compute.variables import forwarded_variables
 from marin_assets.errors import MarinError
 from marin_assets.orchestration.deployment import EXPERIMENTS_TAG, SECRET_TAG, USER_TAG, Deployment
 from marin_assets.orchestration.experiments import experiment_module, shipped_experiments
+from marin_assets.redaction import FORWARDED, secret_values
 
 SUBMITTED_FOLDER = ".submitted"
 

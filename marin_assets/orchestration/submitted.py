@@ -13,7 +13,6 @@ import dagster as dg
 
 from marin_assets import storage
 from marin_assets.artifacts.graph.handle import lineage
-from marin_assets.artifacts.redaction import FORWARDED, redact
 from marin_assets.artifacts.store import Store
 from marin_assets.artifacts.user_code.modules import project_modules
 from marin_assets.compute.archive import mirror, mirror_root
@@ -29,6 +28,7 @@ from marin_assets.orchestration.coordinator import Coordinator
 from marin_assets.orchestration.deployment import SECRET_TAG, SUBMITTED_JOB
 from marin_assets.orchestration.experiments import load_experiments
 from marin_assets.orchestration.submission import SUBMITTED_FOLDER, graph_hashes
+from marin_assets.redaction import FORWARDED, redact
 
 _CONFIG = dict.fromkeys(("bundle", "sha256", "prefix", "user", "backend", "region"), str)
 

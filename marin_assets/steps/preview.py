@@ -8,6 +8,7 @@ from typing import Any
 from marin_assets import storage, visuals
 from marin_assets.data.formats import is_data_file
 from marin_assets.errors import MarinError
+from marin_assets.redaction import redacted_start
 
 DOCUMENTS, CHARACTERS = 3, 400
 
@@ -18,7 +19,8 @@ def preview(texts: Iterable[str]) -> dict[str, Any]:
 
 
 def excerpt(text: str) -> str:
-    return text[:CHARACTERS] + "..." * (len(text) > CHARACTERS)
+    start = redacted_start(text, CHARACTERS + 1)
+    return start[:CHARACTERS] + "..." * (len(start) > CHARACTERS)
 
 
 def preview_skipped(folder: str) -> dict[str, Any]:

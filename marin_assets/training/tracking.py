@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from marin_assets import storage
+from marin_assets.redaction import redacted_start
 from marin_assets.training.metrics import read_metrics
 
 _RUN_FILE = "wandb.json"
@@ -125,7 +126,7 @@ def track(run: WandbRun | None, folder: str, totals: dict[str, Any]) -> Iterator
         try:
             tracker = Tracker(_start(run, attempt, run.run_id or _run_id(folder), totals))
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0][:200]
+            cause = redacted_start(str(error).strip(), 200).partition("\n")[0]
             print(f"W&B did not start {attempt} ({cause}); {'trying offline' if attempt == 'online' else 'going on'}")
             continue
         if tracker.next_step > 1 and not read_metrics(folder):

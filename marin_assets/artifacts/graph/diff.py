@@ -3,6 +3,8 @@
 import json
 from typing import Any
 
+from marin_assets.redaction import redact
+
 _MAX_VALUE_LENGTH = 100
 
 
@@ -63,5 +65,5 @@ def field_changes(old: Any, new: Any, old_full: Any, new_full: Any) -> list[str]
 
 
 def _short(text: str) -> str:
-    half = _MAX_VALUE_LENGTH // 2
+    text, half = redact(text), _MAX_VALUE_LENGTH // 2
     return text if len(text) <= _MAX_VALUE_LENGTH else f"{text[:half]}...{text[-half:]}"

@@ -4,6 +4,7 @@ import datetime
 import re
 
 from marin_assets.fields import reject
+from marin_assets.redaction import redacted_start
 
 DEV = "dev"
 USERS_FOLDER = "users"
@@ -47,7 +48,7 @@ def check_name(name: object) -> None:
     if not isinstance(name, str) or not all(map(is_segment, name.split("/"))):
         reject("name", name, "words of letters, digits, '_', '-' and '.', joined by '/', such as 'checkpoints/small'")
     if len(name) > MAX_NAME_LENGTH:
-        reject("name", name[:40] + "...", f"at most {MAX_NAME_LENGTH} characters long")
+        reject("name", redacted_start(name, 40) + "...", f"at most {MAX_NAME_LENGTH} characters long")
     first, *rest = name.split("/")
     if first.lower() == USERS_FOLDER:
         reject("name", name, f"outside '{USERS_FOLDER}/', which holds everyone's dev versions")

@@ -11,9 +11,9 @@ from functools import lru_cache
 from typing import Any, Protocol
 
 from marin_assets import storage
-from marin_assets.artifacts.redaction import redact_url
 from marin_assets.errors import MarinError, Unavailable, shorten_list
 from marin_assets.globs import is_hidden, matching
+from marin_assets.url_credentials import redact_url
 
 # File times are coarse, so a file that changed this recently could change again without its times moving.
 _SETTLE_SECONDS = 2.0

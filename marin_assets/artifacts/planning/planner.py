@@ -11,11 +11,11 @@ from marin_assets.artifacts.graph.diff import field_changes
 from marin_assets.artifacts.graph.handle import ArtifactStep, lineage
 from marin_assets.artifacts.graph.names import next_version
 from marin_assets.artifacts.graph.sources import Source, SourceState, describe_change, identities, states_of
-from marin_assets.artifacts.redaction import redact
 from marin_assets.artifacts.store import Store
 from marin_assets.artifacts.store.folder import Folder
 from marin_assets.artifacts.store.record import RECORD_FILE, Ancestor, Record, UnreadableRecord, size_mismatches
 from marin_assets.errors import MarinError, Unavailable, Unreachable, shorten_list
+from marin_assets.redaction import redact
 
 Action = Literal["cached", "build", "resume", "restore", "wait", "refused", "blocked", "skip"]
 """`wait`: rebuilt only if an input comes out different. `blocked`: an input is refused. `skip`: nothing needs it."""

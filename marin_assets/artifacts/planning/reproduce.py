@@ -10,10 +10,10 @@ from marin_assets import storage
 from marin_assets.artifacts.graph import codec
 from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.artifacts.graph.sources import FileSource, Source, SourceState, describe_change, observe_files
-from marin_assets.artifacts.redaction import HIDDEN
 from marin_assets.artifacts.store import Store
 from marin_assets.artifacts.store.record import Record
 from marin_assets.errors import MarinError, Unavailable
+from marin_assets.url_credentials import HIDDEN
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from marin_assets import storage
-from marin_assets.artifacts.redaction import redact
+from marin_assets.redaction import redact
 
 Status = Literal["started", "succeeded", "failed", "interrupted"]
 

@@ -9,8 +9,9 @@ from typing import Any
 from marin_assets import storage
 from marin_assets.artifacts.graph.checks import CheckResults
 from marin_assets.artifacts.graph.sources import SourceState, identities
-from marin_assets.artifacts.redaction import redact, redact_url
 from marin_assets.errors import MarinError, check_format
+from marin_assets.redaction import redact
+from marin_assets.url_credentials import redact_url
 
 FORMAT = 1
 RECORD_FILE = "artifact.json"
@@ -67,7 +68,7 @@ class Record:
 
     def to_json(self) -> dict[str, Any]:
         content = {"format": FORMAT, **dataclasses.asdict(self)}
-        content |= {key: redact(content[key]) for key in ("config", "recipe", "summary", "provenance")}
+        content |= {key: redact(content[key]) for key in ("config", "recipe", "summary", "checks", "provenance")}
         return content | {key: redact(content[key], redact_url) for key in ("sources", "location")}
 
 

@@ -5,6 +5,7 @@ import traceback
 
 from marin_assets.artifacts.user_code.modules import is_project_file
 from marin_assets.errors import MarinError, UnknownKeyword
+from marin_assets.redaction import redacted_start
 
 
 def describe_error(error: BaseException) -> str:
@@ -17,4 +18,4 @@ def describe_error(error: BaseException) -> str:
     frames = [frame for frame in frames if "/marin_assets/" not in frame.filename]
     place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
     kind = "" if isinstance(error, MarinError) else f"{type(error).__name__}: "
-    return f"{kind}{str(error).strip()[:1000]}".removesuffix(": ") + place
+    return f"{kind}{redacted_start(str(error).strip(), 1000)}".removesuffix(": ") + place

@@ -9,6 +9,7 @@ import urllib3
 from kubernetes import client, config
 
 from marin_assets.errors import MarinError, Unavailable
+from marin_assets.redaction import redacted_start
 from marin_assets.retries import retrying
 
 _NAMESPACE_FILE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
@@ -82,6 +83,6 @@ def _is_retryable(error: Any) -> bool:
 
 def _explain(error: Any) -> str:
     try:
-        return json.loads(error.body)["message"][:1000]
+        return redacted_start(json.loads(error.body)["message"], 1000)
     except (TypeError, ValueError, KeyError):
         return str(error.reason)

@@ -13,6 +13,7 @@ import httpx2
 
 from marin_assets import storage
 from marin_assets.errors import MarinError
+from marin_assets.redaction import redacted_start
 from marin_assets.retries import RETRYABLE_STATUSES, retrying
 
 Answer = dict[str, Any]
@@ -113,7 +114,8 @@ class Endpoint:
 
     def _answer(self, response: httpx2.Response) -> Answer:
         self._has_answered = True
-        status, cause = response.status_code, f"status {response.status_code}, {' '.join(response.text.split())[:300]}"
+        status = response.status_code
+        cause = f"status {status}, {redacted_start(' '.join(response.text.split()), 300)}"
         if status in {409, *RETRYABLE_STATUSES} and "insufficient_quota" not in cause:
             raise httpx2.HTTPStatusError(cause, request=response.request, response=response)
         if status in _REJECTED_STATUSES:

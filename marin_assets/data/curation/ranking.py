@@ -12,6 +12,7 @@ from marin_assets.data.curation.signatures import Signatures
 from marin_assets.data.curation.words import text_hash
 from marin_assets.data.readers.records import describe_fields, find_name
 from marin_assets.errors import MarinError
+from marin_assets.redaction import redacted_start
 
 
 def hash_fraction(text: str, seed: int, purpose: int) -> float:
@@ -38,7 +39,8 @@ def number_in(document: Document, key: str) -> float:
             return number
     except (TypeError, ValueError, OverflowError):
         pass
-    raise MarinError(f"the field {key!r} of the document {document.id} is {document.fields[name]!r:.80}, not a number")
+    shown = redacted_start(repr(document.fields[name]), 80)
+    raise MarinError(f"the field {key!r} of the document {document.id} is {shown}, not a number")
 
 
 def sort_keys(documents: Sequence[Document], key: str) -> dict[str, np.ndarray]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from marin_assets.errors import MarinError
+from marin_assets.redaction import redacted_start
 
 MAX_DOCUMENT_CHARACTERS = 64 << 20
 
@@ -42,7 +43,7 @@ def describe_type(value: object) -> str:
 
 
 def describe_fields(fields: Iterable[str]) -> str:
-    return ", ".join(repr(name[:60]) for name in itertools.islice(fields, 30)) or "none"
+    return ", ".join(repr(redacted_start(name, 60)) for name in itertools.islice(fields, 30)) or "none"
 
 
 def check_text(text: str) -> str:

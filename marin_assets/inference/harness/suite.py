@@ -21,6 +21,7 @@ from marin_assets.data.items import read_items
 from marin_assets.errors import MarinError
 from marin_assets.inference.harness.definitions import define, definition_hash, harness_folder
 from marin_assets.inference.harness.generation_kwargs import sampling_settings
+from marin_assets.redaction import redacted_start
 
 if TYPE_CHECKING:
     from marin_assets.inference.language_model import LanguageModel, OnProgress
@@ -80,7 +81,9 @@ def _harness(action: str) -> Iterator[None]:
     except MarinError:
         raise
     except Exception as error:
-        raise MarinError(f"cannot {action}: {type(error).__name__}: {str(error).strip()[:1000]}") from error
+        raise MarinError(
+            f"cannot {action}: {type(error).__name__}: {redacted_start(str(error).strip(), 1000)}"
+        ) from error
 
 
 def _seed() -> None:

@@ -12,15 +12,16 @@ from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.artifacts.graph.recipe import Job
 from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.artifacts.graph.sources import Source
-from marin_assets.artifacts.redaction import redact, redact_url
 from marin_assets.errors import ConfigError, MarinError
 from marin_assets.fields import check_integers, check_texts, operational, reject, suggests_keywords
+from marin_assets.redaction import redact
 from marin_assets.steps.curation.funnel import finish
 from marin_assets.steps.curation.recipe import check_output_field, curation_handle
 from marin_assets.steps.evaluation.recipe import UsesModel, model_fields
 from marin_assets.steps.preview import excerpt, preview_skipped
 from marin_assets.steps.sources import corpus
 from marin_assets.steps.sources.model import ModelName, identity_of
+from marin_assets.url_credentials import redact_url
 
 if TYPE_CHECKING:
     from marin_assets.data.curation.rubric import Label, Labeller

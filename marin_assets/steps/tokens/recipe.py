@@ -11,11 +11,14 @@ from marin_assets.artifacts.graph.recipe import Job, Recipe
 from marin_assets.artifacts.graph.sources import FileSource, Source
 from marin_assets.data.formats import TOKENIZER_FILES
 from marin_assets.fields import reject
-from marin_assets.steps.preview import CHARACTERS, preview
+from marin_assets.steps.preview import preview
 from marin_assets.steps.sources.hub import HubSource, means_hub
 
 if TYPE_CHECKING:
     from marin_assets.data.tokenizer import Tokenizer
+
+# Far more than a preview shows, so that a secret which starts inside it is whole when it is looked for.
+_PREVIEW_TOKENS = 1 << 15
 
 IDS_IN_RANGE = Check("ids_in_range", "Every token id is within the tokenizer's vocabulary.", blocking=True)
 NO_LEAK = Check("validation_held_out", "No validation document is also in the training split.", blocking=False)
@@ -87,5 +90,5 @@ def summarize(folder: str, manifest: dict[str, Any], tokenizer: "Tokenizer") -> 
         for unit in ("documents", "tokens")
     }
     documents = TokenStream(folder, "train").documents()
-    texts = (tokenizer.decode(ids[:CHARACTERS].tolist()) for ids in documents)
+    texts = (tokenizer.decode(ids[:_PREVIEW_TOKENS].tolist()) for ids in documents)
     return {**counts, "vocab_size": manifest["vocab_size"], **preview(texts)}

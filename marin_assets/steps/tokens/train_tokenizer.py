@@ -12,6 +12,7 @@ from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.data.reading import Reading
 from marin_assets.errors import MarinError
 from marin_assets.fields import check_integers, check_text_list, suggests_keywords
+from marin_assets.redaction import redacted_start
 from marin_assets.steps.preview import CHARACTERS, preview, preview_skipped
 from marin_assets.steps.sources import corpus
 
@@ -64,7 +65,9 @@ class TrainTokenizer(corpus.ReadsCorpus):
         if (learned := tokenizer.vocab_size - len(added)) < self.vocab_size:
             print(f"the text has only enough pairs for {learned:,} of {self.vocab_size:,} tokens")
         tokenizer.save(job.output)
-        first = (text[:CHARACTERS] for text in itertools.islice(read_documents(next(iter(paths)), self), 1))
+        first = (
+            redacted_start(text, CHARACTERS) for text in itertools.islice(read_documents(next(iter(paths)), self), 1)
+        )
         pieces = ("|".join(tokenizer.decode([id_]) for id_ in tokenizer.encode(text)) for text in first)
         counts = {"vocab_size": tokenizer.vocab_size, "documents": documents}
         return {**counts, **preview_skipped(job.output), **preview(pieces)}

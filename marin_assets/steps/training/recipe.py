@@ -15,7 +15,6 @@ from marin_assets.artifacts.graph.pointers import Pointer, as_path
 from marin_assets.artifacts.graph.recipe import Estimate, Job, Progress, Recipe
 from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.artifacts.graph.sources import Source
-from marin_assets.artifacts.redaction import redact
 from marin_assets.errors import ConfigError, shorten_list
 from marin_assets.fields import (
     check_choice,
@@ -28,6 +27,7 @@ from marin_assets.fields import (
 )
 from marin_assets.inference.model_files import HF_FOLDER, ModelFiles
 from marin_assets.lm.config.models import CustomModel, ModelConfig, TransformerConfig
+from marin_assets.redaction import redact
 from marin_assets.steps.devices import claim_devices, release_devices
 from marin_assets.steps.sources.eval_config import EvalConfig
 from marin_assets.steps.sources.model import check_kind, checked_model, model_sources, open_model
