@@ -5,6 +5,8 @@ from collections.abc import Iterable
 
 from fsspec.utils import glob_translate
 
+_JUNK_FILES = {".DS_Store", "Thumbs.db", "__pycache__", ".ipynb_checkpoints"}
+
 
 def matching(names: Iterable[str], pattern: str) -> list[str]:
     """The names that a glob matches: `*` stays inside a folder and `**` crosses folders. A folder matches its files."""
@@ -14,3 +16,8 @@ def matching(names: Iterable[str], pattern: str) -> list[str]:
 
 def is_hidden(name: str) -> bool:
     return any(part.startswith(".") or part == "__pycache__" for part in name.split("/"))
+
+
+def is_junk_file(name: str) -> bool:
+    """Files that a file browser, Python or Jupyter leaves behind."""
+    return not _JUNK_FILES.isdisjoint(name.split("/"))

@@ -8,7 +8,8 @@ import click
 
 from marin_assets import storage, visuals
 from marin_assets.artifacts.graph.diff import flatten
-from marin_assets.artifacts.planning.planner import Decision, Planner
+from marin_assets.artifacts.planning.decision import Decision
+from marin_assets.artifacts.planning.planner import Planner
 from marin_assets.artifacts.store.attempt import utc_now
 from marin_assets.artifacts.store.record import Record
 from marin_assets.orchestration.display import format_size, printable

@@ -1,35 +1,60 @@
 """`verify`: rehashing artifacts, and withdrawing the damaged ones."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import click
 
-from marin_assets import storage
+from marin_assets.artifacts.graph.recipe import Recipe
+from marin_assets.artifacts.store import Store
 from marin_assets.artifacts.store.folder import Folder
-from marin_assets.artifacts.store.lease import try_lease
-from marin_assets.artifacts.store.record import RECORD_FILE, UnreadableRecord, content_mismatches
+from marin_assets.artifacts.store.record import Record
+from marin_assets.artifacts.store.repair import dependents_of_damage, examine, withdraw_damaged, withdraw_dependent
 from marin_assets.cli.output import json_option, print_json
+from marin_assets.errors import MarinError
 from marin_assets.orchestration.display import printable
 from marin_assets.orchestration.settings import open_store
+from marin_assets.steps.stored_types import STORED_TYPES
+
+Report = dict[str, Any]
 
 
-def _check(folder: Folder) -> tuple[list[str], list[str]]:
-    """What is wrong with the record's files, and the files that are not ours."""
-    try:
-        record = folder.record()
-    except UnreadableRecord as error:
-        return ([str(error)], []) if folder.was_started() else ([], [RECORD_FILE])
-    if record is None:
-        return [], []
-    foreign = folder.foreign_files(folder.sizes(), record)
-    return content_mismatches(record.files, record.location or folder.path), foreign
+def _payload_of(record: Record) -> str | None:
+    kind = STORED_TYPES.get(str(record.config.get("$type")))
+    return kind.payload if kind and issubclass(kind, Recipe) else None
 
 
-def _repair(folder: Folder) -> None:
-    with try_lease(folder) as held:
-        if _check(held)[0]:
-            held.withdraw()
+def _report(folder: Folder, status: str, problems: Sequence[str] = (), advice: str = "") -> Report:
+    return {"name": folder.name, "version": folder.version, "status": status, "problems": problems, "advice": advice}
+
+
+def _verify(folder: Folder, store: Store, repair: bool) -> Iterator[Report]:
+    """A report on the folder, and one on each dependent that is withdrawn with it."""
+    findings, rebuild = examine(folder, _payload_of), "withdrawn: run its experiment to build it again"
+    problems = [*findings.damage, *(f"{name} was not written by marin-assets; move it away" for name in findings.foreign)]
+    if not (findings.damage and repair):
+        advice = f"to build it again: marin-assets verify {folder} --repair" if findings.damage else ""
+        yield _report(folder, "damaged" if problems else "ok" if findings.record else "unbuilt", problems, advice)
+        return
+    damage = withdraw_damaged(folder, store, _payload_of)
+    yield _report(folder, "damaged" if findings.foreign else "repaired", problems, rebuild)
+    for dependent in dependents_of_damage(folder.name, damage, store.folders()):
+        problems = [f"it may have been built from the damage in {folder}"]
+        try:
+            withdraw_dependent(dependent)
+            yield _report(dependent, "repaired", problems, rebuild)
+        except (MarinError, OSError) as error:
+            yield _report(dependent, "damaged", [*problems, str(error)])
+
+
+def _verify_each(folders: Sequence[Folder], store: Store, repair: bool) -> Iterator[Report]:
+    """One artifact that cannot be read does not keep the others from being checked."""
+    for folder in folders:
+        try:
+            yield from _verify(folder, store, repair)
+        except (MarinError, OSError) as error:
+            yield _report(folder, "unchecked", [str(error)])
 
 
 @click.command()
@@ -40,26 +65,17 @@ def verify(artifact: Sequence[str], repair: bool, as_json: bool) -> None:
     """Check every byte of the named artifacts, or of all, against their records."""
     store = open_store()
     folders = [folder for text in artifact for folder in store.find(text)] if artifact else store.folders()
-    reports = []
-    for folder in folders:
-        damage, foreign = _check(folder)
-        if damage and repair:
-            _repair(folder)
-        status = "damaged" if foreign or (damage and not repair) else "repaired" if damage else "ok"
-        if status == "ok" and not storage.exists(storage.join(folder.path, RECORD_FILE)):
-            status = "unbuilt"
-        problems = [*damage, *(f"{name} was not written by marin-assets; move it away" for name in foreign)]
-        reports.append({"name": folder.name, "version": folder.version, "status": status, "problems": problems})
+    reports: dict[tuple[str, str], Report] = {}
+    for report in _verify_each(folders, store, repair):
+        key, advice = (report["name"], report["version"]), report.pop("advice")
+        if key in reports and report["status"] == "unbuilt":
+            continue  # It was withdrawn with an input.
+        reports[key] = report
         if not as_json:
-            if damage:
-                problems.append(
-                    "withdrawn: run its experiment to build it again"
-                    if repair
-                    else f"to build it again: marin-assets verify {folder} --repair"
-                )
-            click.echo(printable("\n           ".join([f"{status:<8} {folder}", *problems])))
+            lines = [f"{report['status']:<8} {'@'.join(key)}", *report["problems"], advice]
+            click.echo(printable("\n           ".join(filter(None, lines))))
     if as_json:
-        print_json(reports)
+        print_json(list(reports.values()))
     elif not reports:
         click.echo(f"There are no artifacts in {store.prefix}.")
-    sys.exit(any(report["status"] == "damaged" for report in reports))
+    sys.exit(any(report["status"] in ("damaged", "unchecked") for report in reports.values()))

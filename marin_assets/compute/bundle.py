@@ -118,7 +118,7 @@ def _with_staged_data(request: JobRequest) -> WorkerRequest:
         if state["files"] and storage.is_local(state["location"])
     }
     inputs = {
-        name: stage(*find_files(path, lambda name: True))
+        name: stage(*find_files(path, lambda name: True, with_hidden=True))
         for name, path in request.worker.inputs.items()
         if storage.is_local(path)
     }

@@ -19,6 +19,10 @@ class WorkerLost(MarinError):
     """A machine was preempted or lost. That is not a failure of the step, so it is restarted."""
 
 
+class WorkerKilled(WorkerLost):
+    """Something on this machine killed a worker. That may be for lack of memory, so it is restarted less often."""
+
+
 class StopSignal:
     """Asks workers to save and stop, or, when that is not enough, kills them."""
 

@@ -4,6 +4,7 @@ import dataclasses
 import glob
 import importlib.metadata
 import math
+import signal
 import threading
 import time
 from collections.abc import Sequence
@@ -11,8 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
+from marin_assets import storage
 from marin_assets.artifacts.graph.resources import ResourceConfig, count_processes, machine_cores
-from marin_assets.compute.job_request import JobRequest, result_path
+from marin_assets.compute.job_request import JobRequest, WorkerKilled, result_path
 from marin_assets.compute.process import free_address, run_worker
 from marin_assets.errors import MarinError
 
@@ -55,7 +57,10 @@ def check_extras(extras: Sequence[str]) -> None:
 def run_locally(request: JobRequest) -> list[int]:
     """Run the ranks of one job to their end, and return their exit statuses. If one dies, the others are killed."""
     address = free_address("127.0.0.1") if request.count > 1 else ""
-    lock, deadlines = threading.Lock(), [math.inf]
+    lock, deadlines, was_killed = threading.Lock(), [math.inf], threading.Event()
+
+    def should_kill() -> bool:
+        return request.should_kill() or time.monotonic() > min(deadlines)
 
     def forward_line(line: str) -> None:
         with lock:
@@ -64,17 +69,15 @@ def run_locally(request: JobRequest) -> list[int]:
     def run_rank(index: int) -> int:
         rank = {"index": index, "count": request.count, "address": address, "on_machine": index}
         worker = dataclasses.replace(request.worker, rank=rank, result=result_path(request.folder, index))
-        status = run_worker(
-            worker,
-            forward_line,
-            request.should_stop,
-            lambda: request.should_kill() or time.monotonic() > min(deadlines),
-        )
+        status = run_worker(worker, forward_line, request.should_stop, should_kill)
+        if status == -signal.SIGKILL and not should_kill() and not storage.exists(worker.result):
+            was_killed.set()
         if status:
             deadlines.append(time.monotonic() + _PEER_GRACE_SECONDS)
         return status
 
-    if request.count == 1:
-        return [run_rank(0)]
     with ThreadPoolExecutor(request.count) as pool:
-        return list(pool.map(run_rank, range(request.count)))
+        statuses = list(pool.map(run_rank, range(request.count))) if request.count > 1 else [run_rank(0)]
+    if was_killed.is_set():
+        raise WorkerKilled("its worker was killed, perhaps because the machine ran out of memory")
+    return statuses

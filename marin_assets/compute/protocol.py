@@ -24,6 +24,7 @@ class WorkerRequest:
     resources: dict[str, Any]
     inputs: dict[str, str]
     sources: dict[str, dict[str, Any]]
+    missing: dict[str, str] = field(default_factory=dict)
     output: str
     cache: str
     result: str = ""
@@ -41,6 +42,8 @@ class WorkerResult:
     status: Literal["succeeded", "failed", "interrupted"]
     error: str = ""
     traceback: str = ""
+    began: float = 0
+    """When it had imported the user's code, and started the step."""
     files: Files = field(default_factory=dict)
     summary: dict[str, Any] = field(default_factory=dict)
     checks: CheckResults = field(default_factory=dict)

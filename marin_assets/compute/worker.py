@@ -13,7 +13,7 @@ from typing import BinaryIO
 
 from marin_assets import storage
 from marin_assets.artifacts.graph import codec
-from marin_assets.artifacts.graph.recipe import Job, Progress, Rank
+from marin_assets.artifacts.graph.recipe import Job, Progress, Rank, Recipe
 from marin_assets.artifacts.graph.sources import SourceState
 from marin_assets.artifacts.store.output_files import close_files_under, hash_files
 from marin_assets.artifacts.store.provenance import describe_machine
@@ -25,6 +25,8 @@ from marin_assets.redaction import redact
 from marin_assets.steps.stored_types import STORED_TYPES
 
 _REPORT_SECONDS = 0.1
+_CLOCK_LAG_SECONDS = 0.01
+"""File times come from a clock that lags by up to this. A file that the step writes must be newer than its start."""
 
 
 def _reporter(is_first: bool) -> Callable[[Progress], None]:
@@ -39,8 +41,7 @@ def _reporter(is_first: bool) -> Callable[[Progress], None]:
     return report
 
 
-def _build(request: WorkerRequest) -> WorkerResult:
-    recipe = codec.decode(request.config, STORED_TYPES)
+def _build(request: WorkerRequest, recipe: Recipe) -> WorkerResult:
     job = Job(
         name=request.name,
         version=request.version,
@@ -53,6 +54,7 @@ def _build(request: WorkerRequest) -> WorkerResult:
         config=request.config,
         cache=request.cache,
         round=request.round,
+        missing=request.missing,
     )
     if request.is_share:
         recipe.build_share(job)
@@ -88,10 +90,14 @@ def main() -> None:
     sys.path[:], sys.argv[:] = dict.fromkeys([*request.python_path, *sys.path]), request.arguments
     import_projects_from_source()
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    began = 0.0
     try:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, _interrupt)
-        result = _build(request)
+        recipe = codec.decode(request.config, STORED_TYPES)
+        began = time.time()
+        time.sleep(_CLOCK_LAG_SECONDS)
+        result = _build(request, recipe)
     except Interrupted as stop:
         result = WorkerResult(status="interrupted", error=str(stop))
     except BaseException as error:
@@ -101,7 +107,7 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
     try:
-        storage.write_json(request.result, dataclasses.asdict(result))
+        storage.write_json(request.result, dataclasses.asdict(result) | {"began": began})
     except OSError as error:
         print(describe_error(error), flush=True)
     sys.stdout.flush()

@@ -1,50 +1,31 @@
-"""Building one artifact: take the lease, run a worker, check what it wrote, and commit."""
+"""Building one artifact: take the lease, decide again, and make attempts until one is committed."""
 
-import contextlib
 import dataclasses
+import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from marin_assets import storage
-from marin_assets.artifacts.graph import codec
-from marin_assets.artifacts.graph.checks import FILES_INTACT, CheckFailure, failures
-from marin_assets.artifacts.graph.handle import ArtifactStep
-from marin_assets.artifacts.graph.sources import SourceState, identities
-from marin_assets.artifacts.planning.planner import BUILDS, Decision, Planner, attempt_key
-from marin_assets.artifacts.store import Store
-from marin_assets.artifacts.store.attempt import Attempt, Status, utc_now
+from marin_assets.artifacts.planning.decision import BUILDS, Decision, record_warnings
+from marin_assets.artifacts.planning.planner import Planner
+from marin_assets.artifacts.planning.resuming import Build
+from marin_assets.artifacts.store import earlier_work
+from marin_assets.artifacts.store.damage import kind_of_damage, note_damage
 from marin_assets.artifacts.store.folder import Folder
 from marin_assets.artifacts.store.lease import Lease, hold_lease
-from marin_assets.artifacts.store.provenance import describe_code
-from marin_assets.artifacts.store.record import Record, payload_digest, size_mismatches
-from marin_assets.artifacts.user_code.tracebacks import describe_error
-from marin_assets.compute.job_request import JobRequest, StopSignal, WorkerLost
-from marin_assets.compute.placement import Compute
-from marin_assets.compute.protocol import WorkerResult
-from marin_assets.errors import Interrupted, MarinError, shorten_list
-from marin_assets.orchestration.confirmation import input_changes, inputs_changed_since, source_changes
-from marin_assets.orchestration.events import Event, Finished, Notice
-from marin_assets.orchestration.relay import Relay
-from marin_assets.orchestration.workers import make_request, run_workers
+from marin_assets.artifacts.store.record import Record
+from marin_assets.compute.job_request import WorkerKilled, WorkerLost
+from marin_assets.errors import Interrupted, MarinError
+from marin_assets.orchestration.attempt_run import AttemptRun, BuildContext, Disturbed
+from marin_assets.orchestration.events import Finished, Notice
 
 _LEASE_POLL_SECONDS = 0.1
+_LOCAL_RESTARTS = 3
 
 
 @dataclass(frozen=True)
-class Builder:
-    handle: ArtifactStep
-    store: Store
-    compute: Compute
-    ancestors: Mapping[str, Decision]
+class Builder(BuildContext):
     retry_failed: bool
-    dagster_run: str | None
-    emit: Callable[[Event], None]
-    stop: StopSignal
-
-    @property
-    def inputs(self) -> list[Decision]:
-        return [self.ancestors[name] for name in dict.fromkeys(parent.name for parent in self.handle.inputs)]
 
     def run(self) -> Finished:
         """Raises `Interrupted` if the run was stopped, and `MarinError` if the build failed."""
@@ -52,23 +33,27 @@ class Builder:
             started = time.monotonic()
             # Another builder may have got there first.
             decision = self._decide()
-            if decision.action == "restore" and (record := folder.readable_record(withdrawn=True)):
-                decision = self._decide() if folder.reinstate(record) else decision
+            while decision.action == "restore":
+                decision = self._restore(folder, decision)
             if decision.action == "cached":
                 return Finished(self.handle, decision)
-            if decision.action not in BUILDS:
-                raise MarinError(decision.reason)
             record = self._build_with_restarts(folder, decision, lease)
+            warnings = tuple(record_warnings(self.handle, record))
             done = Decision(
-                self.handle,
-                decision.folder,
-                "cached",
-                "up to date",
-                record,
-                record.sources,
-                warnings=tuple(failures(record.checks).values()),
+                self.handle, decision.folder, "cached", "up to date", record, record.sources, warnings=warnings
             )
             return Finished(self.handle, done, time.monotonic() - started)
+
+    def _restore(self, folder: Folder, decision: Decision) -> Decision:
+        self._note_damage(folder, decision)
+        is_restored = earlier_work.restore(folder, decision.attempt, self.handle.recipe.costly_files)
+        if not is_restored and (record := folder.readable_record(withdrawn=True)):
+            note_damage(folder, record.attempt, "size")
+        return self._decide()
+
+    def _note_damage(self, folder: Folder, decision: Decision) -> None:
+        if decision.is_damaged and (record := folder.readable_record()):
+            note_damage(folder, record.attempt, kind_of_damage(folder, record, self.store.hashes))
 
     def _decide(self) -> Decision:
         return Planner(self.store, retry_failed=self.retry_failed, known=self.ancestors).decide(self.handle)
@@ -88,127 +73,30 @@ class Builder:
         """Each restart is a new attempt, so a worker that was wrongly presumed dead cannot write to its files."""
         for warning in self.compute.warnings(self.handle, self.store.prefix):
             self.emit(Notice(self.handle, f"warning: {warning}"))
-        restarts, limit = 0, self.compute.cluster.max_restarts
+        self._note_damage(folder, decision)
+        restarts, cause = 0, ""
+        tolerated: frozenset[str] = frozenset()
         while True:
+            if decision.action not in BUILDS:
+                raise MarinError(decision.reason)
+            run = AttemptRun(self, folder, lease, decision, tolerated)
             try:
-                return self._build(folder, decision, lease)
-            except WorkerLost as loss:
+                return run.run(cause or decision.reason)
+            except (WorkerLost, Disturbed) as loss:
                 if self.stop.requested.is_set():
                     raise Interrupted from loss
-                if restarts == limit:
-                    raise MarinError(f"{loss}, and max_restarts={limit} is used up. Run again to resume.") from loss
+                is_local = isinstance(loss, WorkerKilled | Disturbed)
+                limit = min(self.compute.cluster.max_restarts, _LOCAL_RESTARTS if is_local else sys.maxsize)
+                if restarts >= limit:
+                    used_up = f"it was restarted {limit} times" if is_local else f"max_restarts={limit} is used up"
+                    advice = "Run again." if isinstance(loss, Disturbed) else "Run again to resume."
+                    raise MarinError(f"{loss}, and {used_up}. {advice}") from loss
                 restarts += 1
-                decision = dataclasses.replace(decision, reason=f"{loss} (restart {restarts} of at most {limit})")
+                cause = f"{loss} (restart {restarts} of at most {limit})"
+                tolerated |= getattr(loss, "listings", frozenset())
+                decision = self._next_attempt(folder, decision, run.build)
 
-    def _build(self, folder: Folder, decision: Decision, lease: Lease) -> Record:
-        for parent in self.inputs:
-            if not storage.exists(parent.path):
-                raise MarinError(f"its input {parent.handle} is gone from {parent.path}")
-        if changes := input_changes(self.inputs) + source_changes(decision, self.inputs, missing_is_change=True):
-            raise MarinError(f"its inputs have changed ({shorten_list(changes)}). Run again.")
-        attempt = Attempt(
-            folder=folder.new_attempt_folder(),
-            key=attempt_key(self.handle, [parent.record for parent in self.inputs if parent.record], decision.sources),
-            fingerprint=self.handle.fingerprint,
-            config=self.handle.config,
-            sources=identities(decision.sources),
-            dagster_run=self.dagster_run,
-        )
-        code = describe_code(self.handle)
-        earlier = folder.last_attempt()
-        may_resume = self.handle.recipe.resumable and not (
-            earlier and inputs_changed_since(earlier, decision, self.inputs)
-        )
-        resumes = folder.begin(attempt, self.handle.recipe.live_files, may_resume)
-        self.emit(Notice(self.handle, f"{'resuming' if resumes else 'building'}: {decision.reason}"))
-        try:
-            result = self._checked(attempt, self._run_workers(folder, attempt, decision, lease))
-            if foreign := folder.foreign_files(folder.sizes(), None):
-                raise MarinError(f"something else wrote {shorten_list(foreign)} into {folder.path}. Move that away.")
-            if changes := input_changes(self.inputs) + source_changes(decision, self.inputs, missing_is_change=True):
-                storage.remove(attempt.work)
-                raise MarinError(f"its inputs changed while it was being built ({shorten_list(changes)}). Run again.")
-            # Files that were too fresh to be stamped at the start can be now, which avoids hashing them on each run.
-            sources = {s.label: s.observe(decision.sources[s.label], pinned=True) for s in self.handle.sources}
-            if any(state.identity != decision.sources[label].identity for label, state in sources.items()):
-                sources = decision.sources
-            provenance = {"user": self.store.user, "dagster_run": self.dagster_run, **result.machine, **code}
-            provenance["resources"] = codec.encode(self.handle.resources, canonical=False)
-            record = self._record(attempt, result, sources, provenance)
-            folder.commit(attempt, record, lease.confirm)
-        except (Interrupted, WorkerLost) as stop:
-            self._record_failure(attempt, decision, "interrupted", str(stop) or None)
-            raise
-        except Exception as error:
-            self._record_failure(attempt, decision, "failed", message := describe_error(error))
-            raise CheckFailure(f"{message}\nLog: {attempt.log}", getattr(error, "results", {})) from error
-        return record
-
-    def _checked(self, attempt: Attempt, result: WorkerResult) -> WorkerResult:
-        """Add the coordinator's own check to the worker's, and raise if a blocking one has failed."""
-        problems = size_mismatches(result.files, storage.list_files(attempt.work))
-        message = (
-            f"changed after the step had finished: {shorten_list(problems)}"
-            if problems
-            else "every file has its recorded size"
-        )
-        checks = FILES_INTACT.result(not problems, message) | result.checks
-        failed = failures(checks)
-        for check in (FILES_INTACT, *self.handle.recipe.checks()):
-            if check.blocking and (check.name in failed or check.name not in checks):
-                storage.remove(attempt.work)
-                raise CheckFailure(failed.get(check.name, f"check {check.name} gave no result"), checks)
-        return dataclasses.replace(result, checks=checks)
-
-    def _record_failure(self, attempt: Attempt, decision: Decision, status: Status, error: str | None) -> None:
-        with contextlib.suppress(OSError):
-            if source_changes(decision, self.inputs, missing_is_change=False):
-                storage.remove(attempt.work)
-            attempt.finish(status, error)
-
-    def _run_workers(self, folder: Folder, attempt: Attempt, decision: Decision, lease: Lease) -> WorkerResult:
-        with contextlib.closing(Relay(self.handle, attempt, folder, self.emit)) as relay:
-            request = JobRequest(
-                handle=self.handle,
-                worker=make_request(decision, self.inputs, attempt, self.store.cache),
-                count=self.compute.workers(self.handle),
-                folder=attempt.results,
-                lease=lease,
-                dagster_run=self.dagster_run,
-                on_line=relay.on_line,
-                notify=relay.notify,
-                should_stop=self.stop.requested.is_set,
-                should_kill=lambda: self.stop.forced.is_set() or lease.is_lost(),
-            )
-            return run_workers(request, self.compute, relay)
-
-    def _record(
-        self, attempt: Attempt, result: WorkerResult, sources: dict[str, SourceState], provenance: dict
-    ) -> Record:
-        recipe, files, location = self.handle.recipe, result.files, None
-        if recipe.adopts:
-            (state,) = sources.values()
-            files = {name: {"size": file["size"], "sha256": file["sha256"]} for name, file in state.files.items()}
-            location = state.location
-        records = [parent.record for parent in self.inputs if parent.record]
-        ancestors = {name: ancestor for record in records for name, ancestor in record.ancestors.items()}
-        ancestors |= {name: known.record.as_ancestor() for name, known in self.ancestors.items() if known.record}
-        return Record(
-            name=self.handle.name,
-            version=self.handle.version,
-            kind=recipe.kind,
-            edition=recipe.edition,
-            fingerprint=self.handle.fingerprint,
-            digest=payload_digest(files, recipe.payload),
-            config=self.handle.config,
-            recipe=self.handle.canonical,
-            inputs=[record.name for record in records],
-            ancestors=ancestors,
-            sources=sources,
-            location=location,
-            files=files,
-            summary=result.summary,
-            checks=result.checks,
-            attempt=attempt.id,
-            provenance={"started": attempt.started, "finished": utc_now(), **provenance},
-        )
+    def _next_attempt(self, folder: Folder, decision: Decision, build: Build) -> Decision:
+        """A restart keeps the sources as they were first seen, and goes on from the attempt that was lost."""
+        last = folder.last_attempt()
+        return dataclasses.replace(decision, attempt=last if last and build.can_resume(last) else None)

@@ -10,7 +10,8 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 
 from marin_assets.artifacts.graph.handle import ArtifactStep, lineage
 from marin_assets.artifacts.graph.resources import size_bytes
-from marin_assets.artifacts.planning.planner import BUILDS, Planner
+from marin_assets.artifacts.planning.decision import BUILDS
+from marin_assets.artifacts.planning.planner import Planner
 from marin_assets.artifacts.store import Store
 from marin_assets.artifacts.user_code.tracebacks import describe_error
 from marin_assets.compute.job_request import STOP_GRACE_SECONDS, StopSignal
@@ -64,13 +65,16 @@ class Coordinator:
     def _advance(self) -> Iterator[Event]:
         """Report what is known by now, and start what is ready."""
         plan = self._planner.plan(self._targets)
+        self._store.hashes.save()
         pending: set[str] = set()
+        blocked = {decision.handle.name for decision in plan if decision.action == "blocked"}
         for decision in plan:
             handle = decision.handle
             if handle.name in self._ended:
                 continue
             # Even a cache hit is not final while an ancestor, deleted earlier, is being built again.
-            must_wait = any(parent.name in pending for parent in handle.inputs)
+            awaited = pending - blocked if handle.recipe.accepts_missing_inputs else pending
+            must_wait = any(parent.name in awaited for parent in handle.inputs)
             if decision.action == "refused" or (decision.action == "cached" and not must_wait):
                 self._ended.add(handle.name)
                 yield (
@@ -105,10 +109,10 @@ class Coordinator:
             self._store,
             self._compute,
             ancestors,
-            self._retry_failed,
             self._dagster_run,
             self._events.put,
             self._stop,
+            self._retry_failed,
         )
 
         def build() -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from marin_assets.artifacts.graph.checks import CheckResults
 from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.artifacts.graph.recipe import Progress
-from marin_assets.artifacts.planning.planner import Decision
+from marin_assets.artifacts.planning.decision import Decision
 
 
 @dataclass(frozen=True)

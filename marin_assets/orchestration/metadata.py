@@ -8,7 +8,7 @@ from typing import Any
 import dagster as dg
 
 from marin_assets import visuals
-from marin_assets.artifacts.planning.planner import Decision
+from marin_assets.artifacts.planning.decision import Decision
 from marin_assets.orchestration.display import format_size
 from marin_assets.redaction import redact
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.artifacts.graph.recipe import Estimate
-from marin_assets.artifacts.planning.planner import BUILDS, Decision, Planner
+from marin_assets.artifacts.planning.decision import BUILDS, Decision
+from marin_assets.artifacts.planning.planner import Planner
 from marin_assets.artifacts.store import Store
 from marin_assets.compute.placement import Compute
 

@@ -23,6 +23,8 @@ class Relay:
         self._copied = dict.fromkeys(handle.recipe.live_files, 0)
         self._next_copy = 0.0
         self.last_line = ""
+        self.began = 0.0
+        """When the first worker started the step, if that is known."""
 
     def on_line(self, line: str) -> None:
         text, progress = parse_line(line)

@@ -12,7 +12,7 @@ from marin_assets import storage
 from marin_assets.artifacts.graph import codec
 from marin_assets.artifacts.graph.handle import ArtifactStep, lineage
 from marin_assets.artifacts.graph.resources import size_bytes
-from marin_assets.artifacts.graph.sources import FileSource, find_files
+from marin_assets.artifacts.graph.sources import FileSource
 from marin_assets.artifacts.store import Store
 from marin_assets.artifacts.user_code.modules import is_project_file, project_modules
 from marin_assets.compute.archive import Archive
@@ -97,7 +97,7 @@ def _local_data(targets: Sequence[ArtifactStep], is_elsewhere: bool) -> list[str
                 continue
             is_relative = not source.pattern.startswith(("/", "~", "file:"))
             if is_relative and not handle.recipe.adopts:
-                location, names = find_files(source.pattern, source.folder_filter)
+                location, names = source.find()
                 paths += [storage.join(location, name) for name in names]
             elif is_elsewhere or is_relative:
                 alternative = "a URL" if handle.recipe.adopts else "a relative path or a URL"

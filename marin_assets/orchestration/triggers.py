@@ -10,8 +10,9 @@ from marin_assets.artifacts.graph.automation import Automation
 from marin_assets.artifacts.graph.handle import ArtifactStep, lineage
 from marin_assets.artifacts.graph.names import version_order
 from marin_assets.artifacts.graph.sources import FileSource, identities
+from marin_assets.artifacts.planning.decision import BUILDS, Decision
 from marin_assets.artifacts.planning.new_versions import with_new_versions
-from marin_assets.artifacts.planning.planner import BUILDS, Decision, Planner
+from marin_assets.artifacts.planning.planner import Planner
 from marin_assets.artifacts.store import Store
 from marin_assets.artifacts.store.record import Record
 

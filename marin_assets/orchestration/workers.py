@@ -4,11 +4,10 @@ import dataclasses
 import os
 import signal
 import sys
-from collections.abc import Sequence
 
 from marin_assets import storage
 from marin_assets.artifacts.graph import codec
-from marin_assets.artifacts.planning.planner import Decision
+from marin_assets.artifacts.planning.resuming import Build
 from marin_assets.artifacts.store.attempt import Attempt
 from marin_assets.compute.job_request import JobRequest, result_path
 from marin_assets.compute.placement import Compute
@@ -17,15 +16,16 @@ from marin_assets.errors import Interrupted, MarinError
 from marin_assets.orchestration.relay import Relay
 
 
-def make_request(decision: Decision, inputs: Sequence[Decision], attempt: Attempt, cache: str) -> WorkerRequest:
-    handle = decision.handle
+def make_request(build: Build, missing: dict[str, str], attempt: Attempt, cache: str) -> WorkerRequest:
+    handle = build.handle
     return WorkerRequest(
         name=handle.name,
         version=handle.version,
         config=handle.config,
         resources=codec.encode(handle.resources, canonical=False),
-        inputs={parent.handle.name: parent.path for parent in inputs},
-        sources={label: dataclasses.asdict(state) for label, state in decision.sources.items()},
+        inputs={parent.handle.name: parent.path for parent in build.inputs},
+        missing=missing,
+        sources={label: dataclasses.asdict(state) for label, state in build.sources.items()},
         output=attempt.work,
         cache=cache,
         python_path=[os.path.abspath(entry) for entry in sys.path],
@@ -51,6 +51,8 @@ def _run_job(request: JobRequest, compute: Compute, relay: Relay) -> WorkerResul
         request.lease.check()  # If it is lost, that is why the job ended.
     written = storage.in_parallel(request.folder, lambda rank: _read_result(request.folder, rank), range(request.count))
     results = list(filter(None, written))
+    if not relay.began and len(results) == request.count:
+        relay.began = min(result.began for result in results)
     for status in (status for status, result in zip(statuses, written, strict=True) if result is None):
         was_stopped = request.should_stop() or status in (-signal.SIGTERM, -signal.SIGINT)
         error = "" if was_stopped else _explain_exit(status, relay.last_line)

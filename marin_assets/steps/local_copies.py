@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator
 from marin_assets import storage
 from marin_assets.artifacts.graph.pointers import Pointer, as_path
 from marin_assets.artifacts.graph.recipe import Job
-from marin_assets.artifacts.store.folder import PRIVATE, is_junk_file
+from marin_assets.artifacts.store.folder import PRIVATE
 from marin_assets.artifacts.store.output_files import close_files_under, require_regular_file
+from marin_assets.globs import is_junk_file
 
 _UNFINISHED = ".marin-upload"
 

@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from marin_assets import ResourceConfig, adopt
+from marin_assets.artifacts.graph.recipe import Correction
 from marin_assets.steps.custom import CustomStep
 from marin_assets_tests.support.project import VERSION
 from marin_assets_tests.support.steps import count_tries, fail_while, shout, write
@@ -73,8 +74,7 @@ def test_a_calendar_input_that_was_deleted_and_redefined_is_refused(project):
 
 
 @both_versions
-def test_an_edited_source_is_noticed_even_with_its_size_and_time_kept(project, version, monkeypatch):
-    monkeypatch.setattr("marin_assets.artifacts.graph.sources._SETTLE_SECONDS", 0)
+def test_an_edited_source_is_noticed_even_with_its_size_and_time_kept(project, version):
     source = project.write("in.txt", "aaa")
     _, last = sourced_chain(version)
     project.build(last)
@@ -218,7 +218,7 @@ def test_work_is_not_resumed_if_a_source_changed_meanwhile_and_changed_back(proj
     handle = count_tries(name="a", version=VERSION, flag="flag", note=adopt("raw", "in.txt", VERSION), spoil="in.txt")
     with monkeypatch.context() as patch:
         if ending == "killed":
-            patch.setattr("marin_assets.orchestration.builder.Builder._record_failure", lambda *_: None)
+            patch.setattr("marin_assets.orchestration.attempt_run.AttemptRun._record_failure", lambda *_: None)
         project.error(handle)
     source.write_text("one")
     flag.unlink()
@@ -260,12 +260,18 @@ def test_a_dev_rebuild_does_not_delete_a_file_that_was_added(project):
 def test_a_corrected_step(project, version, monkeypatch):
     handle = write(name="a", version=version)
     project.build(handle)
-    monkeypatch.setattr(CustomStep, "edition", 2)
+    monkeypatch.setattr(CustomStep, "corrections", (Correction(2, "it concerns others", lambda recipe, files: False),))
+    assert project.plan(handle)["a"].action == "cached"
+    assert not project.plan(handle)["a"].warnings
+    concerns = Correction(
+        2, "greetings", lambda recipe, files: files.written == [str(project.path(handle) / "data.txt")]
+    )
+    monkeypatch.setattr(CustomStep, "corrections", (concerns,))
     if version == "dev":
         assert project.build(handle).built == ["a"]
     else:
         assert (decision := project.plan(handle)["a"]).action == "cached"
-        assert "newer release corrected" in decision.warnings[0]
+        assert "newer release corrected the step step (greetings)" in decision.warnings[0]
 
 
 def test_a_copied_store_is_cached_on_other_hardware(project, monkeypatch, tmp_path):

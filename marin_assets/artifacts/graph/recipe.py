@@ -119,6 +119,8 @@ class Recipe:
     """Whether the artifact's files are those of its only source, left where they are."""
     accepts_missing_inputs: ClassVar[bool] = False
     """Whether it is built from the inputs that there are, when some have failed. It is built again once they exist."""
+    costly_files: ClassVar[str] = ""
+    """If set, an edit keeps earlier work that has files whose names start with this, and does not delete it."""
     ignored_on_resume: ClassVar[tuple[str, ...]] = ()
     """Fields that count as a change, but that an interrupted attempt can take up halfway."""
 
@@ -130,11 +132,6 @@ class Recipe:
         """What has been corrected that an artifact of an earlier edition may have wrong."""
         later = [correction for correction in self.corrections if correction.edition > edition]
         return [correction.description for correction in later if correction.can_affect(self, files())]
-
-    @property
-    def keeps_attempts(self) -> bool:
-        """Whether its work is so costly that an edit sets it aside and does not delete it."""
-        return False
 
     @property
     def resumable(self) -> bool:

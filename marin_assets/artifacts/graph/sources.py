@@ -1,22 +1,24 @@
 """What a step reads from outside the store, and how to tell whether that has changed."""
 
+import dataclasses
 import os
 import posixpath
 import re
-import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any, Protocol
 
 from marin_assets import storage
 from marin_assets.errors import MarinError, Unavailable, shorten_list
-from marin_assets.globs import is_hidden, matching
+from marin_assets.globs import is_hidden, is_junk_file, matching
+from marin_assets.storage.stamps import FileHashes, stamp
 from marin_assets.url_credentials import redact_url
 
-# File times are coarse, so a file that changed this recently could change again without its times moving.
-_SETTLE_SECONDS = 2.0
+_WITH_HIDDEN = "+hidden"
+"""Ends the identity of a source whose hidden files count. Records without it are compared without those."""
+# What Git and editors keep in a folder changes when nobody has changed the data.
+_BOOKKEEPING = re.compile(r"(^|/)\.(git|hg|svn)(/|$)|\.sw[a-p]$")
 _GLOB_CHARACTER = re.compile(r"[*?\[]")
 
 
@@ -41,6 +43,11 @@ def states_of(known: Mapping[str, str]) -> dict[str, SourceState]:
     return {label: SourceState(identity) for label, identity in known.items()}
 
 
+def with_current_labels(by_label: Mapping[str, Any]) -> dict[str, Any]:
+    """Earlier releases hid less of a URL in its label."""
+    return {redact_url(label): value for label, value in by_label.items()}
+
+
 class Source(Protocol):
     @property
     def label(self) -> str:
@@ -50,13 +57,17 @@ class Source(Protocol):
         """Its current state, or raises `Unavailable`. A pinned source that has revisions keeps the known one."""
 
 
-def find_files(pattern: str, folder_filter: Callable[[str], bool]) -> tuple[str, list[str]]:
-    """Resolve a file, folder or glob to a location and the names below it. Hidden files count only if named."""
+def find_files(pattern: str, folder_filter: Callable[[str], bool], with_hidden: bool = False) -> tuple[str, list[str]]:
+    """Resolve a file, folder or glob to a location and the names below it.
+
+    Hidden files count if the pattern names them, and in a folder `with_hidden`.
+    """
     location = storage.absolute(pattern)
     is_url = location.startswith(("http://", "https://"))
     if not is_url and storage.is_folder(location):
         names = storage.list_files(location, follow_links=True)
-        return location, [name for name in names if not is_hidden(name) and folder_filter(name)]
+        wanted = [name for name in names if not is_hidden(name) or (with_hidden and _is_hidden_data(location, name))]
+        return location, list(filter(folder_filter, wanted))
     if storage.exists(location):
         return location, [""]
     parts = pattern.split("/")
@@ -66,6 +77,11 @@ def find_files(pattern: str, folder_filter: Callable[[str], bool]) -> tuple[str,
     location, glob = storage.absolute("/".join([*parts[:first_glob], ""]) or "."), "/".join(parts[first_glob:])
     names = storage.list_files(location, max_depth=None if "**" in glob else glob.count("/") + 1, follow_links=True)
     return location, [name for name in matching(names, glob) if is_hidden(glob) or not is_hidden(name)]
+
+
+def _is_hidden_data(folder: str, name: str) -> bool:
+    is_file = not storage.is_local(folder) or os.path.isfile(storage.join(folder, name))
+    return is_file and not is_junk_file(name) and not _BOOKKEEPING.search(name)
 
 
 def _is_glob(part: str, path: list[str]) -> bool:
@@ -82,17 +98,27 @@ class FileSource:
     role: str = ""
     """Tells this source from another that a step reads at the same path."""
     hint: str = ""
+    with_hidden: bool = False
+    """Whether a folder's hidden files count: a step of the user's gets the whole folder, and may read any."""
 
     @property
     def label(self) -> str:
         return redact_url(self.pattern) + (f" ({self.role})" if self.role else "")
 
-    def observe(self, known: SourceState | None, pinned: bool) -> SourceState:
+    def counts_hidden(self, known: SourceState | None) -> bool:
+        return self.with_hidden and not (known and known.identity and not known.identity.endswith(_WITH_HIDDEN))
+
+    def find(self) -> tuple[str, list[str]]:
+        return find_files(self.pattern, self.folder_filter, self.with_hidden)
+
+    def observe(self, known: SourceState | None, pinned: bool, hashes: FileHashes | None = None) -> SourceState:
         try:
-            location, names = find_files(self.pattern, self.folder_filter)
+            location, names = find_files(self.pattern, self.folder_filter, self.counts_hidden(known))
             if not names:
                 raise Unavailable(f"{self._explain_nothing(location)}. {self.hint}".strip())
-            return observe_files(location, names, known)
+            state = observe_files(location, names, known, hashes)
+            is_marked = self.counts_hidden(known) and names != [""]
+            return dataclasses.replace(state, identity=state.identity + _WITH_HIDDEN) if is_marked else state
         except OSError as error:
             # An unreachable store says nothing of its content. A local file that cannot be read has changed.
             failure = MarinError if storage.is_local(self.pattern) else Unavailable
@@ -102,7 +128,7 @@ class FileSource:
         """When one of its files was last written, added or, on a local disk, removed. This hashes nothing."""
         if self.pattern.startswith(("http://", "https://")):
             return 0
-        location, names = find_files(self.pattern, self.folder_filter)
+        location, names = self.find()
         paths = [storage.join(location, name) for name in names]
         if not storage.is_local(location):
             return max((storage.request(path, "modified").timestamp() for path in paths), default=0)
@@ -118,43 +144,20 @@ class FileSource:
         return f"{self.label} matches no file" + (f" (looking from {os.getcwd()})" if is_relative else "")
 
 
-def observe_files(location: str, names: list[str], known: SourceState | None) -> SourceState:
+def observe_files(
+    location: str, names: list[str], known: SourceState | None, hashes: FileHashes | None = None
+) -> SourceState:
+    """A file is read only if neither `known` nor `hashes` has it with the stamp that it has now."""
     before = known.files if known and known.location == location else {}
     with ThreadPoolExecutor() as pool:
-        entries = pool.map(lambda name: _file_entry(storage.join(location, name), before.get(name)), names)
-        files = dict(zip(names, entries, strict=True))
+        now = dict(zip(names, pool.map(stamp, [storage.join(location, name) for name in names]), strict=True))
+    changed = {n: file for n, file in now.items() if not file.content or file.content != before.get(n, {}).get("stamp")}
+    new = (hashes or FileHashes()).of(location, changed) if changed else {}
+    files = {
+        name: {"size": file.size, "sha256": new[name], "stamp": file.content} if name in new else before[name]
+        for name, file in now.items()
+    }
     return SourceState(storage.hash_json({name: file["sha256"] for name, file in files.items()}), location, files)
-
-
-def _file_entry(path: str, before: dict[str, Any] | None) -> dict[str, Any]:
-    size, stamp = _size_and_stamp(path)
-    if stamp is None:
-        return {"size": size, "sha256": storage.sha256(path), "stamp": None}
-    if before is not None and before["stamp"] == stamp:
-        return before
-    return {"size": size, "sha256": _hash_once(path, stamp), "stamp": stamp}
-
-
-@lru_cache(maxsize=1 << 16)
-def _hash_once(path: str, stamp: str) -> str:
-    return storage.sha256(path)
-
-
-def _size_and_stamp(path: str) -> tuple[int, str | None]:
-    """The stamp changes whenever the content does, which avoids hashing a corpus on every run."""
-    if storage.is_local(path):
-        status = os.stat(path)
-        # Unlike the modification time, the change time cannot be set back.
-        stamp = f"{status.st_size}-{status.st_ino}-{status.st_mtime_ns}-{status.st_ctime_ns}"
-        return status.st_size, stamp if time.time() - status.st_ctime > _SETTLE_SECONDS else None
-    info = storage.request(path, "info")
-    tag = info.get("generation") or info.get("ETag") or info.get("etag")
-    return info["size"], f"{info['size']}-{tag}" if tag else None
-
-
-def changed_since(state: SourceState, timestamp: float) -> bool:
-    """Whether a local file of the source was written, even with the same content, after a time."""
-    return any(storage.is_local(path) and os.stat(path).st_ctime > timestamp for path in state.paths())
 
 
 def describe_change(label: str, before: SourceState, after: SourceState) -> str:

@@ -1,65 +1,37 @@
 """Deciding what is cached, what must be built and what must be refused. It reads the store and never writes to it."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Callable, Mapping, Sequence
 
 from marin_assets import storage
-from marin_assets.artifacts.graph.checks import FILES_INTACT, CheckFailure, CheckResults, failures
-from marin_assets.artifacts.graph.diff import field_changes
+from marin_assets.artifacts.store.record import read_record, recipe_mismatches
+from marin_assets.artifacts.graph.checks import FILES_INTACT, CheckFailure
 from marin_assets.artifacts.graph.handle import ArtifactStep, lineage
 from marin_assets.artifacts.graph.names import next_version
-from marin_assets.artifacts.graph.sources import Source, SourceState, describe_change, identities, states_of
+from marin_assets.artifacts.graph.sources import (
+    FileSource,
+    SourceState,
+    states_of,
+    with_current_labels,
+)
+from marin_assets.artifacts.planning.comparison import Comparer
+from marin_assets.artifacts.planning.decision import Action, Decision, record_warnings
+from marin_assets.artifacts.planning.observer import Observer
+from marin_assets.artifacts.planning.resuming import Build
 from marin_assets.artifacts.store import Store
+from marin_assets.artifacts.store.attempt import Attempt
+from marin_assets.artifacts.store.damage import content_problems, edited_files, read_damage
+from marin_assets.artifacts.store.earlier_work import kept_result
 from marin_assets.artifacts.store.folder import Folder
-from marin_assets.artifacts.store.record import RECORD_FILE, Ancestor, Record, UnreadableRecord, size_mismatches
-from marin_assets.errors import MarinError, Unavailable, Unreachable, shorten_list
-from marin_assets.redaction import redact
-
-Action = Literal["cached", "build", "resume", "restore", "wait", "refused", "blocked", "skip"]
-"""`wait`: rebuilt only if an input comes out different. `blocked`: an input is refused. `skip`: nothing needs it."""
-
-BUILDS = ("build", "resume", "restore")
-
-
-@dataclass(frozen=True)
-class Decision:
-    handle: ArtifactStep
-    folder: Folder
-    action: Action
-    reason: str
-    record: Record | None = None
-    sources: dict[str, SourceState] = field(default_factory=dict)
-    needs: tuple[str, ...] = ()
-    """The inputs that must be in the store before this can go ahead."""
-    absent: bool = False
-    """It has no record, not even a withdrawn one: it was never finished, or its folder was deleted."""
-    warnings: tuple[str, ...] = ()
-    checks: CheckResults = field(default_factory=dict)
-    """The results of the checks that it was refused for."""
-
-    @property
-    def path(self) -> str:
-        """Where the artifact's files are."""
-        if self.record is None or self.record.location is None:
-            return self.folder.path
-        return next((state.location for state in self.sources.values()), self.record.location)
-
-
-@dataclass
-class _Comparison:
-    """How a record differs from what would be built now."""
-
-    changes: list[str] = field(default_factory=list)
-    pending: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    sources: dict[str, SourceState] = field(default_factory=dict)
-
-
-def attempt_key(handle: ArtifactStep, inputs: Iterable[Record], sources: Mapping[str, SourceState]) -> str:
-    digests = {record.name: [record.digest, None if handle.is_dev else record.fingerprint] for record in inputs}
-    return storage.hash_json([handle.fingerprint, handle.recipe.edition, digests, identities(sources)])
+from marin_assets.artifacts.store.record import (
+    RECORD_FILE,
+    Record,
+    UnreadableRecord,
+    record_mismatches,
+    size_mismatches,
+)
+from marin_assets.errors import MarinError, Unreachable, shorten_list
+from marin_assets.storage.stamps import FileHashes
 
 
 class Planner:
@@ -78,12 +50,12 @@ class Planner:
         With `follow_branches`, a new Hub commit counts as a change for a calendar version too. With `dry_run`, a
         source that is unreachable is a warning and not a refusal.
         """
-        self._check, self._follow_branches = check, follow_branches
-        self._dry_run, self._unreachable = dry_run, set[type]()
+        self._check, self._dry_run = check, dry_run
         self.store = store
         self.retry_failed = retry_failed
         self.decisions = dict(known or {})
-        self._observed: dict[tuple[Source, str | None], SourceState | Unavailable] = {}
+        self._observer = Observer(store.hashes, follow_branches=follow_branches, dry_run=dry_run)
+        self._comparer = Comparer(self.decisions, self._observer)
 
     def plan(self, targets: Sequence[ArtifactStep]) -> list[Decision]:
         """A decision for the targets and every ancestor, inputs first."""
@@ -121,7 +93,7 @@ class Planner:
             return Decision(handle, folder, "refused", str(error), checks=getattr(error, "results", {}))
 
     def _decide(self, handle: ArtifactStep, folder: Folder) -> Decision:
-        record, problems = _inspect(folder)
+        record, problems = _inspect(handle, folder, self.store.hashes)
         if problems and not handle.is_dev:
             raise CheckFailure(
                 f"it is damaged: {shorten_list(problems)}. "
@@ -129,144 +101,100 @@ class Planner:
                 FILES_INTACT.result(False, shorten_list(problems)),
             )
         # A calendar version that was withdrawn for repair must come back as what it was.
-        previous = record or folder.readable_record(withdrawn=True)
+        previous = record or _withdrawn_record(folder)
+        build = Decision(handle, folder, "build", "; ".join(problems), previous=previous, is_damaged=bool(problems))
         if previous is None:
-            return self._decide_build(handle, folder, problems, None)
-        comparison = self._compare(handle, previous)
+            absent = not problems and not folder.has_withdrawn()
+            return self._decide_build(dataclasses.replace(build, absent=absent))
+        comparison = self._comparer.compare(handle, previous, folder.path if record else folder.withdrawn)
         if comparison.changes and not handle.is_dev:
             raise MarinError(_explain_conflict(handle, comparison.changes))
-        if record is None or problems or comparison.changes:
-            is_unchanged = record is None and not (problems or comparison.changes or comparison.pending)
-            return self._decide_build(handle, folder, problems + comparison.changes, previous, restorable=is_unchanged)
+        if record is None or problems or comparison.reasons:
+            reason = "; ".join(problems + comparison.reasons)
+            is_unchanged = record is None and not (reason or comparison.pending)
+            build = dataclasses.replace(build, reason=reason, is_tainted=bool(comparison.taints))
+            return self._decide_build(build, restorable=is_unchanged and previous.attempt not in read_damage(folder))
         if comparison.pending:
-            outcome = "rebuilt" if handle.is_dev else "refused"
+            outcome = "rebuilt" if handle.is_dev or record.missing_inputs else "refused"
             reason = f"{outcome} only if {' or '.join(comparison.pending)} comes out different"
-            waiting = Decision(handle, folder, "wait", reason, needs=tuple(comparison.pending))
-            return self._blocked(waiting) or waiting
-        warnings = (*comparison.warnings, *failures(record.checks).values())
-        return Decision(handle, folder, "cached", "up to date", record, comparison.sources, warnings=warnings)
+            return _blocked(Decision(handle, folder, "wait", reason, needs=tuple(comparison.pending)), self.decisions)
+        warnings = (*comparison.warnings, *record_warnings(handle, record))
+        # A failed input is needed, so that the run reports it.
+        needs = tuple(record.missing_inputs)
+        return Decision(handle, folder, "cached", "up to date", record, comparison.sources, needs, warnings=warnings)
 
-    def _blocked(self, decision: Decision) -> Decision | None:
-        if blockers := tuple(name for name in decision.needs if self.decisions[name].action in ("refused", "blocked")):
-            return dataclasses.replace(decision, action="blocked", reason=f"needs {blockers[0]}", needs=blockers)
-        return None
-
-    def _decide_build(
-        self,
-        handle: ArtifactStep,
-        folder: Folder,
-        reasons: list[str],
-        previous: Record | None,
-        restorable: bool = False,
-    ) -> Decision:
+    def _decide_build(self, build: Decision, restorable: bool = False) -> Decision:
+        handle, previous = build.handle, build.previous
         needs = tuple(parent.name for parent in handle.inputs)
-        absent = previous is None and not reasons and not folder.has_withdrawn()
-        reason = "; ".join(reasons) or ("not built yet" if previous is None else "it was withdrawn")
-        decision = Decision(handle, folder, "build", reason, needs=needs, absent=absent)
-        if blocked := self._blocked(decision):
-            return blocked
-        last = folder.last_attempt()
-        known = states_of(last.sources) if last and last.fingerprint == handle.fingerprint else {}
-        known |= previous.sources if previous and previous.fingerprint == handle.fingerprint else {}
+        reason = build.reason or ("not built yet" if previous is None else "it was withdrawn")
+        decision = dataclasses.replace(build, reason=reason, needs=needs)
+        usable = [self.decisions[name] for name in needs if self.decisions[name].is_usable]
+        if len(usable) < len(needs) and not (usable and handle.recipe.accepts_missing_inputs):
+            return _blocked(decision, self.decisions)
+        attempts = build.folder.attempts()
         try:
             self._check(handle)
-            sources = {s.label: self._observe(s, known.get(s.label), handle) for s in handle.sources}
+            known = _known_sources(handle, previous, attempts)
+            sources = {s.label: self._observer.observe(s, known.get(s.label), handle) for s in handle.sources}
         except MarinError as error:
             if self._dry_run and isinstance(error, Unreachable):
                 return dataclasses.replace(decision, warnings=(str(error),))
             return dataclasses.replace(decision, action="refused", reason=str(error), needs=())
         decision = dataclasses.replace(decision, sources=sources)
-        inputs = [self.decisions[name].record for name in needs]
-        if restorable and handle.is_dev:
-            return dataclasses.replace(decision, action="restore", reason="it is what it was before a failed rebuild")
-        if last is None or last.status == "succeeded" or None in inputs:
+        if restorable and previous and not previous.location:
+            return dataclasses.replace(decision, action="restore", reason="it is what it was before it was withdrawn")
+        if not attempts or not all(parent.record for parent in usable):
             return decision
-        if last.key != attempt_key(handle, filter(None, inputs), sources):
-            return decision if reasons else dataclasses.replace(decision, reason="changed since its last attempt")
-        if last.status == "failed" and not self.retry_failed:
+        return self._use_attempts(decision, Build(handle, usable, sources), attempts, has_reason=bool(build.reason))
+
+    def _use_attempts(self, decision: Decision, build: Build, attempts: list[Attempt], has_reason: bool) -> Decision:
+        """Restore or resume an earlier attempt, if one fits."""
+        handle, last = decision.handle, attempts[-1]
+        for attempt in reversed(attempts) if handle.recipe.costly_files else ():
+            if (record := kept_result(attempt)) and attempt.id not in read_damage(decision.folder):
+                comparison = self._comparer.compare(handle, record, attempt.kept)
+                if not (comparison.reasons or comparison.pending):
+                    reason = f"attempt {attempt.id} built the same"
+                    return dataclasses.replace(decision, action="restore", reason=reason, attempt=attempt)
+        is_retry = last.status != "succeeded" and build.is_same_as(last)
+        if is_retry and last.status == "failed" and not self.retry_failed:
             reason = f"it failed before, and force_run_failed is off: {last.error}\nLog: {last.log}"
             return dataclasses.replace(decision, action="refused", reason=reason, needs=())
-        action: Action = "resume" if handle.recipe.resumable else "build"
-        outcome = {"failed": "failed", "interrupted": "was interrupted"}.get(last.status, "has not finished")
-        return dataclasses.replace(decision, action=action, reason=f"its last attempt {outcome}")
-
-    def _observe(self, source: Source, known: SourceState | None, handle: ArtifactStep) -> SourceState:
-        pinned = known is not None and not (handle.is_dev or self._follow_branches)
-        key = (source, known.identity if known and pinned else None)
-        if key not in self._observed:
-            try:
-                if self._dry_run and type(source) in self._unreachable and not pinned:
-                    raise Unreachable(f"{source.label} is unreachable too")  # Each try could take seconds.
-                self._observed[key] = source.observe(known, pinned)
-            except Unavailable as error:
-                self._unreachable |= {type(source)} if isinstance(error, Unreachable) else set()
-                self._observed[key] = error
-        state = self._observed[key]
-        if isinstance(state, Unavailable):
-            raise state
-        return state
-
-    def _compare(self, handle: ArtifactStep, record: Record) -> _Comparison:
-        comparison = _Comparison()
-        if record.fingerprint != handle.fingerprint:
-            changes = field_changes(record.recipe, redact(handle.canonical), record.config, redact(handle.config))
-            return _Comparison(changes)
-        if record.edition < handle.recipe.edition:
-            note = f"a newer release corrected the {record.kind} step"
-            if handle.is_dev:
-                comparison.changes.append(note)
-            else:
-                comparison.warnings.append(f"{note} since this was built; bump its version to get the correction")
-        self._compare_sources(handle, record.sources, comparison)
-        for parent in handle.inputs:
-            before, decision = record.ancestors[parent.name], self.decisions[parent.name]
-            if decision.record is not None:
-                comparison.changes += _input_changes(decision.record, before, strict=not handle.is_dev)
-                was_rebuilt = decision.record.attempt != before.attempt
-                if was_rebuilt and handle.is_dev and handle.recipe.reads_logs_of(parent.recipe):
-                    comparison.changes.append(f"input {parent.name} was rebuilt")
-                continue
-            changes = self._deleted_input_changes(parent, record.ancestors) if decision.absent else []
-            if changes and not handle.is_dev:
-                comparison.changes += changes
-            elif changes or not decision.absent:
-                comparison.pending.append(parent.name)
-        return comparison
-
-    def _compare_sources(self, handle: ArtifactStep, known: Mapping[str, SourceState], into: _Comparison) -> None:
-        for source in handle.sources:
-            before = known[source.label]
-            try:
-                state = into.sources[source.label] = self._observe(source, before, handle)
-            except Unavailable:
-                if handle.is_dev:
-                    into.warnings.append(f"{source.label} is gone or unreachable, so it was not checked for changes")
-                continue
-            if state.identity != before.identity:
-                into.changes.append(describe_change(source.label, before, state))
-
-    def _deleted_input_changes(self, deleted: ArtifactStep, ancestors: Mapping[str, Ancestor]) -> list[str]:
-        """Why an input that is no longer in the store would not come out as it was."""
-        comparison, stack, seen = _Comparison(), [deleted], set()
-        while stack and not comparison.changes:
-            handle = stack.pop()
-            if handle.name in seen:
-                continue
-            seen.add(handle.name)
-            before, decision = ancestors.get(handle.name), self.decisions[handle.name]
-            if before is not None and decision.record is not None:
-                comparison.changes += _input_changes(decision.record, before, strict=False)
-            elif before is None or before.fingerprint != handle.fingerprint:
-                comparison.changes.append(f"input {handle.name}: its recipe changed")
-            elif handle.is_dev and before.edition < handle.recipe.edition:
-                comparison.changes.append(f"input {handle.name}: a newer release corrected its step")
-            else:
-                self._compare_sources(handle, states_of(before.sources), comparison)
-                stack += handle.inputs
-        return comparison.changes
+        # Only costly work outlives the start of the next attempt, which may have been killed before it took it over.
+        candidates = attempts if handle.recipe.costly_files else attempts[-2:]
+        resumed = next((each for each in reversed(candidates) if build.can_resume(each) and each.leftovers()), None)
+        if resumed is None and not is_retry:
+            is_news = last.status != "succeeded" and not has_reason
+            return dataclasses.replace(decision, reason="changed since its last attempt") if is_news else decision
+        earlier = resumed or last
+        outcome = {"failed": "failed", "interrupted": "was interrupted"}.get(earlier.status, "has not finished")
+        which = "its last attempt" if earlier is last else f"attempt {earlier.id}, with the same recipe,"
+        action: Action = "resume" if resumed else "build"
+        return dataclasses.replace(decision, action=action, reason=f"{which} {outcome}", attempt=resumed)
 
 
-def _inspect(folder: Folder) -> tuple[Record | None, list[str]]:
+def _blocked(decision: Decision, decisions: Mapping[str, Decision]) -> Decision:
+    """The decision as it is, unless something that it needs cannot be had."""
+    if blockers := tuple(name for name in decision.needs if not decisions[name].is_usable):
+        return dataclasses.replace(decision, action="blocked", reason=f"needs {blockers[0]}", needs=blockers)
+    return decision
+
+
+def _known_sources(
+    handle: ArtifactStep, previous: Record | None, attempts: Sequence[Attempt]
+) -> dict[str, SourceState]:
+    """What earlier builds found. A calendar version keeps their commits, and any version reuses their hashes."""
+    same = [each for each in attempts if each.fingerprint in handle.fingerprints()]
+    # An edit that resuming ignores must not move a pinned source.
+    pinning = same[-1:] or (attempts[-1:] if handle.recipe.ignored_on_resume else [])
+    known = {label: state for each in pinning for label, state in states_of(with_current_labels(each.sources)).items()}
+    known |= previous.sources if previous and previous.fingerprint in handle.fingerprints() else {}
+    # Without an identity, files are observed as this release does it. Only a repair must match an earlier one's way.
+    anew = [s.label for s in handle.sources if isinstance(s, FileSource) and (handle.is_dev or previous is None)]
+    return {key: dataclasses.replace(state, identity="") if key in anew else state for key, state in known.items()}
+
+
+def _inspect(handle: ArtifactStep, folder: Folder, hashes: FileHashes) -> tuple[Record | None, list[str]]:
     """The folder's record and what is wrong with its files. Raises if it holds anything that is not ours."""
     for _ in range(5):
         record, problems = _read(folder)
@@ -277,7 +205,9 @@ def _inspect(folder: Folder) -> tuple[Record | None, list[str]]:
         ):
             foreign.insert(0, RECORD_FILE)
         if record and not record.location:
-            problems = size_mismatches(record.files, sizes)
+            problems = size_mismatches(record.files, sizes) or content_problems(edited_files(folder, record, hashes))
+        if record and record.fingerprint in handle.fingerprints():
+            problems += record_mismatches(record, handle.recipe.payload)
         # Without the lease, a listing can catch another builder halfway. Report a problem only if it persists.
         if not (problems or foreign) or (_read(folder)[0] == record and folder.sizes() == sizes):
             break
@@ -289,17 +219,20 @@ def _inspect(folder: Folder) -> tuple[Record | None, list[str]]:
     return record, problems
 
 
+def _withdrawn_record(folder: Folder) -> Record | None:
+    """One that contradicts itself says nothing of what the version was. One from a newer release raises."""
+    try:
+        record = read_record(storage.join(folder.withdrawn, RECORD_FILE))
+    except UnreadableRecord:
+        return None
+    return None if record is None or recipe_mismatches(record) else record
+
+
 def _read(folder: Folder) -> tuple[Record | None, list[str]]:
     try:
         return folder.record(), []
     except UnreadableRecord as error:
         return None, [str(error)]
-
-
-def _input_changes(record: Record, before: Ancestor, strict: bool) -> list[str]:
-    if record.digest != before.digest:
-        return [f"input {record.name}: digest {before.digest[:12]} -> {record.digest[:12]}"]
-    return [f"input {record.name}: its recipe changed"] if strict and record.fingerprint != before.fingerprint else []
 
 
 def _explain_conflict(handle: ArtifactStep, changes: list[str]) -> str:

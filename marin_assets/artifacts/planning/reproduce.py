@@ -36,9 +36,9 @@ class _RecordedSource:
         if missing := [name for name in self.state.files if not storage.exists(storage.join(location, name))]:
             raise Unavailable(f"its original source {storage.join(location, missing[0])} is gone")
         now = observe_files(location, list(self.state.files), self.state)
-        if now.identity != self.state.identity:
+        if any(file["sha256"] != self.state.files[name]["sha256"] for name, file in now.files.items()):
             raise MarinError(f"it was built from other data ({describe_change(self.label, self.state, now)})")
-        return now
+        return SourceState(self.state.identity, location, now.files)
 
 
 def lineage_records(record: Record, store: Store) -> dict[str, Record]:

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from marin_assets import storage
 from marin_assets.artifacts.graph.names import DEV, USERS_FOLDER, is_calendar, is_segment, version_order
@@ -13,6 +14,7 @@ from marin_assets.artifacts.store.folder import PRIVATE, Folder
 from marin_assets.artifacts.store.record import RECORD_FILE
 from marin_assets.errors import MarinError
 from marin_assets.fields import reject
+from marin_assets.storage.stamps import FileHashes
 
 
 def _current_user() -> str:
@@ -41,6 +43,10 @@ class Store:
     @property
     def cache(self) -> str:
         return storage.join(self.prefix, ".cache")
+
+    @cached_property
+    def hashes(self) -> FileHashes:
+        return FileHashes(storage.join(self.cache, "hashes"))
 
     def folder(self, name: str, version: str) -> Folder:
         relative = f"{USERS_FOLDER}/{self.user}/{name}/{version}" if version == DEV else f"{name}/{version}"

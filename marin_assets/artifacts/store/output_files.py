@@ -10,9 +10,10 @@ from typing import Any
 import psutil
 
 from marin_assets import storage
-from marin_assets.artifacts.store.folder import PRIVATE, is_junk_file
+from marin_assets.artifacts.store.folder import PRIVATE
 from marin_assets.artifacts.store.record import RECORD_FILE, Files
 from marin_assets.errors import MarinError
+from marin_assets.globs import is_junk_file
 
 
 def close_files_under(folder: str) -> None:

@@ -9,8 +9,9 @@ from marin_assets.artifacts.graph.recipe import Job, Recipe
 from marin_assets.artifacts.graph.sources import FileSource
 from marin_assets.errors import MarinError
 from marin_assets.fields import check_texts, suggests_keywords
+from marin_assets.globs import is_hidden
 from marin_assets.steps.preview import preview_files
-from marin_assets.storage import absolute
+from marin_assets.storage import absolute, join
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +29,7 @@ class Adopt(Recipe):
         return f"The existing data at {self.sources()[0].label}."
 
     def sources(self) -> list[FileSource]:
-        return [FileSource(self.source)]
+        return [FileSource(self.source, with_hidden=True)]
 
     def build(self, job: Job) -> dict[str, Any]:
         state = job.source(self.sources()[0])
@@ -36,7 +37,7 @@ class Adopt(Recipe):
             raise MarinError(
                 f'adopt takes a file or a folder, not the glob {self.source}. Use `handle / "glob"` on it.'
             )
-        return preview_files(state.paths())
+        return preview_files([join(state.location, name) for name in state.files if not is_hidden(name)])
 
 
 @suggests_keywords

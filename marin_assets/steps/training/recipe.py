@@ -38,7 +38,7 @@ from marin_assets.training.config import CustomObjective, TrainerConfig, Trainin
 from marin_assets.training.data_schedule import DataSettings
 from marin_assets.training.leaks import describe_leaks, read_leaks
 from marin_assets.training.metrics import METRICS_FILE, Row, read_metrics
-from marin_assets.training.state_names import describe_missing_states, steps_with_states
+from marin_assets.training.state_names import STATE_FOLDER, describe_missing_states, steps_with_states
 from marin_assets.training.tracking import WandbRun
 
 if TYPE_CHECKING:
@@ -58,6 +58,7 @@ class TrainLm(TrainingSettings, DataSettings, Recipe):
     live_files = (METRICS_FILE,)
     cores = math.inf
     is_distributed = True
+    costly_files = f"{STATE_FOLDER}/"
     ignored_on_resume = ("validation", "max_eval_batches", "evals", "eval_every")
 
     model: ModelConfig | None = None
@@ -98,10 +99,6 @@ class TrainLm(TrainingSettings, DataSettings, Recipe):
             reject("run_id", self.run_id, "a W&B run id, without any of / \\ # ? % : ; , '")
         check_text_list(self, "tags")
         check_choice(self, "wandb", (False, True))
-
-    @property
-    def keeps_attempts(self) -> bool:
-        return True
 
     @property
     def extras(self) -> tuple[str, ...]:

@@ -1,0 +1,126 @@
+"""Which earlier attempt a build may go on from."""
+
+import dataclasses
+import datetime
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from marin_assets import storage
+from marin_assets.artifacts.graph import codec
+from marin_assets.artifacts.graph.handle import ArtifactStep
+from marin_assets.artifacts.graph.sources import SourceState, identities, with_current_labels
+from marin_assets.artifacts.planning.comparison import known_files
+from marin_assets.artifacts.planning.decision import Decision
+from marin_assets.artifacts.store.attempt import Attempt
+from marin_assets.artifacts.store.damage import read_damage
+from marin_assets.artifacts.store.record import RECORD_FILE
+from marin_assets.storage.stamps import stamps
+
+
+@dataclass(frozen=True)
+class Build:
+    """A recipe with the inputs and sources that it would be built from."""
+
+    handle: ArtifactStep
+    inputs: Sequence[Decision]
+    sources: Mapping[str, SourceState]
+
+    @property
+    def key(self) -> str:
+        return self._key(self.handle.fingerprint, self.handle.recipe.edition, identities(self.sources))
+
+    @property
+    def resume_key(self) -> str:
+        return self._resume_key(self.handle.canonical)
+
+    def essentials(self) -> "Build":
+        """Without the inputs and sources that only the fields in `ignored_on_resume` read."""
+        recipe = self.handle.recipe
+        if not recipe.ignored_on_resume:
+            return self
+        fields = [field.name for field in dataclasses.fields(recipe) if field.name not in recipe.ignored_on_resume]
+        names = {reference.name for reference in codec.references([getattr(recipe, name) for name in fields])}
+        sources = {source.label: self.sources[source.label] for source in recipe.sources_on_resume()}
+        return Build(self.handle, [parent for parent in self.inputs if parent.handle.name in names], sources)
+
+    def is_same_as(self, attempt: Attempt) -> bool:
+        """Whether the attempt had this very recipe and these inputs."""
+        return attempt.fingerprint in self.handle.fingerprints() and self._has_same_inputs(attempt)
+
+    def can_resume(self, attempt: Attempt) -> bool:
+        if attempt.status == "succeeded" or attempt.is_spoiled or not self.handle.recipe.resumable:
+            return False
+        if attempt.resume_key is None:
+            is_match = attempt.fingerprint in self._fingerprints_like(attempt) and self._has_same_inputs(attempt)
+        else:
+            is_match = attempt.resume_key in map(self._resume_key, self.handle.canonical_forms())
+        return is_match and not self._was_corrected(attempt) and not self.essentials()._was_disturbed(attempt)
+
+    def _key(self, recipe: object, edition: int | None, sources: Mapping[str, str]) -> str:
+        records = [parent.record for parent in self.inputs if parent.record]
+        digests = {each.name: [each.digest, None if self.handle.is_dev else each.fingerprint] for each in records}
+        return storage.hash_json([recipe, edition, digests, sources])
+
+    def _resume_key(self, canonical: Mapping[str, Any]) -> str:
+        recipe = {name: value for name, value in canonical.items() if name not in self.handle.recipe.ignored_on_resume}
+        essentials = self.essentials()
+        return essentials._key(recipe, None, identities(essentials.sources))
+
+    def _has_same_inputs(self, attempt: Attempt) -> bool:
+        has_same_key = attempt.key == self._key(attempt.fingerprint, attempt.edition, attempt.sources)
+        return has_same_key and with_current_labels(attempt.sources) == identities(self.sources)
+
+    def _fingerprints_like(self, attempt: Attempt) -> Iterator[str]:
+        """For an attempt without a `resume_key`: our fingerprints, had the ignored numbers the attempt's values."""
+        yield from self.handle.fingerprints()
+        recipe = self.handle.recipe
+        defaults = {field.name: field.default for field in dataclasses.fields(recipe)}
+        numbers = {
+            n: attempt.config.get(n) for n in recipe.ignored_on_resume if isinstance(attempt.config.get(n), int | None)
+        }
+        for form in self.handle.canonical_forms():
+            fields = (form | numbers).items()
+            yield storage.hash_json({n: value for n, value in fields if n not in numbers or value != defaults[n]})
+
+    def _was_corrected(self, attempt: Attempt) -> bool:
+        return bool(
+            self.handle.recipe.corrections_since(attempt.edition, lambda: known_files(self.inputs, self.sources))
+        )
+
+    def _was_disturbed(self, attempt: Attempt) -> bool:
+        """Whether something may have been different while the attempt ran, although it is as it was by now."""
+        if any(_may_have_been_damaged(parent, attempt) for parent in self.inputs):
+            return True
+        was_killed = attempt.status == "started"
+        if attempt.resume_key and not was_killed:
+            return False  # It has checked for itself.
+        ended = attempt.ended()
+        if any(attempt.started < other.started < ended for each in self.inputs for other in each.folder.attempts()):
+            return True
+        return was_killed and any(time > _timestamp(attempt.started) for time in self._write_times(attempt))
+
+    def _write_times(self, attempt: Attempt) -> Iterator[float]:
+        """When the local files that it reads were last written."""
+        adopted = [(p.sources or p.record.sources) for p in self.inputs if p.record and p.record.location]
+        for state in (state for states in (self.sources, *adopted) for state in states.values()):
+            if storage.is_local(state.location):
+                yield from (file.moved for file in stamps(state.location, state.files).values())
+        for parent in self.inputs if attempt.resume_key else ():
+            if parent.record and not parent.record.location and storage.is_local(parent.path):
+                committed = os.path.getmtime(storage.join(parent.path, RECORD_FILE))
+                times = (os.path.getmtime(storage.join(parent.path, name)) for name in parent.record.files)
+                yield from (time for time in times if time > committed)
+
+
+def _may_have_been_damaged(parent: Decision, attempt: Attempt) -> bool:
+    """Whether the input's result at the time of the attempt had damage that the attempt could not notice."""
+    unnoticed = ("silent",) if attempt.resume_key and attempt.status != "started" else ("silent", "content")
+    damaged = {name for name, kind in read_damage(parent.folder).items() if kind in unnoticed}
+    earlier = [other for other in parent.folder.attempts() if other.started < attempt.started] if damaged else []
+    return any(other.id in damaged for other in [each for each in earlier if each.status == "succeeded"][-1:])
+
+
+def _timestamp(text: str) -> float:
+    return datetime.datetime.fromisoformat(text).timestamp()
