@@ -13,6 +13,7 @@ from marin_assets.artifacts.graph.sources import identities
 from marin_assets.artifacts.store.folder import Folder
 from marin_assets.artifacts.store.record import Record, UnreadableRecord, size_mismatches
 from marin_assets.cli.output import format_visual, json_option, print_json, short_path
+from marin_assets.errors import MarinError, shorten_list
 from marin_assets.globs import matching
 from marin_assets.orchestration.display import format_size, format_table, printable
 from marin_assets.orchestration.settings import open_store
@@ -20,16 +21,20 @@ from marin_assets.orchestration.settings import open_store
 _FILES_SHOWN = 12
 
 
-def _status(folder: Folder) -> tuple[str, Record | None]:
+def _status(folder: Folder) -> tuple[str, Record | None, str | None]:
+    """Also the record, and what is wrong."""
     try:
-        record = folder.record()
-    except UnreadableRecord:
-        return "damaged", None
-    if record is not None:
-        return "damaged" if not record.location and size_mismatches(record.files, folder.sizes()) else "built", record
+        if (record := folder.record()) is not None:
+            problems = [] if record.location else size_mismatches(record.files, folder.sizes())
+            status = "damaged" if problems else "partial" if record.missing_inputs else "built"
+            return status, record, shorten_list(problems) or None
+    except UnreadableRecord as error:
+        return "damaged", None, str(error)
+    except (MarinError, OSError) as error:
+        return "unreadable", None, str(error)
     attempt = folder.last_attempt()
     status = attempt.shown_status if attempt else "unfinished"
-    return "withdrawn" if status == "succeeded" else status, None
+    return "withdrawn" if status == "succeeded" else status, None, None
 
 
 @click.command()
@@ -41,12 +46,13 @@ def ls(pattern: str, as_json: bool) -> None:
     entries: list[dict[str, Any]] = []
     for folder in store.folders():
         if matching([folder.name], pattern):
-            status, record = _status(folder)
+            status, record, problem = _status(folder)
             entries.append(
                 {
                     "name": folder.name,
                     "version": folder.version,
                     "status": status,
+                    "problem": problem,
                     "path": folder.path,
                     "kind": record and record.kind,
                     "bytes": record and record.size,
@@ -68,6 +74,8 @@ def ls(pattern: str, as_json: bool) -> None:
             for entry in entries
         ]
         click.echo(format_table([["NAME", "VERSION", "STATUS", "SIZE", "BUILT (UTC)"], *rows]))
+        for entry in (entry for entry in entries if entry["problem"]):
+            click.echo(printable(f"{entry['name']}@{entry['version']}: {entry['problem']}"), err=True)
     else:
         which = "" if pattern == "**" else f" that match {pattern}"
         click.echo(f"There are no artifacts{which} in {store.prefix}.")
@@ -82,7 +90,7 @@ def show(artifact: str, as_json: bool) -> None:
     ARTIFACT is NAME@VERSION, a path, or a NAME alone for its newest version.
     """
     folder = open_store().find(artifact)[-1]
-    status, record = _status(folder)
+    status, record, problem = _status(folder)
     attempts = folder.attempts()
     if as_json:
         header = {"name": folder.name, "version": folder.version, "status": status, "path": folder.path}
@@ -90,6 +98,8 @@ def show(artifact: str, as_json: bool) -> None:
         print_json({**header, **(record.to_json() if record else {}), "attempts": tries})
         return
     click.echo(printable(f"{folder} ({status})\n{short_path(folder.path)}"))
+    if problem:
+        click.echo(printable(problem))
     if record is not None:
         for title, fields in _sections(record).items():
             _print_section(title, fields)
@@ -113,6 +123,7 @@ def _sections(record: Record) -> dict[str, Mapping[str, Any]]:
         "Provenance": {
             "fingerprint": record.fingerprint,
             "digest": record.digest,
+            **({"digest before its repair": earlier} if (earlier := provenance.get("replaces_digest")) else {}),
             "built": f"{provenance['finished']} by {provenance['user']} on {provenance['hardware']['host']}",
             "defined at": short_path(provenance["defined_at"]),
             "git": git["commit"] + (" with uncommitted changes" if git["dirty"] else "") if git else "no repository",

@@ -1,8 +1,8 @@
-"""`gc`: deleting the user's own dev versions."""
+"""`gc`: deleting the user's own dev versions, or the work that earlier attempts keep."""
 
 import datetime
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import click
@@ -10,12 +10,23 @@ import click
 from marin_assets import storage
 from marin_assets.artifacts.graph.handle import lineage
 from marin_assets.artifacts.graph.names import DEV
+from marin_assets.artifacts.store import Store
+from marin_assets.artifacts.store.attempt import Attempt
+from marin_assets.artifacts.store.earlier_work import unused_work
 from marin_assets.artifacts.store.folder import Folder
 from marin_assets.artifacts.store.lease import Busy, is_leased, try_lease
+from marin_assets.artifacts.store.record import RECORD_FILE
 from marin_assets.cli.output import json_option, print_json
 from marin_assets.orchestration.display import format_size, format_table
 from marin_assets.orchestration.experiments import load_experiments
 from marin_assets.orchestration.settings import open_store
+
+Entry = dict[str, Any]
+
+
+def _is_recent(attempt: Attempt, days: float) -> bool:
+    age = datetime.datetime.now(datetime.UTC) - datetime.datetime.fromisoformat(attempt.finished or attempt.started)
+    return age < datetime.timedelta(days=days)
 
 
 def _reason_to_keep(folder: Folder, leased: Sequence[Folder], wanted: set[str], days: float) -> str | None:
@@ -23,9 +34,10 @@ def _reason_to_keep(folder: Folder, leased: Sequence[Folder], wanted: set[str], 
         return "an experiment uses it"
     if (last := folder.last_attempt()) is None:
         return "it has no record of an attempt"
-    age = datetime.datetime.now(datetime.UTC) - datetime.datetime.fromisoformat(last.finished or last.started)
-    if age < datetime.timedelta(days=days):
+    if _is_recent(last, days):
         return "it is too recent"
+    if folder.readable_record() is None and storage.locate(folder.path, RECORD_FILE):
+        return "its record cannot be read; see `marin-assets verify`"
     if folder.foreign_files(folder.sizes(), folder.readable_record()):
         return "it holds files that are not ours"
     for other in leased:
@@ -36,36 +48,74 @@ def _reason_to_keep(folder: Folder, leased: Sequence[Folder], wanted: set[str], 
     return None
 
 
-@click.command()
-@click.option("--keep", metavar="EXPERIMENT", multiple=True, help="Keep what this experiment uses. May be repeated.")
-@click.option("--older-than", metavar="DAYS", type=click.FloatRange(0, 100_000), default=0, help="Keep newer ones.")
-@click.option("--delete", is_flag=True, help="Delete them, instead of only listing them.")
-@json_option
-def gc(keep: Sequence[str], older_than: float, delete: bool, as_json: bool) -> None:
-    """List your dev versions that could be deleted. Calendar versions and builds in progress are never touched."""
-    store = open_store()
-    wanted = set(map(str, lineage(load_experiments(keep))))
+def _entry(folder: Folder, path: str) -> Entry:
+    return {"name": folder.name, "version": folder.version, "bytes": sum(storage.list_files(path).values())}
+
+
+def _outcome(reason: str | None, delete: bool) -> Entry:
+    return {"action": "keep" if reason else "deleted" if delete else "delete", "reason": reason}
+
+
+def _collect_versions(store: Store, wanted: set[str], days: float, delete: bool) -> Iterator[Entry]:
     folders = [folder for folder in store.folders() if folder.version == DEV]
     leased = list(filter(is_leased, folders))
-    entries: list[dict[str, Any]] = []
     for folder in folders:
-        size = sum(storage.list_files(folder.path).values())
-        reason = _reason_to_keep(folder, leased, wanted, older_than)
+        entry, reason = _entry(folder, folder.path), _reason_to_keep(folder, leased, wanted, days)
         if delete and reason is None:  # A build may have started while others were being deleted.
-            reason = _reason_to_keep(folder, list(filter(is_leased, folders)), wanted, older_than)
+            reason = _reason_to_keep(folder, list(filter(is_leased, folders)), wanted, days)
         if delete and reason is None:
             try:
                 with try_lease(folder) as held:
                     held.delete()
             except Busy:
                 reason = "it is being built"
-        action = "keep" if reason else "deleted" if delete else "delete"
-        entries.append({"name": folder.name, "version": DEV, "action": action, "reason": reason, "bytes": size})
+        yield entry | _outcome(reason, delete)
+
+
+def _collect_attempts(store: Store, wanted: set[str], days: float, delete: bool) -> Iterator[Entry]:
+    for folder in store.folders():
+        for attempt, path in unused_work(folder):
+            entry = _entry(folder, path) | {"attempt": attempt.id}
+            reasons = {
+                "an experiment uses it": str(folder) in wanted,
+                "it is too recent": _is_recent(attempt, days),
+                "it is being built": is_leased(folder),
+            }
+            reason = next((text for text, holds in reasons.items() if holds), None)
+            if delete and reason is None:
+                try:
+                    with try_lease(folder) as held:
+                        # The record goes first, so that half of a result is never restored.
+                        held.remove([storage.join(path, RECORD_FILE)])
+                        held.remove([path])
+                except Busy:
+                    reason = "it is being built"
+            yield entry | _outcome(reason, delete)
+
+
+@click.command()
+@click.option("--attempts", is_flag=True, help="Instead: the training states that edits left behind, in any version.")
+@click.option("--keep", metavar="EXPERIMENT", multiple=True, help="Keep what this experiment uses. May be repeated.")
+@click.option("--older-than", metavar="DAYS", type=click.FloatRange(0, 100_000), default=0, help="Keep newer ones.")
+@click.option("--delete", is_flag=True, help="Delete them, instead of only listing them.")
+@json_option
+def gc(attempts: bool, keep: Sequence[str], older_than: float, delete: bool, as_json: bool) -> None:
+    """List your dev versions that could be deleted. Calendar versions and builds in progress are never touched."""
+    store = open_store()
+    wanted = set(map(str, lineage(load_experiments(keep))))
+    entries = list((_collect_attempts if attempts else _collect_versions)(store, wanted, older_than, delete))
     if as_json:
         print_json(entries)
-        return
-    total = format_size(sum(entry["bytes"] for entry in entries if entry["action"] != "keep"))
-    rows = [[e["action"], f"{e['name']}@dev", format_size(e["bytes"]), e["reason"] or ""] for e in entries]
-    click.echo(format_table(rows) if rows else f"You have no dev versions in {store.prefix}.")
-    if rows:
+    elif entries:
+        click.echo(format_table([_row(entry) for entry in entries]))
+        total = format_size(sum(entry["bytes"] for entry in entries if entry["action"] != "keep"))
         click.echo(f"\nFreed {total}." if delete else f"\nNothing was deleted. With --delete, this frees {total}.")
+    else:
+        click.echo(
+            f"{'No earlier attempt keeps any work' if attempts else 'You have no dev versions'} in {store.prefix}."
+        )
+
+
+def _row(entry: Entry) -> list[str]:
+    label = f"{entry['name']}@{entry['version']}" + (f" attempt {entry['attempt']}" if "attempt" in entry else "")
+    return [entry["action"], label, format_size(entry["bytes"]), entry["reason"] or ""]

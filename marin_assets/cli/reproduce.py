@@ -8,7 +8,7 @@ import tempfile
 import click
 
 from marin_assets import storage
-from marin_assets.artifacts.planning.reproduce import lineage_records, to_handles
+from marin_assets.artifacts.planning.reproduce import corrections_of, lineage_records, to_handles
 from marin_assets.artifacts.store import Store
 from marin_assets.artifacts.store.record import Record
 from marin_assets.cli.output import built_record, json_option, print_json
@@ -19,16 +19,19 @@ from marin_assets.orchestration.settings import open_store
 from marin_assets.steps.stored_types import STORED_TYPES
 
 
-def _compare(original: Record, again: Record | None, payload: str) -> dict[str, object]:
+def _compare(original: Record, again: Record | None, payload: str, corrections: list[str]) -> dict[str, object]:
     result = "not built" if again is None else "identical" if again.digest == original.digest else "different"
     notes = []
     if again is not None and result == "different":
         names = [name for name in {**original.files, **again.files} if name.startswith(payload)]
         notes.append(shorten_list([name for name in names if original.files.get(name) != again.files.get(name)]))
+        notes += [f"corrected since: {correction}" for correction in corrections]
         before, after = original.provenance["libraries"], again.provenance["libraries"]
         notes += [
             f"{name} was {before[name]}, is {after.get(name)}" for name in before if before[name] != after.get(name)
         ]
+    elif again is None:
+        notes += [f"corrected since: {correction}" for correction in corrections]
     digests = {"digest": original.digest, "new_digest": again and again.digest}
     return {"name": original.name, "version": original.version, "result": result, **digests, "note": "; ".join(notes)}
 
@@ -58,7 +61,13 @@ def reproduce(artifact: str, into: str | None, as_json: bool) -> None:
         except MarinError as error:
             click.echo(printable(f"error: {error}"), err=True)
         results = [
-            _compare(records[h.name], scratch.folder(h.name, h.version).record(), h.recipe.payload) for h in handles
+            _compare(
+                records[h.name],
+                scratch.folder(h.name, h.version).record(),
+                h.recipe.payload,
+                corrections_of(h, records, store),
+            )
+            for h in handles
         ]
     if as_json:
         print_json(results)

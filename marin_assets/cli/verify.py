@@ -32,7 +32,10 @@ def _report(folder: Folder, status: str, problems: Sequence[str] = (), advice: s
 def _verify(folder: Folder, store: Store, repair: bool) -> Iterator[Report]:
     """A report on the folder, and one on each dependent that is withdrawn with it."""
     findings, rebuild = examine(folder, _payload_of), "withdrawn: run its experiment to build it again"
-    problems = [*findings.damage, *(f"{name} was not written by marin-assets; move it away" for name in findings.foreign)]
+    problems = [
+        *findings.damage,
+        *(f"{name} was not written by marin-assets; move it away" for name in findings.foreign),
+    ]
     if not (findings.damage and repair):
         advice = f"to build it again: marin-assets verify {folder} --repair" if findings.damage else ""
         yield _report(folder, "damaged" if problems else "ok" if findings.record else "unbuilt", problems, advice)

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
 from marin_assets import storage
-from marin_assets.artifacts.store.record import read_record, recipe_mismatches
 from marin_assets.artifacts.graph.checks import FILES_INTACT, CheckFailure
 from marin_assets.artifacts.graph.handle import ArtifactStep, lineage
 from marin_assets.artifacts.graph.names import next_version
@@ -27,6 +26,8 @@ from marin_assets.artifacts.store.record import (
     RECORD_FILE,
     Record,
     UnreadableRecord,
+    read_record,
+    recipe_mismatches,
     record_mismatches,
     size_mismatches,
 )

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from marin_assets import storage
 from marin_assets.artifacts.graph import codec
 from marin_assets.artifacts.graph.handle import ArtifactStep
+from marin_assets.artifacts.graph.recipe import KnownFiles
 from marin_assets.artifacts.graph.sources import FileSource, Source, SourceState, describe_change, observe_files
 from marin_assets.artifacts.store import Store
 from marin_assets.artifacts.store.record import Record
@@ -66,6 +67,8 @@ def to_handles(records: Mapping[str, Record], code_folder: str, types: Mapping[s
     for number, record in enumerate(records.values()):
         if HIDDEN in json.dumps(record.recipe):
             raise MarinError(f"the recipe of {record.name} held a secret, which its record does not keep")
+        if record.missing_inputs:
+            raise MarinError(f"{record.name} was built without {record.missing_inputs[0]}, which had failed")
         folder = os.path.join(code_folder, str(number))
         for path, text in record.provenance["code"].items():
             storage.write_bytes(_moved(path, folder), text.encode())
@@ -83,6 +86,19 @@ def to_handles(records: Mapping[str, Record], code_folder: str, types: Mapping[s
         )
         handles[record.name] = handle
     return list(handles.values())
+
+
+def corrections_of(handle: ArtifactStep, records: Mapping[str, Record], store: Store) -> list[str]:
+    """What later releases have corrected that the recorded artifact may have wrong."""
+
+    def paths(record: Record) -> list[str]:
+        folder = record.location or store.folder(record.name, record.version).path
+        return [storage.join(folder, name) for name in record.files]
+
+    record = records[handle.name]
+    read = [path for state in record.sources.values() for path in state.paths()]
+    read += [path for name in record.inputs for path in paths(records[name])]
+    return handle.recipe.corrections_since(record.edition, lambda: KnownFiles(read, paths(record)))
 
 
 def _moved(path: str, folder: str) -> str:

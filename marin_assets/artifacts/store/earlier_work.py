@@ -7,12 +7,12 @@ import contextlib
 import dataclasses
 from collections.abc import Iterable
 
-from marin_assets.errors import MarinError
 from marin_assets import storage
 from marin_assets.artifacts.store.attempt import Attempt, read_attempt
 from marin_assets.artifacts.store.damage import read_damage
 from marin_assets.artifacts.store.folder import Folder
-from marin_assets.artifacts.store.record import RECORD_FILE, Record, UnreadableRecord, read_record
+from marin_assets.artifacts.store.record import RECORD_FILE, Record, read_record
+from marin_assets.errors import MarinError
 
 
 def begin(folder: Folder, attempt: Attempt, resumed: Attempt | None, live_files: Iterable[str]) -> list[Attempt]:

@@ -16,10 +16,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from marin_assets.errors import MarinError
 from marin_assets import storage
 from marin_assets.artifacts.store.attempt import Attempt, read_attempt
-from marin_assets.artifacts.store.record import RECORD_FILE, Record, UnreadableRecord, content_mismatches, read_record
+from marin_assets.artifacts.store.record import RECORD_FILE, Record, content_mismatches, read_record
+from marin_assets.errors import MarinError
 from marin_assets.globs import is_junk_file
 
 PRIVATE = ".marin"
