@@ -9,6 +9,7 @@ import click
 
 from marin_assets import storage
 from marin_assets.artifacts.planning.reproduce import corrections_of, lineage_records, to_handles
+from marin_assets.artifacts.planning.stored_code import announcement
 from marin_assets.artifacts.store import Store
 from marin_assets.artifacts.store.record import Record
 from marin_assets.cli.output import built_record, json_option, print_json
@@ -52,6 +53,8 @@ def reproduce(artifact: str, into: str | None, as_json: bool) -> None:
     with contextlib.nullcontext(storage.absolute(into)) if into else tempfile.TemporaryDirectory() as folder:
         scratch = Store(folder, store.user)
         handles = to_handles(records, storage.join(folder, ".code"), STORED_TYPES)
+        for line in filter(None, (announcement(record, record.config) for record in records.values())):
+            click.echo(printable(line), err=True)
         # Keep the copy out of the UI's history and out of W&B.
         os.environ.update(DAGSTER_HOME=storage.join(folder, ".dagster"), WANDB_MODE="disabled")
         from marin_assets.orchestration.execution import execute

@@ -1,5 +1,8 @@
 """`sample`: text from a model."""
 
+import contextlib
+import sys
+import tempfile
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,12 +11,17 @@ import click
 from marin_assets import storage
 from marin_assets.artifacts.graph import codec
 from marin_assets.artifacts.graph.pointers import Pointer, as_path
-from marin_assets.artifacts.store.record import RECORD_FILE, size_mismatches
+from marin_assets.artifacts.planning.stored_code import announcement, is_unedited, write_code
+from marin_assets.artifacts.store import Store
+from marin_assets.artifacts.store.record import RECORD_FILE, Record, size_mismatches
+from marin_assets.artifacts.user_code.modules import import_projects_from_source
+from marin_assets.artifacts.user_code.tracebacks import describe_error
 from marin_assets.cli.output import built_record, json_option, print_json
 from marin_assets.errors import MarinError, shorten_list
 from marin_assets.inference.config import SamplingSettings
 from marin_assets.inference.model_files import HF_FOLDER, ModelFiles
 from marin_assets.lm.config.models import CustomModel
+from marin_assets.lm.hf.config import CUSTOM_TYPE
 from marin_assets.orchestration.display import printable
 from marin_assets.orchestration.settings import open_store
 from marin_assets.steps.sources.hub import HubSource, means_hub
@@ -34,14 +42,30 @@ def _find_model(text: str) -> tuple[ModelFiles, CustomModel | None, int | None]:
         raise MarinError(f"{folder} is not a checkpoint. `marin-assets ls` lists what there is.")
     if problems := size_mismatches(record.files, folder.sizes()):
         raise MarinError(f"{folder} is damaged: {shorten_list(problems)}. Run `marin-assets verify {folder} --repair`.")
-    files, config = ModelFiles.in_folder(folder.path, str(folder)), codec.decode(record.config["model"], STORED_TYPES)
+    files = ModelFiles.in_folder(folder.path, str(folder))
+    if files.config().get("model_type") != CUSTOM_TYPE:
+        return files, None, None
+    return files, _stored_model(record, store), record.config["seq_len"]
+
+
+def _stored_model(record: Record, store: Store) -> CustomModel:
+    """Import the code that the checkpoint was trained with, after saying so."""
+    encoded = record.config["model"]
+    click.echo(printable(announcement(record, encoded) or ""), err=True)
+    if not is_unedited(record):  # In its own place, code also finds the files that lie beside it.
+        folder = click.get_current_context().with_resource(tempfile.TemporaryDirectory())
+        encoded = write_code(record, encoded, folder)
+    import_projects_from_source()
 
     def path_of(pointer: Pointer) -> str:
         artifact, inner = built_record(store, str(as_path(pointer).artifact)), as_path(pointer).relative
         return storage.join(artifact[1].location or artifact[0].path, inner)
 
-    config = codec.snapshot(config, "model", replace=path_of)
-    return (files, config, record.config["seq_len"]) if isinstance(config, CustomModel) else (files, None, None)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            return codec.snapshot(codec.decode(encoded, STORED_TYPES), "model", replace=path_of)
+    except Exception as error:  # It is the user's code.
+        raise MarinError(f"cannot load the model of {record.name}@{record.version}: {describe_error(error)}") from error
 
 
 @click.command()
@@ -59,10 +83,13 @@ def sample(model: str, prompts: Sequence[str], chat: bool, system: str | None, a
     """Write text with a model.
 
     MODEL is a checkpoint's NAME@VERSION, a NAME alone for its newest finished version, a folder or a Hub id.
+
+    For a CustomModel, this names and runs the code that the checkpoint's record holds.
     """
     settings = SamplingSettings(**options)
     files, architecture, seq_len = _find_model(model)
     from marin_assets.data.chat import encode_prompt
+    from marin_assets.data.lost_text import LossCounter, report_losses
     from marin_assets.inference.language_model import LanguageModel
     from marin_assets.lm.sharding import Runtime
 
@@ -71,6 +98,11 @@ def sample(model: str, prompts: Sequence[str], chat: bool, system: str | None, a
     said = [[*opening, {"role": "user", "content": text}] if chat else text for text in texts]
     tokenizer, window = files.tokenizer(), seq_len or files.window()
     ids = [encode_prompt(tokenizer, prompt, window, chat=False) for prompt in said]
+    losses = LossCounter(tokenizer)
+    with contextlib.redirect_stdout(sys.stderr):
+        report_losses(losses.unknown_tokens(ids), losses.dropped_characters(texts).sum(), "the prompts")
+    for warning in files.generation_warnings(is_sampling=settings.temperature > 0):
+        click.echo(printable(f"warning: {warning}"), err=True)
     completions = LanguageModel.load(files, Runtime(), architecture, seq_len).complete(ids, settings)
     rows = [{"prompt": text, "text": each.text} for text, each in zip(texts, completions, strict=True)]
     if as_json:

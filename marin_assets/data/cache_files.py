@@ -11,6 +11,8 @@ from marin_assets.data.token_cache import FORMAT, INDEX_TYPE, MANIFEST_FILE, sha
 from marin_assets.data.tokenizer import Tokenizer
 
 SHARD_TOKENS = 1 << 24
+DROPPED = "dropped_characters"
+"""A count of each shard that only describes it, and so stays out of the manifest and the digest."""
 
 
 class Documents(NamedTuple):
@@ -19,6 +21,8 @@ class Documents(NamedTuple):
     lengths: np.ndarray
     sizes: np.ndarray
     """Each document's bytes of text."""
+    dropped: np.ndarray
+    """Each document's characters that got no token."""
 
 
 def id_type(tokenizer: Tokenizer) -> np.dtype:
@@ -26,12 +30,13 @@ def id_type(tokenizer: Tokenizer) -> np.dtype:
 
 
 def write_shard(folder: str, name: str, parts: list[Documents]) -> Shard:
-    tokens, lengths, sizes = map(np.concatenate, zip(*parts, strict=True))
+    tokens, lengths, sizes, dropped = map(np.concatenate, zip(*parts, strict=True))
     index = np.empty(len(lengths), INDEX_TYPE)
     index["token_end"], index["byte_end"] = np.cumsum(lengths), np.cumsum(sizes)
     storage.write_bytes(storage.join(folder, name + ".tokens"), tokens.tobytes())
     storage.write_bytes(storage.join(folder, name + ".index"), index.tobytes())
-    return {"name": name, "documents": len(lengths), "tokens": len(tokens), "bytes": int(sizes.sum())}
+    shard = {"name": name, "documents": len(lengths), "tokens": len(tokens), "bytes": int(sizes.sum())}
+    return shard | {DROPPED: int(dropped.sum())}
 
 
 def finalize_cache(folder: str, tokenizer: Tokenizer, splits: Mapping[str, list[Shard]]) -> dict[str, Any]:
@@ -47,7 +52,10 @@ def finalize_cache(folder: str, tokenizer: Tokenizer, splits: Mapping[str, list[
         "bos_id": tokenizer.bos_id,
         "eos_id": tokenizer.eos_id,
         "tokenizer": tokenizer.identity,
-        "splits": splits,
+        "splits": {
+            split: [{key: value for key, value in shard.items() if key != DROPPED} for shard in shards]
+            for split, shards in splits.items()
+        },
     }
     tokenizer.save(storage.join(folder, "tokenizer"))
     storage.write_json(storage.join(folder, MANIFEST_FILE), manifest)

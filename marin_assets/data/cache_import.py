@@ -29,7 +29,7 @@ def _converted(ids: np.ndarray, offsets: np.ndarray, tokenizer: Tokenizer, where
     has_bos = (ids[offsets[:-1]] == bos_id) & (np.diff(offsets) > 1)
     plain = np.delete(ids, np.concatenate([offsets[:-1][has_bos], offsets[1:] - 1])).astype(id_type(tokenizer))
     ends = np.cumsum(np.diff(offsets) - 1 - has_bos)
-    return Documents(*tokenizer.add_bos_eos(plain, ends), tokenizer.count_bytes(plain, ends))
+    return Documents(*tokenizer.add_bos_eos(plain, ends), tokenizer.count_bytes(plain, ends), np.zeros_like(ends))
 
 
 def import_share(

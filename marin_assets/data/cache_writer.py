@@ -13,6 +13,7 @@ import numpy as np
 from marin_assets import storage
 from marin_assets.data.cache_files import SHARD_TOKENS, Documents, finalize_cache, id_type, write_shard
 from marin_assets.data.fast_encoder import EncoderMismatch, FastEncoder
+from marin_assets.data.lost_text import LossCounter
 from marin_assets.data.reading import Reading
 from marin_assets.data.skipped import read_texts, skipped_records
 from marin_assets.data.tasks import PROGRESS_FOLDER, Shard, TaskLog, group_files, in_order
@@ -44,6 +45,10 @@ class CacheWriter:
     def fast_encoder(self) -> FastEncoder | None:
         return FastEncoder.of(self.tokenizer)
 
+    @cached_property
+    def losses(self) -> LossCounter:
+        return LossCounter(self.tokenizer)
+
     def write_share(self, splits: Splits, index: int = 0, count: int = 1) -> dict[str, list[Shard]]:
         """Tokenize every `count`th task, and return its shards by split.
 
@@ -60,7 +65,9 @@ class CacheWriter:
 
     def write(self, splits: Splits) -> dict[str, Any]:
         """Tokenize what is left of each split's files, and return the manifest."""
-        shards = self.write_share(splits)
+        return self.finish(splits, self.write_share(splits))
+
+    def finish(self, splits: Splits, shards: dict[str, list[Shard]]) -> dict[str, Any]:
         for split, files in splits.items():
             if not any(shard["bytes"] for shard in shards[split]):
                 others = f" and {len(files) - 1} more files" if len(files) > 1 else ""
@@ -113,7 +120,7 @@ class CacheWriter:
         def encode(texts: list[str]) -> Documents:
             ids, lengths = self.tokenizer.encode_documents(texts, fast.encode_pieces if fast else None)
             sizes = [len(text) if text.isascii() else len(text.encode()) for text in texts]
-            return Documents(ids.astype(self.dtype), lengths, np.array(sizes))
+            return Documents(ids.astype(self.dtype), lengths, np.array(sizes), self.losses.dropped_characters(texts))
 
         # Both libraries use all cores and release the GIL, so the next batch is read meanwhile.
         with (
@@ -129,16 +136,16 @@ class CacheWriter:
 
     def _fill_shards(self, batches: Iterator[Documents], advance: Callable[[int], None]) -> Iterator[list[Documents]]:
         parts, room = list[Documents](), self.shard_tokens
-        for ids, lengths, sizes in batches:
+        for ids, lengths, sizes, dropped in batches:
             advance(len(ids))
             while len(ids) >= room:
                 ends = np.cumsum(lengths)
                 count = int(np.searchsorted(ends, room)) + 1
-                yield [*parts, Documents(ids[: ends[count - 1]], lengths[:count], sizes[:count])]
-                ids, lengths, sizes = ids[ends[count - 1] :], lengths[count:], sizes[count:]
+                yield [*parts, Documents(ids[: ends[count - 1]], lengths[:count], sizes[:count], dropped[:count])]
+                ids, lengths, sizes, dropped = ids[ends[count - 1] :], lengths[count:], sizes[count:], dropped[count:]
                 parts, room = [], self.shard_tokens
             if len(ids):
-                parts.append(Documents(ids, lengths, sizes))
+                parts.append(Documents(ids, lengths, sizes, dropped))
                 room -= len(ids)
         if parts:
             yield parts

@@ -3,21 +3,25 @@
 import datetime
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import jinja2
 import jinja2.sandbox
 
-from marin_assets.data.tokenizer import Tokenizer
+from marin_assets.data.declarations import templates_by_name
 from marin_assets.errors import MarinError
+
+if TYPE_CHECKING:
+    from marin_assets.data.tokenizer import Tokenizer
 
 Messages = Sequence[Mapping[str, Any]]
 
 _TODAY = datetime.date(2025, 1, 1)
 """What a template that asks for the date is told, so that a result does not depend on the day."""
 _ESCAPE = "\U0010fffd"
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 def _refuse(message: str) -> NoReturn:
@@ -35,29 +39,49 @@ def _compile(source: str) -> jinja2.Template:
     return environment.from_string(re.sub(r"(?<=\{%)(-?\s*)(end)?generation\b", r"\1\2with", source))
 
 
-def chat_template(tokenizer: Tokenizer) -> str:
-    template = tokenizer.settings.get("chat_template")
-    if isinstance(template, list):
-        template = next((each["template"] for each in template if each.get("name") == "default"), None)
-    if not template:
+def render(source: str, messages: Messages, variables: Mapping[str, Any]) -> str:
+    try:
+        return _compile(source).render(messages=messages, add_generation_prompt=True, **variables)
+    except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
+        raise MarinError(f"the model's chat template refuses the messages: {error}") from None
+
+
+def chat_template(tokenizer: "Tokenizer", *, with_tools: bool = False) -> str:
+    templates = templates_by_name(tokenizer.settings.get("chat_template"))
+    if not (template := (with_tools and templates.get("tool_use")) or templates.get("default")):
         raise MarinError("the model's tokenizer has no chat template. Use a chat model, or plain prompts.")
     return template
 
 
-def encode_chat(tokenizer: Tokenizer, messages: Messages) -> list[int]:
+def _for_template(message: Mapping[str, Any]) -> dict[str, Any]:
+    """As `transformers` hands it over: without nulls, and with its reasoning under the names that templates read."""
+    kept = {key: value for key, value in message.items() if value is not None}
+    reasoning = next((kept[key] for key in _REASONING_KEYS if key in kept), None)
+    return kept if reasoning is None else {"thinking": reasoning, **kept, "reasoning_content": reasoning}
+
+
+def _map_texts(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, Mapping):
+        return {change(key): _map_texts(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_map_texts(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def encode_chat(tokenizer: "Tokenizer", messages: Messages, tools: list[Any] | None = None) -> list[int]:
     """The ids up to the start of the assistant's turn. A special token's text inside a message stays text."""
     specials = sorted(tokenizer.special_tokens, key=len, reverse=True)
     special = re.compile(f"({'|'.join(map(re.escape, specials))})")
-    guarded = [
-        {**message, "content": special.sub(lambda found: found[0][0] + _ESCAPE + found[0][1:], message["content"])}
-        for message in messages
-    ]
-    names = {name: value for name, value in tokenizer.settings.items() if name.endswith("_token")}
-    try:
-        text = _compile(chat_template(tokenizer)).render(messages=guarded, add_generation_prompt=True, **names)
-    except (jinja2.TemplateError, TypeError) as error:
-        raise MarinError(f"the model's chat template refuses the messages: {error}") from None
-    if guarded == list(messages):
+
+    def guard(text: str) -> str:
+        return special.sub(lambda found: found[0][0] + _ESCAPE + found[0][1:], text)
+
+    # A role may be a special token, and the template must still know it.
+    guarded = [_map_texts(_for_template(message), guard) | {"role": message["role"]} for message in messages]
+    variables = {name: value for name, value in tokenizer.settings.items() if name != "chat_template"}
+    variables |= {"tools": _map_texts(tools, guard), "documents": None}
+    text = render(chat_template(tokenizer, with_tools=tools is not None), guarded, variables)
+    if _ESCAPE not in text:
         return tokenizer.encode_markup(text)
     ids: list[int] = []
     for index, part in enumerate(special.split(text)):
@@ -65,10 +89,22 @@ def encode_chat(tokenizer: Tokenizer, messages: Messages) -> list[int]:
     return ids
 
 
-def encode_prompt(tokenizer: Tokenizer, prompt: str | Messages, window: int, *, chat: bool) -> list[int]:
+def encode_prompt(
+    tokenizer: "Tokenizer", prompt: str | Messages, window: int, *, chat: bool, tools: list[Any] | None = None
+) -> list[int]:
     """With `chat`, a plain prompt is what the user says. One that does not fit the model's `window` is refused."""
     messages = [{"role": "user", "content": prompt}] if chat and isinstance(prompt, str) else prompt
-    ids = tokenizer.encode_prompt(messages) if isinstance(messages, str) else encode_chat(tokenizer, messages)
+    ids = tokenizer.encode_prompt(messages) if isinstance(messages, str) else encode_chat(tokenizer, messages, tools)
     if len(ids) > window:
         raise MarinError(f"the prompt has {len(ids):,} tokens, and the model sees at most {window:,}")
     return ids
+
+
+def texts_in(prompt: str | Messages) -> list[str]:
+    """What is said in a prompt."""
+    texts: list[str] = []
+    contents = [prompt] if isinstance(prompt, str) else [message.get("content") for message in prompt]
+    for part in (part for content in contents for part in (content if isinstance(content, list) else [content])):
+        text = part.get("text") if isinstance(part, dict) else part
+        texts += [text] if isinstance(text, str) else []
+    return texts

@@ -1,7 +1,8 @@
 """Files of evaluation items, and of prompts."""
 
+import json
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from marin_assets.data.readers import read_records, text_of
 from marin_assets.data.readers.records import describe_fields
@@ -45,8 +46,15 @@ def _cloze_item(record: dict[str, Any], where: str) -> dict[str, Any]:
     return {"context": context, "continuation": _nonempty_text(record["continuation"], where, "continuation")}
 
 
-def read_prompts(path: str, prompt_key: str) -> Iterator[tuple[str, Any]]:
-    """Each prompt with its file and line: a text, or the `messages` of a conversation."""
+class Prompt(NamedTuple):
+    where: str
+    """Its file and line."""
+    content: str | list[dict[str, Any]]
+    """A text, or the messages of a conversation."""
+    tools: list[Any] | None = None
+
+
+def read_prompts(path: str, prompt_key: str) -> Iterator[Prompt]:
     for where, record in read_records(path, prompt_key):
         key = next((key for key in (prompt_key, "messages") if record.get(key) is not None), None)
         if key is None:
@@ -54,13 +62,48 @@ def read_prompts(path: str, prompt_key: str) -> Iterator[tuple[str, Any]]:
                 f"{where}: no field {prompt_key!r} or 'messages'. Its fields are {describe_fields(record)}; "
                 "choose one with prompt_key=."
             )
-        yield (
-            where,
-            _messages(record[key], where) if isinstance(record[key], list) else text_of(record[key], where, key),
-        )
+        if isinstance(record[key], list):
+            yield Prompt(where, _messages(record[key], where), _tools(record.get("tools"), where))
+        else:
+            yield Prompt(where, text_of(record[key], where, key))
 
 
-def _messages(messages: list[Any], where: str) -> list[dict[str, str]]:
-    if not messages or not all(isinstance(each, dict) and {"role", "content"} <= set(each) for each in messages):
+def _messages(messages: list[Any], where: str) -> list[dict[str, Any]]:
+    """Whole messages: which of their fields count is for the chat template to say."""
+    if not messages or not all(map(_is_message, messages)):
         raise MarinError(f"{where}: a conversation must be a list of objects, each with a role and content")
-    return [{key: text_of(each[key], where, key) for key in ("role", "content")} for each in messages]
+    return [_message(each, where) for each in _plain(messages, where, "messages")]
+
+
+def _is_message(value: object) -> bool:
+    return isinstance(value, dict) and "role" in value and ("content" in value or "tool_calls" in value)
+
+
+def _message(message: dict[str, Any], where: str) -> dict[str, Any]:
+    # A table gives each message the fields of all the others, as nulls.
+    kept = {key: value for key, value in message.items() if value is not None}
+    first: dict[str, Any] = {"role": text_of(kept.pop("role", None), where, "role")}
+    content = kept.pop("content", None)
+    if content is not None or not kept.get("tool_calls"):
+        first["content"] = content if isinstance(content, list | dict) else text_of(content, where, "content")
+    return first | kept
+
+
+def _tools(tools: Any, where: str) -> list[Any] | None:
+    """Tables hold them as JSON text, since each has parameters of its own."""
+    try:
+        tools = json.loads(tools or "null") if isinstance(tools, str) else tools
+    except ValueError as error:
+        raise MarinError(f"{where}: the field 'tools' is not valid JSON: {error}") from None
+    if tools is not None and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+        raise MarinError(f"{where}: the field 'tools' must be a list of JSON schemas")
+    return _plain(tools, where, "tools") or None
+
+
+def _plain(value: Any, where: str, field: str) -> Any:
+    """As JSON has it. A table may also hold bytes and dates."""
+
+    def as_text(other: object) -> str:
+        return text_of(other, where, field) if isinstance(other, bytes) else str(other)
+
+    return json.loads(text_of(json.dumps(value, ensure_ascii=False, default=as_text), where, field))

@@ -12,7 +12,8 @@ import numpy as np
 import tokenizers
 
 from marin_assets import storage
-from marin_assets.data.formats import TOKENIZER_FILES
+from marin_assets.data.byte_level import is_misread
+from marin_assets.data.declarations import SAVED_SETTINGS, Declarations, eos_ids, parse_file
 from marin_assets.errors import MarinError
 from marin_assets.redaction import redacted_start
 
@@ -61,6 +62,8 @@ class Tokenizer:
         self.eos_id: int = backend.token_to_id(eos_token)
         self.stop_ids = {self.eos_id}
         """The ids that end a generated text. A chat model may have several."""
+        self.declared_ids = range(0)
+        """Those of the tokens that its tokenizer.json lacked, and the files beside it declare."""
         self.vocab_size: int = max(backend.get_vocab(with_added_tokens=True).values()) + 1
         probe = backend.encode("a")
         self.bos_id: int | None = probe.ids[0] if probe.special_tokens_mask[:1] == [1] and len(probe) > 1 else None
@@ -71,19 +74,15 @@ class Tokenizer:
     @classmethod
     def load(cls, locate: Callable[[str], str | None], label: str) -> "Tokenizer":
         """Load from the files that `locate` finds by name."""
-        files = {name: storage.read_bytes(path) for name in TOKENIZER_FILES if (path := locate(name))}
-        if "tokenizer.json" not in files:
+        if (backend := parse_file(locate("tokenizer.json"), label, tokenizers.Tokenizer.from_str)) is None:
             raise MarinError(f"the tokenizer {label} has no tokenizer.json. Save it with `save_pretrained`.")
-        template = files.pop("chat_template.jinja", None)
-        contents = {name: _parse(name, content, label) for name, content in files.items()}
-        backend = contents["tokenizer.json"]
-        declared = {**contents.get("special_tokens_map.json", {}), **contents.get("tokenizer_config.json", {})}
-        settings = {key: _token_text(declared[key]) for key in ("bos_token", "pad_token") if declared.get(key)}
-        if chat_template := template.decode() if template else declared.get("chat_template"):
-            settings["chat_template"] = chat_template
-        tokenizer = cls(backend, _find_eos(backend, contents, label), settings)
-        more = contents.get("generation_config.json", {}).get("eos_token_id")
-        tokenizer.stop_ids |= {id_ for id_ in (more if isinstance(more, list) else [more]) if isinstance(id_, int)}
+        declared = Declarations.load(locate, label)
+        present = (token.__getstate__() for token in backend.get_added_tokens_decoder().values())
+        size = backend.get_vocab_size()
+        backend.add_tokens([tokenizers.AddedToken(**token) for token in declared.tokens_to_add(present)])
+        tokenizer = cls(backend, _find_eos(backend, declared), declared.settings())
+        tokenizer.declared_ids = range(size, backend.get_vocab_size())
+        tokenizer.stop_ids.update(declared.stop_ids)
         return tokenizer
 
     @classmethod
@@ -97,12 +96,10 @@ class Tokenizer:
     def save(self, folder: str) -> None:
         """Write the files that `transformers` loads."""
         storage.write_bytes(storage.join(folder, "tokenizer.json"), self._backend.to_str().encode())
-        settings = {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "model_input_names": ["input_ids", "attention_mask"],
-            "clean_up_tokenization_spaces": False,
-            **self.settings,
-        }
+        # By itself, `transformers` takes only a name that ends in "_token" for that of a token.
+        named = {name: value for name, value in self.settings.items() if name.endswith(("_token", "chat_template"))}
+        extra = {name: value for name, value in self.settings.items() if name not in named}
+        settings = SAVED_SETTINGS | named | ({"extra_special_tokens": extra} if extra else {})
         storage.write_json(storage.join(folder, "tokenizer_config.json"), settings)
         if len(self.stop_ids) > 1:
             storage.write_json(storage.join(folder, "generation_config.json"), {"eos_token_id": sorted(self.stop_ids)})
@@ -127,7 +124,25 @@ class Tokenizer:
         return self.eos_id if self.bos_id is None else self.bos_id
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._backend.decode(list(ids), skip_special_tokens=True)
+        if not (misread := self._misread_tokens):
+            return self._backend.decode(list(ids), skip_special_tokens=True)
+        return "".join(
+            "".join(misread[id_] for id_ in run) if is_added else self._backend.decode(list(run), True)
+            for is_added, run in itertools.groupby(ids, misread.__contains__)
+        )
+
+    @cached_property
+    def _misread_tokens(self) -> dict[int, str]:
+        """The added tokens that the library's decoder would garble, but for any that shares its id with a spelling."""
+        if self._backend.decoder is None or b'"ByteLevel"' not in self._backend.decoder.__getstate__():
+            return {}
+        return {
+            id_: token.content
+            for id_, token in self._backend.get_added_tokens_decoder().items()
+            if not token.special
+            and is_misread(token.content)
+            and [piece.id for piece in self._backend.model.tokenize(token.content)] != [id_]
+        }
 
     @cached_property
     def _token_bytes(self) -> np.ndarray | None:
@@ -178,7 +193,7 @@ class Tokenizer:
         self, texts: Sequence[str], encode_pieces: Callable[[Sequence[str]], Encoded] | None = None
     ) -> Encoded:
         """The ids of whole documents, each with its BOS and EOS."""
-        split = [self._pieces(text) if len(text) > PIECE_CHARACTERS else (text,) for text in texts]
+        split = [self.pieces(text) if len(text) > PIECE_CHARACTERS else (text,) for text in texts]
         batches = in_batches(itertools.chain.from_iterable(split)) if any(len(s) > 1 for s in split) else [list(texts)]
         encode = encode_pieces or self.encode_pieces
         ids, lengths = join_encoded([self._without_eos(batch, encode(batch)) for batch in batches])
@@ -214,7 +229,8 @@ class Tokenizer:
             )
         return np.array(ids, np.uint32)
 
-    def _pieces(self, text: str) -> list[str]:
+    def pieces(self, text: str) -> list[str]:
+        """A text in parts that are short enough for the library."""
         cuts = [0]
         for target in range(PIECE_CHARACTERS, len(text) - _CONTEXT_CHARACTERS, PIECE_CHARACTERS):
             if (cut := self._find_cut(text, target)) is not None:
@@ -237,32 +253,15 @@ class Tokenizer:
         return target if not breaks and self.decode(whole) == self.decode(halves) else None
 
 
-def _parse(name: str, content: bytes, label: str) -> Any:
-    try:
-        text = content.decode(json.detect_encoding(content))
-        parsed = tokenizers.Tokenizer.from_str(text) if name == "tokenizer.json" else dict(json.loads(text))
-    except Exception as error:  # The tokenizers library raises bare `Exception`s.
-        raise MarinError(f"the tokenizer {label} has an unreadable {name}: {error}") from error
-    return parsed
-
-
-def _token_text(token: Any) -> str:
-    return token["content"] if isinstance(token, dict) else token
-
-
-def _find_eos(backend: Any, contents: dict[str, Any], label: str) -> str:
-    for name in ("tokenizer_config.json", "special_tokens_map.json"):
-        if token := contents.get(name, {}).get("eos_token"):
-            if backend.token_to_id(_token_text(token)) is None:
-                raise MarinError(
-                    f"the tokenizer {label} declares the EOS token {token!r}, which is not in its vocabulary"
-                )
-            return _token_text(token)
+def _find_eos(backend: Any, declared: Declarations) -> str:
+    label = declared.label
+    if token := declared.eos_token:
+        if backend.token_to_id(token) is None:
+            raise MarinError(f"the tokenizer {label} declares the EOS token {token!r}, which is not in its vocabulary")
+        return token
     # GPT-2 declares its EOS only in the model's config.
-    for name in ("config.json", "generation_config.json"):
-        ids = contents.get(name, {}).get("eos_token_id")
-        first = ids[0] if isinstance(ids, list) and ids else ids
-        if isinstance(first, int) and first >= 0 and (token := backend.id_to_token(first)):
+    for id_ in [*eos_ids(declared.config)[:1], *eos_ids(declared.generation_config)[:1]]:
+        if token := backend.id_to_token(id_):
             return token
     raise MarinError(
         f"the tokenizer {label} declares no EOS token, and documents need one to end them. "

@@ -6,6 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from marin_assets import storage
+from marin_assets.data.declarations import Declarations
 from marin_assets.errors import MarinError
 from marin_assets.lm.hf.config import CUSTOM_TYPE, from_hf_config
 
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from marin_assets.data.tokenizer import Tokenizer
 
 HF_FOLDER = "hf"
+_COMPARED_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -47,12 +49,30 @@ class ModelFiles:
             raise MarinError(f"{self.label} is a custom model. Name it by its checkpoint, which knows its code.")
         return from_hf_config(stored, self.label).max_seq_len
 
+    def stores_other_head(self) -> bool:
+        """Whether a tied model holds a head that differs from its embedding, going by the ends of the two."""
+        if (stored := self.config()).get("model_type") == CUSTOM_TYPE:
+            return False
+        if not (config := from_hf_config(stored, self.label)).tie_word_embeddings:
+            return False
+        from marin_assets.lm.hf.tensors import TensorReader
+
+        reader, hf = TensorReader(self.locate, self.label), config.hf
+        head, embedding = hf.outer_tensors["head"], hf.outer_tensors["embedding"]
+        embedding = embedding if embedding in reader.shapes else embedding.removeprefix(hf.optional_prefix)
+        is_stored_twice = head in reader.shapes and embedding in reader.shapes
+        return is_stored_twice and reader.ends(head, _COMPARED_BYTES) != reader.ends(embedding, _COMPARED_BYTES)
+
     def tokenizer(self) -> "Tokenizer":
         from marin_assets.data.tokenizer import Tokenizer
 
         tokenizer = Tokenizer.load(self.locate, self.label)
         self._check_size(tokenizer, "its own tokenizer")
         return tokenizer
+
+    def generation_warnings(self, *, is_sampling: bool) -> list[str]:
+        rules = Declarations.load(self.locate, self.label).unapplied_rules(is_sampling=is_sampling)
+        return [f"{self.label} asks for {', '.join(rules)} when it generates, which is not applied"] if rules else []
 
     def check_fits(self, tokenizer: "Tokenizer", data: str) -> None:
         """Raise unless the ids of data from this tokenizer mean the same to the model."""
@@ -63,7 +83,7 @@ class ModelFiles:
         self._check_size(tokenizer, f"the tokenizer of {data}")
 
     def _check_size(self, tokenizer: "Tokenizer", whose: str) -> None:
-        """No text becomes a special token, so the model may lack some: Gemma 3's has one for images."""
-        known, optional = self.config()["vocab_size"], {*tokenizer.special_tokens.values()}
+        """The model may lack some added tokens, such as Gemma 3's for images. Using one is refused then."""
+        known, optional = self.config()["vocab_size"], {*tokenizer.special_tokens.values(), *tokenizer.declared_ids}
         if not set(range(known, tokenizer.vocab_size)) <= optional - {tokenizer.bos_id, tokenizer.eos_id}:
             raise MarinError(f"{self.label} knows {known:,} tokens, and {whose} has {tokenizer.vocab_size:,}")

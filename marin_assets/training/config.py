@@ -20,6 +20,7 @@ from marin_assets.fields import (
 from marin_assets.inference.config import LONGEST_SCORED
 from marin_assets.lm.config.models import ModelConfig, TransformerConfig
 from marin_assets.lm.config.weight_shapes import weight_shapes
+from marin_assets.lm.hf.config import exported_as
 from marin_assets.training.freezing import unfrozen
 from marin_assets.training.optimizer_config import OptimizerConfig
 
@@ -128,6 +129,8 @@ class TrainingSettings:
             reject("model", model, "a model's config, such as llama_nano, or a CustomModel")
         if isinstance(model, TransformerConfig) and self.seq_len > model.max_seq_len:
             raise ConfigError(f"seq_len={self.seq_len} is more than the model's max_seq_len={model.max_seq_len}")
+        if isinstance(model, TransformerConfig):
+            exported_as(model)  # A run must not end in weights that cannot be exported.
         if isinstance(model, TransformerConfig) and self.freeze:
             unfrozen(weight_shapes(model, vocab_size=1), self.freeze)
 

@@ -7,7 +7,7 @@ from marin_assets.data.tokenizer import Tokenizer
 from marin_assets.errors import MarinError
 from marin_assets.inference.model_files import ModelFiles
 from marin_assets.lm.config.models import CustomModel, ModelConfig, TransformerConfig
-from marin_assets.lm.hf.config import CUSTOM_TYPE, from_hf_config, to_hf_config
+from marin_assets.lm.hf.config import CUSTOM_TYPE, exported_as, from_hf_config, to_hf_config
 
 
 def model_to_train(
@@ -27,7 +27,7 @@ def model_to_train(
 
 def _compare(ours: TransformerConfig, theirs: TransformerConfig, label: str, log: Callable[[str], None]) -> None:
     advice = "Leave model= out to take its shape."
-    if type(ours) is not type(theirs):
+    if type(exported_as(ours)) is not type(theirs):
         raise MarinError(f"model is a {type(ours).__name__}, and {label} a {type(theirs).__name__}. {advice}")
     ours = from_hf_config(to_hf_config(ours), "model")  # Without the fields that only training reads.
     for name in (field.name for field in dataclasses.fields(ours) if field.name != "max_seq_len"):

@@ -89,7 +89,7 @@ def test_a_long_document_has_the_ids_that_it_would_have_whole(small_tokenizer, m
     backend = tokenizers.Tokenizer.from_file(str(small_tokenizer / "tokenizer.json"))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space)
     tokenizer, text = Tokenizer(backend, "<|endoftext|>"), "\n\n".join(sentences(300))
-    assert len(tokenizer._pieces(text)) > 20
+    assert len(tokenizer.pieces(text)) > 20
     assert ids_of(tokenizer, text)[:-1] == backend.encode(text).ids
 
 

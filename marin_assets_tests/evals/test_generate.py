@@ -71,6 +71,22 @@ def test_a_special_token_can_be_a_stop_string(model):
         } == finishes
 
 
+def test_a_text_ends_at_any_eos_of_the_models_config(chat_model):
+    from marin_assets.inference.config import SamplingSettings
+    from marin_assets.inference.language_model import LanguageModel
+    from marin_assets.inference.model_files import ModelFiles
+    from marin_assets.lm.sharding import Runtime
+
+    prompt = Tokenizer.from_folder(str(chat_model)).encode("The cat")
+    config = json.loads((chat_model / "config.json").read_text())
+    every_third = list(range(0, config["vocab_size"], 3))
+    (chat_model / "config.json").write_text(json.dumps(config | {"eos_token_id": every_third}))
+    loaded = LanguageModel.load(ModelFiles.in_folder(str(chat_model), "model"), Runtime())
+    (ours,) = loaded.complete([prompt], SamplingSettings(max_tokens=30, temperature=0))
+    ((_, length),) = their_texts(chat_model, ["The cat"], 30)
+    assert (ours.finish, ours.tokens) == ("stop", length)
+
+
 def test_a_special_tokens_text_in_a_message_stays_text(chat_model):
     tokenizer = Tokenizer.from_folder(str(chat_model))
     ids = encode_chat(tokenizer, [{"role": "user", "content": "a<|endoftext|>b"}])

@@ -4,12 +4,14 @@ import dataclasses
 import json
 import math
 import re
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 
-from marin_assets import AdamConfig, CustomOptimizer, MarinError
+from marin_assets import AdamConfig, CustomOptimizer, LlamaConfig, MarinError, generate
+from marin_assets.artifacts.graph.recipe import KnownFiles
 from marin_assets.inference.config import SamplingSettings
 from marin_assets.inference.language_model import LanguageModel
 from marin_assets.inference.model_files import ModelFiles
@@ -18,6 +20,7 @@ from marin_assets.lm.hf.config import from_hf_config, to_hf_config
 from marin_assets.lm.hf.weights import load_hf, save_hf
 from marin_assets.lm.model import Transformer
 from marin_assets.lm.sharding import Runtime
+from marin_assets.steps.sources.model_corrections import EXPORTED_FAMILY
 from marin_assets_tests.lm.examples import (
     FAMILIES,
     TINY,
@@ -261,3 +264,44 @@ def test_the_real_smollm2():
     # moves transformers itself by more than 1e-4, so the yardstick is its own error against f64.
     exact = their_logits(theirs.double(), tokens)[:, 0]
     assert np.abs(ours[:, 0] - exact).max() <= max(1e-4, 2 * np.abs(expected[:, 0] - exact).max())
+
+
+@pytest.mark.parametrize("stored", ["embedding", "head", "both", "different"])
+def test_a_tied_model_may_store_its_matrix_under_either_name(tmp_path, stored):
+    from safetensors.numpy import load_file, save_file
+    from transformers import AutoModelForCausalLM
+
+    save_hf(random_model(dataclasses.replace(TINY, tie_word_embeddings=True)), str(tmp_path), bos_id=None, eos_id=0)
+    tensors, embedding = load_file(path := tmp_path / "model.safetensors"), "model.embed_tokens.weight"
+    if stored != "embedding":
+        matrix = tensors.pop(embedding) if stored == "head" else tensors[embedding]
+        tensors["lm_head.weight"] = matrix + (stored == "different")
+    save_file(tensors, path, metadata={"format": "pt"})
+    files = KnownFiles(list(map(str, tmp_path.iterdir())))
+    corrections = generate("a", tmp_path, "a.txt", "dev").recipe.corrections_since(1, lambda: files)
+    assert len(corrections) == (stored == "different")
+    if not corrections:
+        expected = their_logits(AutoModelForCausalLM.from_pretrained(tmp_path))
+        np.testing.assert_allclose(our_logits(load_hf(str(tmp_path)), TOKENS), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("parts", "model_type"),
+    [
+        ({"has_qk_norm": True}, "qwen3"),
+        ({"has_qkv_bias": True}, "qwen2"),
+        ({"init_scale": 0.02}, "llama"),
+        ({"has_qk_norm": True, "has_qkv_bias": True}, None),
+        ({"is_gated": False}, "arcee"),
+    ],
+)
+def test_a_subclass_is_exported_as_the_family_whose_parts_it_has(tmp_path, parts, model_type):
+    config = dataclasses.dataclass(frozen=True)(type("Mine", (LlamaConfig,), parts))(**vars(TINY))
+    if model_type is None:
+        with pytest.raises(MarinError, match="Mine has other parts than LlamaConfig"):
+            trainer_config(model=config)
+        return
+    theirs = exported(model := random_model(config), tmp_path)
+    assert theirs.config.model_type == model_type
+    np.testing.assert_allclose(our_logits(model, TOKENS), their_logits(theirs), atol=1e-4)
+    assert EXPORTED_FAMILY.can_affect(SimpleNamespace(model=config), KnownFiles([])) == (model_type != "llama")

@@ -1,6 +1,5 @@
 """Handles made from records alone, for building an artifact again without its experiment."""
 
-import copy
 import json
 import os
 from collections.abc import Mapping
@@ -11,6 +10,7 @@ from marin_assets.artifacts.graph import codec
 from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.artifacts.graph.recipe import KnownFiles
 from marin_assets.artifacts.graph.sources import FileSource, Source, SourceState, describe_change, observe_files
+from marin_assets.artifacts.planning.stored_code import write_code
 from marin_assets.artifacts.store import Store
 from marin_assets.artifacts.store.record import Record
 from marin_assets.errors import MarinError, Unavailable
@@ -69,14 +69,10 @@ def to_handles(records: Mapping[str, Record], code_folder: str, types: Mapping[s
             raise MarinError(f"the recipe of {record.name} held a secret, which its record does not keep")
         if record.missing_inputs:
             raise MarinError(f"{record.name} was built without {record.missing_inputs[0]}, which had failed")
-        folder = os.path.join(code_folder, str(number))
-        for path, text in record.provenance["code"].items():
-            storage.write_bytes(_moved(path, folder), text.encode())
-        for code in codec.code_references(config := copy.deepcopy(record.config)):
-            code.update(file=_moved(code["file"], folder), roots=[_moved(root, folder) for root in code["roots"]])
+        config = write_code(record, record.config, os.path.join(code_folder, str(number)))
         recipe = codec.decode(record.config, types, with_code=False)
         handle: ArtifactStep = ArtifactStep(
-            record.name, record.version, recipe, codec.decode(record.provenance["resources"], types)
+            record.name, record.version, recipe, codec.decode(record.provenance["resources"], types, with_code=False)
         )
         vars(handle).update(
             inputs=tuple(handles[name] for name in record.inputs),
@@ -99,8 +95,3 @@ def corrections_of(handle: ArtifactStep, records: Mapping[str, Record], store: S
     read = [path for state in record.sources.values() for path in state.paths()]
     read += [path for name in record.inputs for path in paths(records[name])]
     return handle.recipe.corrections_since(record.edition, lambda: KnownFiles(read, paths(record)))
-
-
-def _moved(path: str, folder: str) -> str:
-    """Below `folder`, whatever the path, and no longer taken for an installed library."""
-    return folder + os.path.normpath("/" + path).replace("//", "/").replace("/site-packages/", "/packages/")

@@ -7,7 +7,6 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
@@ -21,7 +20,7 @@ Locate = Callable[[str], str | None]
 """Gives the path of a model's file, or None if it has no such file."""
 
 _MAX_HEADER_BYTES = 100 << 20
-_DTYPES = {"BF16": jnp.bfloat16, "BOOL": "?", "F16": "<f2", "F32": "<f4", "F64": "<f8"} | {
+_DTYPES = {"BF16": "bfloat16", "BOOL": "?", "F16": "<f2", "F32": "<f4", "F64": "<f8"} | {
     f"{kind}{bits}": f"<{kind.lower()}{bits // 8}" for kind in "IU" for bits in (8, 16, 32, 64)
 }
 
@@ -50,13 +49,22 @@ class TensorReader:
             raise MarinError(f"{path} is cut short, or is not a safetensors file")
         self._entries |= {name: (path, 8 + length, entry) for name, entry in header.items()}
 
+    def ends(self, name: str, size: int) -> tuple[bytes, bytes]:
+        """The first and the last bytes of a tensor."""
+        path, base, entry = self._entries[name]
+        start, end = (base + offset for offset in entry["data_offsets"])
+        size = min(size, end - start)
+        return storage.read_bytes(path, start, start + size), storage.read_bytes(path, end - size, end)
+
     def read(self, name: str) -> np.ndarray:
+        import jax.numpy as jnp  # NumPy has no bfloat16. Headers are also read where JAX is not loaded.
+
         path, base, entry = self._entries[name]
         if entry["dtype"] not in _DTYPES:
             raise MarinError(f"{name} in {path} has the type {entry['dtype']}, which is not supported")
         start, end = entry["data_offsets"]
         content = storage.read_bytes(path, base + start, base + end)
-        return np.frombuffer(content, _DTYPES[entry["dtype"]]).reshape(entry["shape"])
+        return np.frombuffer(content, jnp.dtype(_DTYPES[entry["dtype"]])).reshape(entry["shape"])
 
 
 def write_tensors(

@@ -14,7 +14,7 @@ from marin_assets import storage
 from marin_assets.errors import MarinError
 from marin_assets.lm.any_model import Model, model_shapes, weight_path
 from marin_assets.lm.config.hf_format import HfFormat
-from marin_assets.lm.hf.config import CUSTOM_TYPE, from_hf_config, to_hf_config
+from marin_assets.lm.hf.config import CUSTOM_TYPE, exported_as, from_hf_config, to_hf_config
 from marin_assets.lm.hf.tensors import Locate, TensorReader, write_tensors
 from marin_assets.lm.model import Transformer
 from marin_assets.lm.sharding import Runtime
@@ -60,13 +60,12 @@ def _places(model: Model, path: str, shape: tuple[int, ...]) -> Iterator[tuple[s
     stack, _, inner = path.partition(".")
     if not isinstance(model, Transformer):
         yield path, ()
-    elif not inner:
-        yield model.config.hf.outer_tensors[path], ()
+        return
+    config = exported_as(model.config)
+    if not inner:
+        yield config.hf.outer_tensors[path], ()
     else:
-        name, layers = (
-            model.config.hf.layer_prefix + model.config.layer_tensors[inner],
-            model.config.architecture.layers_in(stack),
-        )
+        name, layers = config.hf.layer_prefix + config.layer_tensors[inner], config.architecture.layers_in(stack)
         for index in np.ndindex(shape[: name.count("{}")]):
             yield name.format(layers[index[0]], *index[1:]), index
 
@@ -75,7 +74,7 @@ def _tensors(model: Model) -> dict[str, _Tensor]:
     tensors: dict[str, _Tensor] = {}
     for path, array in _arrays(model).items():
         for name, index in _places(model, path, array.shape):
-            is_transposed = bool(index) and model.config.hf.is_transposed
+            is_transposed = bool(index) and exported_as(model.config).hf.is_transposed
             tensors.setdefault(name, _Tensor([], is_transposed)).pieces.append(
                 _Piece(path, index, array.shape[len(index) :])
             )
@@ -116,23 +115,23 @@ def save_hf(model: Model, folder: str, *, bos_id: int | None, eos_id: int, shard
 def _match(shapes: Model, reader: TensorReader, label: str) -> dict[str, _Tensor]:
     """The model's tensors under the names that they are stored by. Raises unless the two agree."""
     tensors, stored = _tensors(shapes), reader.shapes
-    hf = shapes.config.hf if isinstance(shapes, Transformer) else HfFormat(CUSTOM_TYPE, "")
+    hf = exported_as(shapes.config).hf if isinstance(shapes, Transformer) else HfFormat(CUSTOM_TYPE, "")
     if not any(name.startswith(hf.optional_prefix) for name in stored):
         tensors = {name.removeprefix(hf.optional_prefix): tensor for name, tensor in tensors.items()}
-    # A tied model may store its head as well.
-    unused = {name for name in stored if not name.endswith(hf.buffers) and name != hf.outer_tensors["head"]}
+    head = hf.outer_tensors["head"]
+    embedding = next((name for name, tensor in tensors.items() if tensor.pieces[0].path == "embedding"), "")
+    # A tied model may store its one matrix under either name, or under both.
+    is_head_spare = isinstance(shapes, Transformer) and head in stored and head not in tensors
+    if is_head_spare and embedding not in stored:
+        tensors[head], is_head_spare = tensors.pop(embedding), False
+    unused = {name for name in stored if not name.endswith(hf.buffers) and name != head}
     for name, tensor in tensors.items():
         if stored.get(name) != tensor.shape:
             found = f"has the shape {stored[name]}" if name in stored else "is missing"
             raise MarinError(f"{label} does not fit the model: {name} {found}, where {tensor.shape} is needed")
     if unused := unused - tensors.keys():
         raise MarinError(f"{label} does not fit the model, which has no place for {min(unused)}")
-    head, embedding = (
-        hf.outer_tensors["head"],
-        next((n for n, t in tensors.items() if t.pieces[0].path == "embedding"), ""),
-    )
-    is_stored_twice = isinstance(shapes, Transformer) and head in stored and head not in tensors
-    if is_stored_twice and not np.array_equal(reader.read(head), reader.read(embedding)):
+    if is_head_spare and not np.array_equal(reader.read(head), reader.read(embedding)):
         raise MarinError(
             f"{label} has a head that is not its embedding. Set tie_word_embeddings to false in its config.json."
         )

@@ -21,6 +21,7 @@ from marin_assets.steps.evaluation.recipe import UsesModel, model_fields
 from marin_assets.steps.preview import excerpt, preview_skipped
 from marin_assets.steps.sources import corpus
 from marin_assets.steps.sources.model import ModelName, identity_of
+from marin_assets.steps.sources.model_corrections import DECLARED_TOKENS
 from marin_assets.url_credentials import redact_url
 
 if TYPE_CHECKING:
@@ -105,6 +106,7 @@ class LabelByEndpoint(_Label):
 
 @dataclass(frozen=True, kw_only=True)
 class LabelByModel(_Label, UsesModel):
+    corrections = (*_Label.corrections, *UsesModel.corrections, DECLARED_TOKENS)
     is_distributed = False
 
     def __post_init__(self) -> None:
@@ -119,6 +121,7 @@ class LabelByModel(_Label, UsesModel):
     def label(self, job: Job, texts: Sequence[str], labeller: "Labeller") -> list["Label"]:
         tokenizer, window = self.files(job).tokenizer(), self.scoring_window(job)
         identity = [identity_of(self.model, job), job.config.get("architecture"), self.precision]
+        identity += ["own head"] * self.files(job).stores_other_head()  # Release 0.1 cached labels made without it.
         return labeller.ask_local_model(texts, tokenizer, window, identity, lambda: self.load(job, window))
 
     def use(self, job: Job) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from marin_assets.fields import suggests_keywords
 from marin_assets.steps.evaluation.recipe import UsesModel, model_fields
 from marin_assets.steps.sources.eval_config import EvalConfig, label_of
 from marin_assets.steps.sources.model import ModelName
+from marin_assets.steps.sources.model_corrections import WRITTEN_TEXT
 
 Task = str | os.PathLike[str] | Pointer
 
@@ -24,6 +25,7 @@ Task = str | os.PathLike[str] | Pointer
 @dataclass(frozen=True, kw_only=True)
 class Evaluate(UsesModel):
     kind = "evaluation"
+    corrections = (*UsesModel.corrections, *WRITTEN_TEXT)
 
     suite: EvalConfig
 

@@ -13,10 +13,12 @@ from marin_assets.artifacts.graph.sources import Source
 from marin_assets.errors import MarinError
 from marin_assets.fields import check_choice, check_texts, normalize, suggests_keywords
 from marin_assets.inference.config import SamplingSettings
+from marin_assets.steps.evaluation.chat_corrections import CHAT_CORRECTIONS
 from marin_assets.steps.evaluation.recipe import UsesModel, model_fields
 from marin_assets.steps.preview import preview_folder
 from marin_assets.steps.sources import corpus
 from marin_assets.steps.sources.model import ModelName
+from marin_assets.steps.sources.model_corrections import WRITTEN_TEXT
 
 if TYPE_CHECKING:
     from marin_assets.data.tokenizer import Tokenizer
@@ -27,6 +29,7 @@ SHARD_PROMPTS = 512
 @dataclass(frozen=True, kw_only=True)
 class Generate(UsesModel, SamplingSettings):
     kind = "generated"
+    corrections = (*UsesModel.corrections, *WRITTEN_TEXT, *CHAT_CORRECTIONS)
 
     prompts: tuple[corpus.Part, ...]
     prompt_key: str = "prompt"
@@ -50,18 +53,33 @@ class Generate(UsesModel, SamplingSettings):
         from marin_assets.data.items import read_prompts
 
         for path in corpus.resolve_files(self.prompts, job):
-            for where, prompt in read_prompts(path, self.prompt_key):
+            for where, prompt, tools in read_prompts(path, self.prompt_key):
                 try:
-                    ids = encode_prompt(tokenizer, prompt, window, chat=self.chat)
+                    ids = encode_prompt(tokenizer, prompt, window, chat=self.chat, tools=tools)
                 except MarinError as error:
                     raise MarinError(f"{where}: {error}") from None
                 yield prompt, ids
 
+    def _survey(self, job: Job, tokenizer: "Tokenizer", window: int) -> dict[str, int]:
+        """Check and count the prompts, before the weights are read."""
+        from marin_assets.data.chat import texts_in
+        from marin_assets.data.lost_text import LossCounter, report_losses
+
+        losses, total, unknown, dropped = LossCounter(tokenizer), 0, 0, 0
+        for prompt, ids in self._read(job, tokenizer, window):
+            total += 1
+            unknown += losses.unknown_tokens([ids])
+            dropped += int(losses.dropped_characters(texts_in(prompt)).sum())
+        if not total:
+            raise MarinError(f"there is no prompt in {corpus.describe_parts(self.prompts)}")
+        return {"documents": total, **report_losses(unknown, dropped, "the prompts")}
+
     def use(self, job: Job) -> dict[str, Any]:
         files = self.files(job)
         tokenizer, window = files.tokenizer(), self.seq_len or files.window()
-        if not (total := sum(1 for _ in self._read(job, tokenizer, window))):
-            raise MarinError(f"there is no prompt in {corpus.describe_parts(self.prompts)}")
+        total = (counts := self._survey(job, tokenizer, window))["documents"]
+        for warning in files.generation_warnings(is_sampling=self.temperature > 0):
+            print(f"warning: {warning}")
         # Listed before the processes meet, so that all of them skip the same shards.
         finished, prompts, model = (
             storage.list_files(job.output),
@@ -80,7 +98,7 @@ class Generate(UsesModel, SamplingSettings):
             rows = ({"prompt": prompt, **each._asdict()} for (prompt, _), each in zip(shard, completions, strict=True))
             if job.rank.index == 0:
                 storage.write_json_lines(storage.join(job.output, name), rows)
-        return {"documents": total, **preview_folder(job.output)}
+        return counts | preview_folder(job.output)
 
 
 @suggests_keywords
@@ -105,8 +123,8 @@ def generate(
     Args:
         name: The artifact's name in the store, such as `"raw/answers"`.
         model: A checkpoint's handle, a Hub id or a folder. A `CustomModel` must be named by its handle.
-        prompts: Files with a prompt on each line, or records with `prompt_key` or `messages`, named like the source of
-            `tokenized`.
+        prompts: Files with a prompt on each line, or records with `prompt_key`, or with `messages` and perhaps `tools`.
+            They are named like the source of `tokenized`.
         version: `"dev"`, which is rebuilt when something changes, or a date such as `"2026.06.28"`, which is never
             overwritten.
         max_tokens: The most new tokens for each prompt.

@@ -2,11 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from marin_assets.artifacts.graph import codec
 from marin_assets.artifacts.graph.pointers import Pointer
-from marin_assets.artifacts.graph.recipe import Job, Recipe
+from marin_assets.artifacts.graph.recipe import Correction, Job, Recipe
 from marin_assets.artifacts.graph.sources import Source
 from marin_assets.fields import check_choice, check_integers, normalize
 from marin_assets.inference.config import LONGEST_SCORED
@@ -14,6 +14,7 @@ from marin_assets.inference.model_files import ModelFiles
 from marin_assets.lm.config.models import CustomModel
 from marin_assets.steps.devices import claim_devices, release_devices
 from marin_assets.steps.sources.model import checked_model, model_sources, open_model
+from marin_assets.steps.sources.model_corrections import TIED_HEAD
 from marin_assets.steps.training.recipe import training_of
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class UsesModel(Recipe):
+    corrections: ClassVar[tuple[Correction, ...]] = (TIED_HEAD,)
     cores = math.inf
     is_distributed = True
 

@@ -17,6 +17,7 @@ from marin_assets.steps.evaluation.recipe import UsesModel, model_fields
 from marin_assets.steps.preview import excerpt
 from marin_assets.steps.sources import corpus
 from marin_assets.steps.sources.model import ModelName, check_kind
+from marin_assets.steps.sources.model_corrections import WRITTEN_TEXT
 
 _BATCH_CLIPS, _EXAMPLES = 256, 5
 
@@ -24,6 +25,7 @@ _BATCH_CLIPS, _EXAMPLES = 256, 5
 @dataclass(frozen=True, kw_only=True)
 class Transcribe(UsesModel):
     kind = "evaluation"
+    corrections = (*UsesModel.corrections, *WRITTEN_TEXT)
 
     clips: Pointer
     limit: int | None = None

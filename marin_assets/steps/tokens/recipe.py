@@ -3,18 +3,20 @@
 import posixpath
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from marin_assets.artifacts.graph.checks import Check, CheckResults
 from marin_assets.artifacts.graph.pointers import Pointer
-from marin_assets.artifacts.graph.recipe import Job, Recipe
+from marin_assets.artifacts.graph.recipe import Correction, Job, Recipe
 from marin_assets.artifacts.graph.sources import FileSource, Source
 from marin_assets.data.formats import TOKENIZER_FILES
 from marin_assets.fields import reject
 from marin_assets.steps.preview import preview
 from marin_assets.steps.sources.hub import HubSource, means_hub
+from marin_assets.steps.sources.model_corrections import DECLARED_TOKENS, STOP_IDS
 
 if TYPE_CHECKING:
+    from marin_assets.data.lost_text import LossCounter
     from marin_assets.data.tokenizer import Tokenizer
 
 # Far more than a preview shows, so that a secret which starts inside it is whole when it is looked for.
@@ -32,6 +34,7 @@ def _is_tokenizer_file(name: str) -> bool:
 @dataclass(frozen=True, kw_only=True)
 class WritesTokens(Recipe):
     kind = "tokens"
+    corrections: ClassVar[tuple[Correction, ...]] = (DECLARED_TOKENS, STOP_IDS)
     is_sharded = True
 
     tokenizer: str | Pointer
@@ -81,7 +84,8 @@ class WritesTokens(Recipe):
         return results | NO_LEAK.result(not shared, message)
 
 
-def summarize(folder: str, manifest: dict[str, Any], tokenizer: "Tokenizer") -> dict[str, Any]:
+def summarize(folder: str, manifest: dict[str, Any], losses: "LossCounter", dropped: int = 0) -> dict[str, Any]:
+    from marin_assets.data.lost_text import report_losses
     from marin_assets.data.token_cache import TokenStream
 
     counts = {
@@ -89,6 +93,9 @@ def summarize(folder: str, manifest: dict[str, Any], tokenizer: "Tokenizer") -> 
         for split, shards in manifest["splits"].items()
         for unit in ("documents", "tokens")
     }
+    shards = (ids for split in manifest["splits"] for ids in TokenStream(folder, split).shard_tokens())
+    unknown = losses.unknown_tokens(shards, sum(counts[f"{split}_documents"] for split in manifest["splits"]))
+    counts |= report_losses(unknown, dropped, "the documents")
     documents = TokenStream(folder, "train").documents()
-    texts = (tokenizer.decode(ids[:_PREVIEW_TOKENS].tolist()) for ids in documents)
+    texts = (losses.tokenizer.decode(ids[:_PREVIEW_TOKENS].tolist()) for ids in documents)
     return {**counts, "vocab_size": manifest["vocab_size"], **preview(texts)}

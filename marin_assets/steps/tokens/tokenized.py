@@ -29,6 +29,8 @@ marin_tokenizer = "marin-community/marin-tokenizer"
 
 @dataclass(frozen=True, kw_only=True)
 class Tokenize(WritesTokens, corpus.ReadsCorpus):
+    corrections = (*WritesTokens.corrections, *corpus.ReadsCorpus.corrections)
+
     validation: tuple[corpus.Part, ...] = ()
 
     def __post_init__(self) -> None:
@@ -63,8 +65,13 @@ class Tokenize(WritesTokens, corpus.ReadsCorpus):
         print(f"worker {job.rank.index + 1} of {job.rank.count} has written {tokens:,} tokens")
 
     def build(self, job: Job) -> dict[str, Any]:
+        from marin_assets.data.cache_files import DROPPED
+
         writer, splits = self._prepare(job)
-        return summarize(job.output, writer.write(splits), writer.tokenizer) | preview_skipped(job.output)
+        shards = writer.write_share(splits)
+        dropped = sum(shard.get(DROPPED, 0) for split in shards.values() for shard in split)
+        manifest = writer.finish(splits, shards)
+        return summarize(job.output, manifest, writer.losses, dropped) | preview_skipped(job.output)
 
     def checks(self) -> tuple[Check, ...]:
         return super().checks() if self.validation else (IDS_IN_RANGE,)
@@ -96,9 +103,11 @@ class Pretokenized(WritesTokens):
 
     def build(self, job: Job) -> dict[str, Any]:
         from marin_assets.data.cache_files import finalize_cache
+        from marin_assets.data.lost_text import LossCounter
 
         tokenizer = self.load_tokenizer(job)
-        return summarize(job.output, finalize_cache(job.output, tokenizer, self._import(job, tokenizer)), tokenizer)
+        manifest = finalize_cache(job.output, tokenizer, self._import(job, tokenizer))
+        return summarize(job.output, manifest, LossCounter(tokenizer))
 
 
 @suggests_keywords

@@ -7,21 +7,37 @@ from typing import Any, Unpack
 
 from marin_assets.artifacts.graph.handle import ArtifactStep, make_handle
 from marin_assets.artifacts.graph.pointers import ArtifactPath
-from marin_assets.artifacts.graph.recipe import Job, Progress
+from marin_assets.artifacts.graph.recipe import Correction, Job, KnownFiles, Progress
 from marin_assets.artifacts.graph.resources import ResourceConfig
+from marin_assets.data.byte_level import is_misread
 from marin_assets.data.reading import Reading
 from marin_assets.errors import MarinError
 from marin_assets.fields import check_integers, check_text_list, suggests_keywords
+from marin_assets.inference.model_files import ModelFiles
 from marin_assets.redaction import redacted_start
 from marin_assets.steps.preview import CHARACTERS, preview, preview_skipped
 from marin_assets.steps.sources import corpus
+from marin_assets.steps.sources.model_corrections import in_any_folder, read_added_tokens
 
 EOS_TOKEN = "<|endoftext|>"
+
+
+def _has_misread_tokens(recipe: "TrainTokenizer", files: KnownFiles) -> bool:
+    def is_affected(folder: ModelFiles) -> bool:
+        return any(is_misread(token["content"]) for token in read_added_tokens(folder))
+
+    if isinstance(recipe.added_tokens, ArtifactPath):
+        return in_any_folder("tokenizer.json", is_affected)(recipe, KnownFiles(files.written))
+    return any(map(is_misread, [*recipe.special_tokens, *recipe.added_tokens]))
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainTokenizer(corpus.ReadsCorpus):
     kind = "tokenizer"
+    corrections = (
+        *corpus.ReadsCorpus.corrections,
+        Correction(2, "added tokens with letters such as é now decode as themselves", _has_misread_tokens),
+    )
 
     vocab_size: int
     special_tokens: tuple[str, ...] = ()

@@ -31,6 +31,7 @@ from marin_assets.redaction import redact
 from marin_assets.steps.devices import claim_devices, release_devices
 from marin_assets.steps.sources.eval_config import EvalConfig
 from marin_assets.steps.sources.model import check_kind, checked_model, model_sources, open_model
+from marin_assets.steps.sources.model_corrections import EXPORTED_FAMILY, TIED_HEAD
 from marin_assets.steps.training.estimate import estimate_run, stored_model
 from marin_assets.steps.training.frozen_model import FrozenModel, open_frozen
 from marin_assets.steps.training.summary import summarize
@@ -54,6 +55,7 @@ CAUSAL = Check("model_is_causal", "Each position sees only earlier tokens of its
 @dataclass(frozen=True, kw_only=True)
 class TrainLm(TrainingSettings, DataSettings, Recipe):
     kind = "checkpoint"
+    corrections = (TIED_HEAD, EXPORTED_FAMILY)
     payload = HF_FOLDER + "/"
     live_files = (METRICS_FILE,)
     cores = math.inf
