@@ -12,6 +12,7 @@ from typing import Any
 
 from marin_assets.compute.clusters import BACKENDS, Cluster, CoordinatorSize, Region, keys_of
 from marin_assets.errors import ConfigError
+from marin_assets.redaction import redacted_start
 
 FILE_NAME = ".marin.yaml"
 VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -112,7 +113,7 @@ def _section(value: Any, keys: Sequence[str] | None = None) -> dict[str, Any]:
         if keys and key not in keys:
             close = difflib.get_close_matches(key.lower(), keys, n=1)
             advice = f"Did you mean `{close[0]}`?" if close else f"The keys here are {', '.join(keys)}."
-            raise ConfigError(f"`{key.partition('=')[0][:40]}` is not a key here. {advice}")
+            raise ConfigError(f"`{redacted_start(key.partition('=')[0], 40)}` is not a key here. {advice}")
     return value or {}
 
 
@@ -120,7 +121,8 @@ def _variables(value: Any) -> dict[str, str | None]:
     with _within("env"):
         for name, text in _section(value).items():
             if not VARIABLE.fullmatch(name):
-                raise ConfigError(f"`{name.partition('=')[0][:40]}` is not the name of a variable. Write NAME: value.")
+                shown = redacted_start(name.partition("=")[0], 40)
+                raise ConfigError(f"`{shown}` is not the name of a variable. Write NAME: value.")
             if not isinstance(text, str | None) or "\0" in (text or ""):
                 raise ConfigError(f"the value of {name} must be text. Put it in quotes.")
         return _section(value)

@@ -16,6 +16,7 @@ from marin_assets.artifacts.user_code.tracebacks import describe_error
 from marin_assets.cli import commands
 from marin_assets.cli.report import render
 from marin_assets.compute import process
+from marin_assets.compute.tpu import startup
 from marin_assets.data.readers.records import describe_fields
 from marin_assets.orchestration.console import Console
 from marin_assets.orchestration.display import format_table, printable
@@ -118,6 +119,14 @@ def test_a_secret_is_hidden_where_an_overlong_line_is_split(before):
     lines, hide = queue.SimpleQueue(), redactor({"SERVICE_TOKEN": TOKEN})
     process._read_lines(io.StringIO("a" * before + TOKEN), lines, hide)
     assert "".join(map(hide, iter(lines.get, None))) == "a" * before + "[hidden]"
+
+
+def test_a_tpu_vm_reports_no_credentials_of_a_package_index(monkeypatch, capsys):
+    reported = []
+    monkeypatch.setattr(startup, "_metadata", lambda path, text: reported.append(text))
+    startup._report(OSError("https://me:a/QZ@QZ@host/simple?client_secret=QZ failed"), {})
+    assert reported == capsys.readouterr().err.splitlines()
+    assert reported == ["https://[hidden]@host/simple?client_secret=[hidden] failed"]
 
 
 def test_controls_are_replaced_and_every_script_stays():

@@ -99,7 +99,9 @@ def _place(job: dict[str, Any]) -> dict[str, str]:
 
 
 def _report(error: Exception, secrets: dict[str, str]) -> None:
-    text = re.sub(r"(?<=://)[^/\s@]+@", "[hidden]@", str(error))
+    # This script runs before the package is installed, so it hides broadly: any user or query of a URL.
+    text = re.sub(r"(?<=://)\S{1,2000}@", "[hidden]@", str(error))
+    text = re.sub(r"([?&][\w.%-]{1,100}=)[^&\s]+", r"\1[hidden]", text)
     for value in sorted((value for value in secrets.values() if len(value) >= 8), key=len, reverse=True):
         text = text.replace(value, "[hidden]")
     print(text, file=sys.stderr)
