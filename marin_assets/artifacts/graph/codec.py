@@ -109,15 +109,18 @@ def code_references(encoded: Any) -> list[dict[str, Any]]:
     return [reference for item in items for reference in code_references(item)]
 
 
-def encode(value: Any, *, canonical: bool, analyses: user_code.Analyses | None = None) -> Any:
-    """The JSON form. The canonical one leaves out operational fields, defaults, and where code is kept."""
+def encode(value: Any, *, canonical: bool, analyses: user_code.Analyses | None = None, as_released: bool = False) -> Any:
+    """The JSON form. The canonical one leaves out operational fields, defaults, and where code is kept.
+
+    `as_released` gives code the hash that release 0.1 gave it.
+    """
     analyses = user_code.Analyses() if analyses is None else analyses
 
     def inner(item: Any) -> Any:
-        return encode(item, canonical=canonical, analyses=analyses)
+        return encode(item, canonical=canonical, analyses=analyses, as_released=as_released)
 
     def in_order(items: Any, key: Callable[[Any], Any] = lambda item: item) -> list[Any]:
-        return sorted(items, key=lambda item: _sort_key(key(item)))
+        return sorted(items, key=lambda item: _sort_key(key(item), analyses, as_released))
 
     if isinstance(value, enum.Enum):
         return {"$enum": inner(type(value)), "member": value.name}
@@ -143,13 +146,15 @@ def encode(value: Any, *, canonical: bool, analyses: user_code.Analyses | None =
         return {"$dict": [[inner(key), inner(item)] for key, item in items]}
     if _is_dataclass_instance(value):
         return _encode_dataclass(value, canonical, inner)
-    return user_code.encode(value, analyses, with_location=not canonical)
+    return user_code.encode(value, analyses, with_location=not canonical, as_released=as_released)
 
 
-def _sort_key(value: Any) -> tuple[int, Any]:
+def _sort_key(value: Any, analyses: user_code.Analyses, as_released: bool) -> tuple[int, Any]:
     if isinstance(value, int | float):
         return 0, value
-    return (1, value) if isinstance(value, str) else (2, json.dumps(encode(value, canonical=True), sort_keys=True))
+    if isinstance(value, str):
+        return 1, value
+    return 2, json.dumps(encode(value, canonical=True, analyses=analyses, as_released=as_released), sort_keys=True)
 
 
 def _encode_dataclass(value: Any, canonical: bool, inner: Callable[[Any], Any]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from marin_assets.artifacts.graph.pointers import ArtifactRef
 from marin_assets.artifacts.graph.recipe import Recipe
 from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.artifacts.graph.sources import FileSource, Source
-from marin_assets.artifacts.user_code import Analyses
+from marin_assets.artifacts.user_code import Analyses, is_hashed
 from marin_assets.artifacts.user_code.modules import is_library_module
 from marin_assets.errors import ConfigError
 from marin_assets.fields import normalize, reject, suggests_keywords
@@ -87,7 +87,9 @@ class ArtifactStep(ArtifactRef, Generic[Content]):
     @cached_property
     def analyses(self) -> Analyses:
         """The user's code, read once: the fingerprint, the worker's check and the record must all see one text."""
-        return Analyses()
+        analyses = Analyses()
+        analyses.add(codec.code_in(self.recipe))
+        return analyses
 
     @cached_property
     def canonical(self) -> dict[str, Any]:
@@ -110,6 +112,9 @@ class ArtifactStep(ArtifactRef, Generic[Content]):
     def canonical_forms(self) -> Iterator[dict[str, Any]]:
         """`canonical`, and then any other form in which an earlier release stored the same recipe."""
         yield self.canonical
+        # A handle that was made from a record holds no code, and so has only the form that was stored.
+        if any(map(is_hashed, codec.code_in(self.recipe))):
+            yield codec.encode(self.recipe, canonical=True, analyses=self.analyses, as_released=True)
 
     def __repr__(self) -> str:
         return f"<{self.recipe.kind} {self}>"
@@ -131,18 +136,31 @@ def as_handles(value: object, what: str) -> list[ArtifactStep]:
 
 def lineage(targets: Iterable[ArtifactStep]) -> list[ArtifactStep]:
     """The targets and all their ancestors, one handle for each name, inputs first."""
-    ordered: dict[str, ArtifactStep] = {}
+    handles: list[ArtifactStep] = []
     visited: set[int] = set()
     stack = [(handle, False) for handle in reversed(list(targets))]
     while stack:
         handle, inputs_done = stack.pop()
         if inputs_done:
-            _check_same(ordered.setdefault(handle.name, handle), handle)
+            handles.append(handle)
         elif id(handle) not in visited:
             visited.add(id(handle))
             stack.append((handle, True))
             stack.extend((parent, False) for parent in reversed(handle.inputs))
+    _hash_together(handles)
+    ordered: dict[str, ArtifactStep] = {}
+    for handle in handles:
+        _check_same(ordered.setdefault(handle.name, handle), handle)
     return list(ordered.values())
+
+
+def _hash_together(handles: Sequence[ArtifactStep]) -> None:
+    """Hash the code of a graph once, and all at one moment: no file or global can change between two of its handles."""
+    if unhashed := [handle for handle in handles if "analyses" not in vars(handle)]:
+        analyses = Analyses()
+        analyses.add(code for handle in unhashed for code in codec.code_in(handle.recipe))
+        for handle in unhashed:
+            vars(handle)["analyses"] = analyses
 
 
 def _check_same(first: ArtifactStep, second: ArtifactStep) -> None:

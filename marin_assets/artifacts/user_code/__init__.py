@@ -3,17 +3,44 @@
 import importlib
 import os
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from marin_assets.artifacts.user_code import code_hash
 from marin_assets.artifacts.user_code.modules import import_file, is_library_module, is_project_file
+from marin_assets.artifacts.user_code.release_0_1 import code_hash as released_code_hash
 from marin_assets.artifacts.user_code.stored_names import from_stored_name, stored_name
 from marin_assets.errors import ConfigError, MarinError
 
 
-class Analyses(dict[Any, code_hash.Analysis]):
-    def __missing__(self, code: Any) -> code_hash.Analysis:
-        return self.setdefault(code, code_hash.analyze(code))
+class Analyses:
+    """The hashes of functions and classes, each as it was when it was first asked for."""
+
+    def __init__(self) -> None:
+        self._current: dict[Any, code_hash.Analysis] = {}
+        self._released: dict[Any, str] = {}
+
+    def __getitem__(self, code: Any) -> code_hash.Analysis:
+        self.add([code])
+        return self._current[code]
+
+    def add(self, codes: Iterable[Any]) -> None:
+        """Hash these now. Files and globals that several of them use are read once."""
+        hashers: dict[str, code_hash.Hasher] = {}
+        for code in codes:
+            if code not in self._current and is_hashed(code):
+                if code.__module__ not in hashers:
+                    hashers[code.__module__] = code_hash.Hasher(code.__module__)
+                self._current[code] = hashers[code.__module__].analyze(code.__qualname__)
+
+    def released_hash(self, code: Any) -> str:
+        """The hash that release 0.1 gives it."""
+        if code not in self._released:
+            try:
+                self._released[code] = released_code_hash.analyze(code).hash
+            except Exception:  # Then that release built nothing from it, so no record has its hash.
+                self._released[code] = ""
+        return self._released[code]
 
 
 def check(code: Any, where: str) -> None:
@@ -32,7 +59,7 @@ def check(code: Any, where: str) -> None:
         raise ConfigError(f"{where}: the name {name} refers to something else in {module.__name__}. Rename one.")
 
 
-def _is_hashed(code: Any) -> bool:
+def is_hashed(code: Any) -> bool:
     """Code from a file has a hash, unless it is ours or Python's. Anything else is known by its full name."""
     file = getattr(sys.modules[code.__module__], "__file__", None) or ""
     if is_library_module(code.__module__) or not file.endswith(".py"):
@@ -40,13 +67,17 @@ def _is_hashed(code: Any) -> bool:
     return is_project_file(file) or code.__module__.partition(".")[0] not in sys.stdlib_module_names
 
 
-def encode(code: Any, analyses: Analyses, *, with_location: bool) -> dict[str, Any]:
-    if not _is_hashed(code):
+def encode(code: Any, analyses: Analyses, *, with_location: bool, as_released: bool = False) -> dict[str, Any]:
+    if not is_hashed(code):
         return {"$code": stored_name(code)}
+    if as_released:
+        return {"$code": code.__qualname__, "hash": analyses.released_hash(code)}
     # A script is `__main__` when it runs and has another name when Dagster loads it, so its place is not in the recipe.
     reference: dict[str, Any] = {"$code": code.__qualname__, "hash": analyses[code].hash}
     if with_location:
         module = sys.modules[code.__module__]
+        reference["hash_version"] = code_hash.VERSION
+        reference["checked"] = analyses[code].checked
         reference["globals"] = analyses[code].values
         reference["roots"] = analyses[code].roots
         reference["file"] = os.path.abspath(module.__file__ or "")
@@ -57,7 +88,7 @@ def encode(code: Any, analyses: Analyses, *, with_location: bool) -> dict[str, A
 
 def source_files(code: Any, analyses: Analyses) -> dict[str, str]:
     """The text of each file that the code's hash draws on."""
-    return analyses[code].files if _is_hashed(code) else {}
+    return analyses[code].files if is_hashed(code) else {}
 
 
 def load(reference: dict[str, Any]) -> Any:
@@ -75,10 +106,25 @@ def load(reference: dict[str, Any]) -> Any:
     if not hasattr(module, name):
         raise MarinError(f"importing {file} does not define {name}. Move it out of the `if __name__ == ...` block.")
     code = getattr(module, name)
-    if (analysis := code_hash.analyze(code)).hash == reference["hash"]:
-        return code
+    _check_unchanged(code, reference)
+    return code
+
+
+def _check_unchanged(code: Any, reference: dict[str, Any]) -> None:
+    """Compare by the version of the hash that the reference was made with."""
+    name, file, version = reference["$code"], reference["file"], reference.get("hash_version", 1)
+    if version > code_hash.VERSION:
+        raise MarinError(f"{name} in {file} was hashed by a later release of marin-assets; upgrade it")
+    if version == 1:
+        released = released_code_hash.analyze(code)
+        is_same, values = released.hash == reference["hash"], released.values
+    else:
+        current = Analyses()[code]
+        is_same, values = current.checked == reference["checked"], current.values
+    if is_same:
+        return
     start = f"{name} in {file} is not what it was when the experiment was loaded"
-    differing = [key for key, value in reference["globals"].items() if analysis.values.get(key) != value]
+    differing = [key for key, value in reference["globals"].items() if values.get(key) != value]
     if differing:
         raise MarinError(
             f"{start}: the global {differing[0]} has another value when the file is imported again. "
