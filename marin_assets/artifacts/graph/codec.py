@@ -109,7 +109,9 @@ def code_references(encoded: Any) -> list[dict[str, Any]]:
     return [reference for item in items for reference in code_references(item)]
 
 
-def encode(value: Any, *, canonical: bool, analyses: user_code.Analyses | None = None, as_released: bool = False) -> Any:
+def encode(
+    value: Any, *, canonical: bool, analyses: user_code.Analyses | None = None, as_released: bool = False
+) -> Any:
     """The JSON form. The canonical one leaves out operational fields, defaults, and where code is kept.
 
     `as_released` gives code the hash that release 0.1 gave it.

@@ -79,6 +79,7 @@ class _Walk:
         self.reach = Reach(self.project, hasher.traced)
         self.checked: set[str] = set()
         self.unchecked: set[str] = set()
+        self.unhashable: set[Global] = set()
         self.values: dict[str, set[str]] = {}
         self.files: dict[str, str] = {}
 
@@ -90,7 +91,7 @@ class _Walk:
             if not (new := {key: route for key, route in self.reach.globals.items() if done.get(key) != route}):
                 break
             done |= new
-            # What the values lead to is added afterwards, so that the order in which they are looked at is of no account.
+            # What the values lead to is added afterwards, so that their order is of no account.
             found = [(each, route) for aliases, route in new.items() for each in self._add_global(aliases, route)]
             for description, route in sorted(found, key=lambda each: each[0].digest):
                 self._follow(description, route)
@@ -98,7 +99,9 @@ class _Walk:
         files, roots = self.project.needed_by(self.reach.modules)
         checked = storage.hash_json([VERSION, name, sorted(self.checked)])
         values = {key: storage.hash_json(sorted(digests))[:8] for key, digests in sorted(self.values.items())}
-        return Analysis(storage.hash_json([checked, sorted(self.unchecked)]), checked, files | self.files, roots, values)
+        return Analysis(
+            storage.hash_json([checked, sorted(self.unchecked)]), checked, files | self.files, roots, values
+        )
 
     def _part(self, name: Global, *description: Any) -> str:
         return storage.hash_json([self.project.label(name.module), name.name, *description])
@@ -110,10 +113,16 @@ class _Walk:
             forms = [[label(module), None if each.is_import else each.digest] for module, each in writers]
             if writers:
                 self.checked.add(self._part(name, self.project.source(name.module).origins.get(name.name), forms))
+        for name in self.unhashable & self.reach.read_when_run:
+            self.unchecked.add(self._part(name, "module", self.project.source(name.module).digest))
         reads_docstrings = not _READS_DOCSTRINGS.isdisjoint(self.reach.attributes)
         for module, statement in self.reach.statements:
-            self.checked.add(storage.hash_json([label(module), statement.digest, reads_docstrings and statement.docstrings]))
-        settings = [Placed(module, each) for module in self.reach.modules for each in self.reach.effects(module).settings]
+            self.checked.add(
+                storage.hash_json([label(module), statement.digest, reads_docstrings and statement.docstrings])
+            )
+        settings = [
+            Placed(module, each) for module in self.reach.modules for each in self.reach.effects(module).settings
+        ]
         self.checked.add(storage.hash_json([statement.digest for _, statement in settings]))
         self._add_inputs(settings)
 
@@ -175,7 +184,7 @@ class _Walk:
                 whole = self._describe(value, rules, Route.AT_IMPORT if is_state else route)
                 self.unchecked.add(self._part(name, whole.digest))
             if whole.has_unhashable and any(not each.is_import for _, each in self.project.binders(name)):
-                self.unchecked.add(self._part(name, "module", self.project.source(name.module).digest))
+                self.unhashable.add(name)
             if firm.has_state or firm.has_unhashable:
                 self.reach.widened.add(name)
             if firm.has_state or firm.has_unhashable or firm.has_libraries or is_unordered:
@@ -220,7 +229,7 @@ class _Walk:
             self._add_inputs([Placed(module, type(statement)(call, statement.package))])
 
     def _follow(self, description: Description, route: Route) -> None:
-        modules = {each.module for each in (*description.names, *description.statements)} | description.modules
+        modules = {module for module, _ in description.names | description.statements} | description.modules
         for module in sorted(modules):
             self.reach.load(module, is_imported=True)
         for name in sorted(description.names):

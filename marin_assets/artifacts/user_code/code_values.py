@@ -7,12 +7,13 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from marin_assets import storage
 from marin_assets.artifacts.user_code import syntax, value_kinds
 from marin_assets.artifacts.user_code.environment import Environment
+from marin_assets.artifacts.user_code.module_source import CONSTRUCTORS
 from marin_assets.artifacts.user_code.modules import is_library_module, is_project_file
 from marin_assets.artifacts.user_code.project import Global, Placed, Project
 from marin_assets.artifacts.user_code.values import Describer, Rules
@@ -49,7 +50,7 @@ class CodeDescriber(Describer):
         if callable(value) and (wrapped := inspect.getattr_static(value, "__wrapped__", None)) is not None:
             self.found.has_libraries = True  # The wrapper has settings of its own.
             return self._by_name(value) or self.describe(getattr(value, "__wrapped__", wrapped))
-        if inspect.ismethoddescriptor(value) and hasattr(value, "__objclass__") or kind.__name__ == "ufunc":
+        if (inspect.ismethoddescriptor(value) and hasattr(value, "__objclass__")) or kind.__name__ == "ufunc":
             return value.__name__
         return None
 
@@ -60,7 +61,11 @@ class CodeDescriber(Describer):
     def _by_name(self, code: Any) -> Any:
         """A top-level function or class counts as a global of its own."""
         module, name = self._module_of(code), getattr(code, "__qualname__", "")
-        if module is None or self.is_root or getattr(sys.modules.get(code.__module__), "__dict__", {}).get(name) is not code:
+        if (
+            module is None
+            or self.is_root
+            or getattr(sys.modules.get(code.__module__), "__dict__", {}).get(name) is not code
+        ):
             return None
         self.found.names.add(Global(module, name))
         return ["global", self.project.label(module), name]
@@ -106,7 +111,7 @@ class CodeDescriber(Describer):
             else:
                 held[name] = self.describe(item) if name in given or _is_fixed(item) else self.inner(item)
         attributes = {name: item for name, item in vars(function).items() if not _is_special(name)}
-        return [held, self._of_attributes(attributes, [place], is_inner=True)]
+        return [held, self._of_attributes(attributes, [place], True, lambda function: True)]
 
     def _definitions(self, kind: type) -> list[Placed]:
         places = []
@@ -130,8 +135,8 @@ class CodeDescriber(Describer):
         defaults = [item for each in fields for item in (each.default, each.default_factory)]
         return [
             [self.project.label(module), kind.__qualname__, self.each([*kind.__bases__, type(kind)])],
-            self._of_attributes({n: item for n, item in members.items() if n[:1] != "_"}, places, is_inner=False),
-            self._of_attributes({n: item for n, item in members.items() if n[:1] == "_"}, places, is_inner=True),
+            self._of_attributes({n: item for n, item in members.items() if n[:1] != "_"}, places, False, self._may_run),
+            self._of_attributes({n: item for n, item in members.items() if n[:1] == "_"}, places, True, self._may_run),
             self.each(item for item in defaults if item is not dataclasses.MISSING),
             self.describe(vars(kind).get("_field_defaults")),
             self.each(member.value for member in kind.__members__.values()) if issubclass(kind, enum.Enum) else None,
@@ -161,23 +166,35 @@ class CodeDescriber(Describer):
                     self.found.has_state = True
         places, contents = self._definitions(kind), self.contents(value)
         builtin = next(each for each in kind.__mro__ if not self._module_of(each))
-        if contents is None and builtin.__basicsize__ > object.__basicsize__ + 16 and not vars(builtin).get("__slots__"):
+        if (
+            contents is None
+            and builtin.__basicsize__ > object.__basicsize__ + 16
+            and not vars(builtin).get("__slots__")
+        ):
             contents = self.of_library(lambda: self._reduced(value))
         attributes.pop("__orig_class__", None)
         return [
             self.describe(kind),
             contents,
-            self._of_attributes(attributes, places, is_inner=False),
-            self._of_attributes(slots, places, is_inner=not dataclasses.is_dataclass(value)),
+            self._of_attributes(attributes, places, False, self._may_run_later),
+            self._of_attributes(slots, places, not dataclasses.is_dataclass(value), self._may_run_later),
         ]
 
-    def _of_attributes(self, attributes: dict[str, Any], places: list[Placed], is_inner: bool) -> Any:
+    def _may_run(self, method: str) -> bool:
+        return _is_special(method) or method in self._attributes or method in self._bound_methods
+
+    def _may_run_later(self, method: str) -> bool:
+        return method not in CONSTRUCTORS and self._may_run(method)
+
+    def _of_attributes(
+        self, attributes: dict[str, Any], places: list[Placed], is_inner: bool, may_run: Callable[[str], bool]
+    ) -> Any:
         """An attribute is state if a method that may run changes it."""
         changed = set()
         for _, statement in places:
             for name, methods in statement.changed_attributes.items():
                 self.found.depends_on_attributes = True
-                if any(_is_special(m) or m in self._attributes or m in self._bound_methods for m in methods):
+                if any(map(may_run, methods)):
                     changed.add(name)
         self.found.has_state |= bool(changed)
         described = []

@@ -106,7 +106,11 @@ class _Trace:
             self.effects.traits |= library_calls.traits_of_call(library, call)
             if library == ("builtins", "exec"):
                 self.effects.writes.add(Global(module, ANY_NAME))
-        if not resolution.globals and not resolution.libraries and len(call.function) > 1 + (call.function[0] == PARAMETER):
+        if (
+            not resolution.globals
+            and not resolution.libraries
+            and len(call.function) > 1 + (call.function[0] == PARAMETER)
+        ):
             self._methods.setdefault(call.function[-1], 0)
         for name, rest in resolution.globals.items():
             for binder in self.project.binders(name):
@@ -170,7 +174,9 @@ class _Trace:
                 self._meet_classes(part)
 
     def _defines(self, method: str) -> bool:
-        return any(getattr(each, "name", "") == method for _, statement in self._classes for each in statement.functions)
+        return any(
+            getattr(each, "name", "") == method for _, statement in self._classes for each in statement.functions
+        )
 
     def _has_metaclass(self) -> bool:
         bases = (actions.chain(base) for _, each in self._classes for base in getattr(each.node, "bases", ()))

@@ -26,13 +26,13 @@ def _any_of(names: str) -> re.Pattern[str]:
 
 
 _HARMLESS = _any_of(
-    r"argparse atexit bisect builtins dataclasses faulthandler functools gc heapq json\.dump logging loguru marin_assets "
-    r"os\.(chdir|makedirs|mkdir|remove|system|unlink) pathlib pickle\.dump pprint pytest shutil signal subprocess "
+    r"argparse atexit bisect builtins dataclasses faulthandler functools gc heapq json\.dump logging loguru "
+    r"marin_assets os\.(chdir|makedirs|mkdir|remove|system|unlink) pathlib pickle\.dump pprint pytest shutil signal subprocess "
     r"sys\.(exit|path|stderr|stdout) time\.sleep traceback typing warnings"
 )
 _PURE = _any_of(
-    r"abc builtins(?!\.(open|input|eval|exec|__import__)) collections contextlib copy dataclasses datetime decimal enum "
-    r"fractions functools io\.(String|Bytes)IO itertools logging marin_assets math numpy\.random operator "
+    r"abc builtins(?!\.(open|input|eval|exec|__import__)) collections contextlib copy dataclasses datetime decimal "
+    r"enum fractions functools io\.(String|Bytes)IO itertools logging marin_assets math numpy\.random operator "
     r"os\.(environ|getenv) queue random re string threading types typing"
 )
 _PURE_METHODS = {name for kind in (str, bytes, dict, list, set, collections.deque, re.Pattern) for name in dir(kind)}

@@ -45,6 +45,20 @@ class Statement:
         return sorted(syntax.free_names(self.node) | (increased & assigned))
 
     @cached_property
+    def read_when_called(self) -> set[str]:
+        inside = (node for function in self.functions for part in actions.body_of(function) for node in ast.walk(part))
+        return {node.id for node in inside if isinstance(node, ast.Name)}
+
+    @cached_property
+    def loop_variables(self) -> set[str]:
+        """Those of `for` and of `with`."""
+        targets = (getattr(n, "optional_vars", None) or getattr(n, "target", None) for n in self._loops())
+        return set().union(*(syntax.bound_names(target) for target in targets if target))
+
+    def _loops(self) -> list[ast.AST]:
+        return [node for node in syntax.same_scope(self.node) if isinstance(node, ast.For | ast.withitem)]
+
+    @cached_property
     def imports(self) -> list[tuple[str, Chain, Chain]]:
         return list(actions.imports(self.nodes, self.package))
 
@@ -112,11 +126,11 @@ class Statement:
 
     @cached_property
     def changed_attributes(self) -> dict[str, set[str]]:
-        """The attributes that its functions change, constructors aside, each with the names of those functions."""
+        """The attributes that its functions change, each with the names of those functions."""
         found: dict[str, set[str]] = {}
         for function in self.functions:
             name = getattr(function, "name", "__call__")
-            for change in () if name in CONSTRUCTORS else self.calling(function).changes:
+            for change in self.calling(function).changes:
                 for attribute in change[2 if change[0] == actions.PARAMETER else 1 :]:
                     found.setdefault(attribute, set()).add(name)
         return found
@@ -180,9 +194,12 @@ def _first_line(function: Function) -> int:
 
 def _contains(function: Function, code: CodeType) -> bool:
     body = actions.body_of(function)[0]
-    start, end = (getattr(body, "lineno", 0), getattr(body, "col_offset", 0)), (function.end_lineno, function.end_col_offset)
+    start, end = (
+        (getattr(body, "lineno", 0), getattr(body, "col_offset", 0)),
+        (function.end_lineno, function.end_col_offset),
+    )
     places = [(line, column) for line, _, column, end_column in code.co_positions() if column or end_column]
-    return all(start <= place < end for place in places)  # type: ignore[operator]
+    return all(start <= place < end for place in places)
 
 
 def _run_at_import(node: ast.AST) -> Iterator[ast.AST]:

@@ -34,6 +34,8 @@ class Reach:
         self.statements: dict[Placed, Route] = {}
         self.widened: set[Global] = set()
         """Globals without a full value, for which every statement counts that so much as reads them."""
+        self.read_when_run: set[Global] = set()
+        """The others only went into the making of these."""
         self.changed_when_run: set[Global] = set()
         self.attributes: set[str] = set()
         self._pending: list[tuple[Placed, Route]] = []
@@ -64,11 +66,14 @@ class Reach:
                 stars = source.origins.get("*", ()) if own else ()
                 if any(self.project.offers(star, name.name) for star in stars):
                     own.update(source.binders["*"])  # It matters which of them comes last.
-            found += [Placed(module, each) for each in sorted(own, key=lambda each: (each.node.lineno, each.node.col_offset))]
+            found += [
+                Placed(module, each) for each in sorted(own, key=lambda each: (each.node.lineno, each.node.col_offset))
+            ]
         return found
 
-    def add_chain(self, module: str, chain: Chain, route: Route) -> None:
+    def add_chain(self, module: str, chain: Chain, route: Route, is_read_when_run: bool = True) -> None:
         resolution = self.project.resolve(module, chain)
+        self.read_when_run.update(resolution.globals if is_read_when_run else ())
         self.attributes.update(chain[1:])
         for name in resolution.globals:
             self.load(name.module)
@@ -86,6 +91,7 @@ class Reach:
             if name != "*" and any(binder in traced for binder in binders):
                 resolution = self.project.resolve(module, (name,))
                 aliases = tuple(resolution.globals)
+                self.read_when_run.update(aliases)
                 self.globals[aliases] = max(route, self.globals.get(aliases, route))
                 for inner in set(resolution.modules) - seen - {module}:
                     self.add_module(inner, route, seen | {module})
@@ -121,8 +127,8 @@ class Reach:
             self.add_statement(placed, route)
             if name in self.widened and not placed.statement.is_definition:
                 # `alias = table`, and then `alias.append(1)`.
-                for bound in placed.statement.binds:
-                    self.add_chain(placed.module, (bound,), Route.AT_IMPORT)
+                for bound in placed.statement.binds - self._temporaries(placed):
+                    self.add_chain(placed.module, (bound,), Route.AT_IMPORT, is_read_when_run=False)
 
     def _add_subclasses(self) -> None:
         reached = {name for aliases in self.globals for name in aliases}
@@ -139,14 +145,23 @@ class Reach:
             for each in self.project.modules_in(name):
                 self.load(each)
         called = {call.function for call in statement.at_import.calls} - statement.when_called.reads
-        for chain in statement.uses:
-            self.add_chain(module, chain, Route.AT_IMPORT if chain in called and len(chain) == 1 else route)
+        temporaries = self._temporaries(placed)
+        for chain in (chain for chain in statement.uses if chain[0] not in temporaries):
+            onward = Route.AT_IMPORT if chain in called and len(chain) == 1 else route
+            self.add_chain(module, chain, onward, chain[0] in statement.read_when_called)
             for alias, origin, _ in statement.inner_imports:
                 if alias == chain[0]:
                     self.add_chain(module, (ABSOLUTE, *origin, *chain[1:]), late)
         self._follow_reflection(placed, late)
         if route > Route.AT_IMPORT:
             self.changed_when_run |= changed_when_run(self.project, placed)
+
+    def _temporaries(self, placed: Placed) -> set[str]:
+        """What a loop or a `with` leaves behind, such as a closed file or the last item of a set."""
+        module, statement = placed
+        binders = self.project.source(module).binders
+        own = {name for name in statement.binds if len(binders[name]) == 1} if statement.loop_variables else set()
+        return (own | statement.loop_variables) - statement.read_when_called
 
     def _follow_reflection(self, placed: Placed, route: Route) -> None:
         module, statement = placed

@@ -5,14 +5,11 @@ import contextlib
 import copyreg
 import dataclasses
 import decimal
-import enum
 import functools
 import hashlib
-import inspect
 import pathlib
 import re
 import sys
-import types
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -21,7 +18,7 @@ from typing import Any
 from marin_assets import storage
 from marin_assets.artifacts.user_code import syntax, value_kinds
 from marin_assets.artifacts.user_code.environment import Environment
-from marin_assets.artifacts.user_code.modules import is_library_module, is_project_file
+from marin_assets.artifacts.user_code.modules import is_library_module
 from marin_assets.artifacts.user_code.project import Global, Placed, Project
 
 _MAX_OBJECTS = 200_000
@@ -66,7 +63,7 @@ class Describer:
     """Describes one value. The subclass in `code_values` adds the user's functions, classes and their instances."""
 
     def __init__(self, project: Project, environment: Environment, rules: Rules, is_exposed: bool) -> None:
-        """`is_exposed` says that a function reads the value itself, so that it cannot be left out when it is volatile."""
+        """`is_exposed` says that a function reads the value itself, and not something made from it."""
         self.project, self.rules, self.found = project, rules, Description()
         self._environment, self._source = environment, project.source(rules.module).text
         self._is_inner, self._in_library = not is_exposed, False
@@ -184,10 +181,9 @@ class Describer:
             return self._items(value)
         if isinstance(value, bytes | bytearray):
             return hashlib.sha256(self._environment.portable_bytes(bytes(value), self._source)).hexdigest()
-        for kind, plain in ((str, str.__str__), (int, int.__int__), (float, float.__float__)):
-            if isinstance(value, kind):
-                return self.describe(plain(value))
-        return None
+        if isinstance(value, str):
+            return self.describe(str.__str__(value))
+        return self.describe(value.real) if isinstance(value, int | float) else None
 
     def _items(self, value: Mapping[Any, Any]) -> Any:
         pairs = [[self.describe(key), self.describe(item)] for key, item in list(value.items())]
@@ -239,8 +235,8 @@ class Describer:
         if value_kinds.is_unhashable(value):
             return self.unhashable()
         reducer = copyreg.dispatch_table.get(type(value))
-        reduced: Any = reducer(value) if reducer else value.__reduce_ex__(4)
+        reduced = reducer(value) if reducer else value.__reduce_ex__(4)
         if isinstance(reduced, str):
             return reduced
-        _, arguments, state, items, pairs, *_ = (*reduced, None, None, None)
+        arguments, state, items, pairs = [*reduced, None, None, None][1:5]
         return [self.each(arguments), self.describe(state), self.each(items or ()), self._items(dict(pairs or ()))]

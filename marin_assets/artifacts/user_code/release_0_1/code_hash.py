@@ -17,9 +17,9 @@ from typing import Any
 
 from marin_assets import storage
 from marin_assets.artifacts.user_code import syntax
+from marin_assets.artifacts.user_code.modules import find_file, is_library_module, is_project_file
 from marin_assets.artifacts.user_code.release_0_1 import changes
 from marin_assets.artifacts.user_code.release_0_1.global_values import describe_value
-from marin_assets.artifacts.user_code.modules import find_file, is_library_module, is_project_file
 
 # A factory from `step` is our function under the user's name. It had this line in release 0.1, and hashes depend on it.
 _FACTORY_LINE = 73
