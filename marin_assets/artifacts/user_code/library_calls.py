@@ -27,8 +27,8 @@ def _any_of(names: str) -> re.Pattern[str]:
 
 _HARMLESS = _any_of(
     r"argparse atexit bisect builtins dataclasses faulthandler functools gc heapq json\.dump logging loguru "
-    r"marin_assets os\.(chdir|makedirs|mkdir|remove|system|unlink) pathlib pickle\.dump pprint pytest shutil signal subprocess "
-    r"sys\.(exit|path|stderr|stdout) time\.sleep traceback typing warnings"
+    r"marin_assets os\.(chdir|makedirs|mkdir|remove|system|unlink) pathlib pickle\.dump pprint pytest shutil signal "
+    r"subprocess sys\.(exit|path|stderr|stdout) time\.sleep traceback typing warnings"
 )
 _PURE = _any_of(
     r"abc builtins(?!\.(open|input|eval|exec|__import__)) collections contextlib copy dataclasses datetime decimal "

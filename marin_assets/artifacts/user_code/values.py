@@ -239,4 +239,4 @@ class Describer:
         if isinstance(reduced, str):
             return reduced
         arguments, state, items, pairs = [*reduced, None, None, None][1:5]
-        return [self.each(arguments), self.describe(state), self.each(items or ()), self._items(dict(pairs or ()))]
+        return [self.describe(arguments), self.describe(state), self.each(items or ()), self._items(dict(pairs or ()))]
