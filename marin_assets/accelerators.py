@@ -29,6 +29,21 @@ GPUS = {
     "B200": Chip(r"\bB200\b", 2250e12, 180 * _GIB),
     "GB200": Chip(r"\bGB200\b", 2500e12, 186 * _GIB, per_host=4),
     "L4": Chip(r"\bL4\b", 121e12, 22 * _GIB),
+    "L40": Chip(r"\bL40\b", 181e12, 45 * _GIB),
+    "L40S": Chip(r"\bL40S\b", 362e12, 45 * _GIB),
+    "A10": Chip(r"\bA10\b", 125e12, 22 * _GIB),
+    "A10G": Chip(r"\bA10G\b", 70e12, 22 * _GIB),
+    "A30": Chip(r"\bA30\b", 165e12, 24 * _GIB),
+    "A40": Chip(r"\bA40\b", 150e12, 45 * _GIB),
+    "A5000": Chip(r"\bA5000\b", 111e12, 24 * _GIB),
+    "A6000": Chip(r"\bA6000\b", 155e12, 48 * _GIB),
+    "GH200": Chip(r"\bGH200\b", 989e12, 95 * _GIB, per_host=4),
+    "RTX3090": Chip(r"\bRTX 3090\b", 71e12, 24 * _GIB),
+    "RTX4090": Chip(r"\bRTX 4090\b", 165e12, 24 * _GIB),
+    "RTX5090": Chip(r"\bRTX 5090\b", 210e12, 32 * _GIB),
+    # These two have no bf16 units, so their figures are for f16.
+    "T4": Chip(r"\bT4\b", 65e12, 15 * _GIB),
+    "V100": Chip(r"\bV100\b", 125e12, 16 * _GIB),
 }
 TPUS = {
     "v4": Chip(r"TPU v4$", 275e12, 32 * _GIB, cores=2, per_host=4),

@@ -27,9 +27,9 @@ from marin_assets.steps.speech.encode import EncodeAudio
 from marin_assets.steps.speech.transcribe import Transcribe
 from marin_assets.steps.tokens.tokenized import Pretokenized, Tokenize
 from marin_assets.steps.tokens.train_tokenizer import TrainTokenizer
+from marin_assets.steps.training.comparison import Comparison
 from marin_assets.steps.training.frozen_model import FrozenModel
 from marin_assets.steps.training.recipe import TrainLm
-from marin_assets.steps.training.sweep import Comparison
 from marin_assets.training import optimizer_config
 from marin_assets.training.config import CustomObjective, MeshConfig
 from marin_assets.training.data_schedule import Stage

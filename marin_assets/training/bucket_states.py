@@ -1,26 +1,29 @@
 """Training state in an object store. Orbax cannot write to S3, and hosts have no disk in common.
 
     step-<n>/<process>-<part>.bin    the raw bytes of the pieces of arrays that a process holds
+    step-<n>/<process>.sha256        the checksums of its files
     step-<n>/<process>.json          where each piece is, written after them
 
 A step is saved once every process has written its list. Any number of devices can read it back.
 """
 
+import hashlib
 import itertools
+import json
 import math
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
 from marin_assets import storage
-from marin_assets.errors import Interrupted, MarinError, check_format
+from marin_assets.errors import MarinError, check_format
+from marin_assets.training.state_checksums import write_checksums
+from marin_assets.training.state_names import BUCKET_PREFIX
 
 FORMAT = 1
-_PREFIX = "step-"
 _PART_BYTES = 1 << 26
 
 Box = list[tuple[int, int]]
@@ -28,7 +31,7 @@ Box = list[tuple[int, int]]
 
 
 def holds_bucket_states(folder: str) -> bool:
-    return any(name.startswith(_PREFIX) for name in storage.children(folder))
+    return any(name.startswith(BUCKET_PREFIX) for name in storage.children(folder))
 
 
 def _box(index: tuple[slice, ...], shape: tuple[int, ...]) -> Box:
@@ -39,65 +42,39 @@ def _within(inner: Box, outer: Box) -> tuple[slice, ...]:
     return tuple(slice(start - origin, end - origin) for (start, end), (origin, _) in zip(inner, outer, strict=True))
 
 
-def _together(name: str) -> None:
-    if jax.process_count() > 1:
-        multihost_utils.sync_global_devices(name)
-
-
 class BucketStates:
-    def __init__(self, folder: str, keep_every: int | None) -> None:
-        self._folder, self._keep_every = folder, keep_every
-        self._writer = ThreadPoolExecutor(1)
-        self._writing: Future[None] | None = None
-        self._steps: list[int] = []
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
 
-    def __enter__(self) -> "BucketStates":
-        names = [name for name in storage.children(self._folder) if name.startswith(_PREFIX)]
-        steps = sorted(int(name.removeprefix(_PREFIX)) for name in names)
-        self._steps = [step for step in steps if self._pieces(step) is not None]
-        _together("read the saved steps")
-        # What is left of a save that was cut short must not combine with the same step's next save.
-        self._remove([step for step in steps if step not in self._steps])
-        _together("clear unfinished steps")
-        return self
+    def steps(self) -> list[int]:
+        """Also those whose save was cut short."""
+        names = [name for name in storage.children(self._folder) if name.startswith(BUCKET_PREFIX)]
+        return sorted(int(name.removeprefix(BUCKET_PREFIX)) for name in names)
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        with self._writer:
-            # After any other error, the processes may not all get here.
-            if kind in (None, Interrupted):
-                self._remove(self._settle())
+    def path(self, step: int, name: str = "") -> str:
+        return storage.join(self._folder, f"{BUCKET_PREFIX}{step}", name)
 
-    def _path(self, step: int, name: str = "") -> str:
-        return storage.join(self._folder, f"{_PREFIX}{step}", name)
+    def is_whole(self, step: int) -> bool:
+        try:
+            return self._pieces(step) is not None
+        except (ValueError, LookupError, TypeError):  # A list is damaged.
+            return False
 
-    def _remove(self, steps: list[int]) -> None:
-        for step in steps if jax.process_index() == 0 else ():
-            storage.remove(self._path(step))
+    def remove(self, step: int) -> None:
+        storage.remove(self.path(step))
 
     def _pieces(self, step: int) -> list[dict[str, Any]] | None:
         """None unless the step is whole."""
-        sizes = storage.list_files(self._path(step))
+        sizes = storage.list_files(self.path(step))
         names = [name for name in sizes if name.endswith(".json")]
-        lists = storage.in_parallel(self._folder, lambda name: storage.read_json(self._path(step, name)), names)
-        check_format(self._path(step), max((each["format"] for each in lists), default=0), FORMAT)
+        lists = storage.in_parallel(self._folder, lambda name: storage.read_json(self.path(step, name)), names)
+        check_format(self.path(step), max((each["format"] for each in lists), default=0), FORMAT)
         pieces = [piece for each in lists for piece in each["pieces"]]
         is_whole = lists and len(lists) == lists[0]["processes"]
         return pieces if is_whole and all(sizes.get(p["file"], -1) >= p["bytes"][1] for p in pieces) else None
 
-    def latest_step(self) -> int | None:
-        return self._steps[-1] if self._steps else None
-
-    def _settle(self) -> list[int]:
-        """Wait until every process has finished its save, and return the steps that are no longer needed."""
-        if self._writing is not None:
-            self._writing.result()
-        _together("finish a save")
-        old = [step for step in self._steps[:-1] if not self._keep_every or step % self._keep_every]
-        self._steps = [step for step in self._steps if step not in old]
-        return old
-
-    def save(self, step: int, arrays: dict[str, jax.Array]) -> None:
-        old = self._settle()
+    def start_save(self, step: int, arrays: dict[str, jax.Array]) -> Callable[[Mapping[str, bytes]], None]:
+        """Copies the arrays. The result finishes the save, with some more files, and may run on another thread."""
         # Copies, because the next step reuses the arrays' memory.
         held = [
             (name, _box(shard.index, array.shape), np.array(shard.data, order="C"))
@@ -105,23 +82,31 @@ class BucketStates:
             for shard in array.addressable_shards
             if shard.replica_id == 0
         ]
-        self._steps.append(step)
-        self._writing = self._writer.submit(self._write, step, held, old)
+        return partial(self._write, step, held)
 
-    def _write(self, step: int, held: list[tuple[str, Box, np.ndarray]], old: list[int]) -> None:
+    def _write(self, step: int, held: list[tuple[str, Box, np.ndarray]], more_files: Mapping[str, bytes]) -> None:
+        checksums: dict[str, str] = {}
+
+        def write(file: str, content: bytes) -> None:
+            checksums[file] = hashlib.sha256(content).hexdigest()
+            storage.write_bytes(self.path(step, file), content)
+
         def write_part(numbered: tuple[int, list[tuple[str, Box, np.ndarray]]]) -> list[dict[str, Any]]:
             file, part = f"{jax.process_index()}-{numbered[0]}.bin", numbered[1]
-            storage.write_bytes(self._path(step, file), b"".join(values.tobytes() for *_, values in part))
+            write(file, b"".join(values.tobytes() for *_, values in part))
             ranges = itertools.pairwise([0, *itertools.accumulate(values.nbytes for *_, values in part)])
             return [
                 {"name": name, "box": box, "dtype": values.dtype.name, "file": file, "bytes": where}
                 for (name, box, values), where in zip(part, ranges, strict=True)
             ]
 
-        self._remove(old)
+        for name, content in more_files.items():
+            write(name, content)
         pieces = itertools.chain(*storage.in_parallel(self._folder, write_part, enumerate(_parts(held))))
-        content = {"format": FORMAT, "processes": jax.process_count(), "pieces": list(pieces)}
-        storage.write_json(self._path(step, f"{jax.process_index()}.json"), content)
+        listing = json.dumps({"format": FORMAT, "processes": jax.process_count(), "pieces": list(pieces)}).encode()
+        listing_file = f"{jax.process_index()}.json"
+        write_checksums(self.path(step), checksums | {listing_file: hashlib.sha256(listing).hexdigest()})
+        storage.write_bytes(self.path(step, listing_file), listing)
 
     def restore(self, step: int, wanted: dict[str, Any]) -> dict[str, jax.Array]:
         pieces = self._pieces(step) or []
@@ -143,13 +128,13 @@ class BucketStates:
             shared = [(max(a[0], b[0]), min(a[1], b[1])) for a, b in zip(box, piece["box"], strict=True)]
             if piece["dtype"] != dtype.name or any(start >= end for start, end in shared):
                 return 0
-            values = np.frombuffer(storage.read_bytes(self._path(step, piece["file"]), *piece["bytes"]), dtype)
+            values = np.frombuffer(storage.read_bytes(self.path(step, piece["file"]), *piece["bytes"]), dtype)
             values = values.reshape([end - start for start, end in piece["box"]])
             result[_within(shared, box)] = values[_within(shared, piece["box"])]
             return math.prod(end - start for start, end in shared)
 
         if sum(storage.in_parallel(self._folder, fill, pieces)) != result.size:
-            raise MarinError(f"the state in {self._path(step)} does not fit the model: {name} is missing or differs")
+            raise MarinError(f"the state in {self.path(step)} does not fit the model: {name} is missing or differs")
         return result
 
 

@@ -6,26 +6,31 @@ With several processes, each runs this same loop, and the first writes the metri
 import contextlib
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.experimental import multihost_utils
 
-from marin_assets import storage
 from marin_assets.errors import Interrupted, MarinError
 from marin_assets.lm.any_model import Model
 from marin_assets.training.config import TrainerConfig
-from marin_assets.training.metrics import Row, is_built_in_metric, metrics_line, reopen_metrics
+from marin_assets.training.metrics import (
+    DIVERGED,
+    History,
+    MetricsLog,
+    Row,
+    history_to_resume,
+    is_built_in_metric,
+    with_last_evaluations,
+)
+from marin_assets.training.processes import in_any_process, wait_for_all
 from marin_assets.training.saved_states import SavedStates, open_states
 from marin_assets.training.step import Trainer, TrainState
 
-STATE_FOLDER = "state"
 SAVE_SECONDS = 600
 
 
@@ -36,13 +41,16 @@ class Hooks:
     on_start: Callable[[Model], None] = lambda model: None
     """Called before the first step that this attempt takes."""
     more_metrics: Callable[[Row, Model], Row] = lambda row, model: {}
+    scored: Mapping[str, str] = field(default_factory=dict)
+    """For each prefix of the evaluations among `more_metrics`, a hash of what they are scored on."""
     on_step: Callable[[Row], None] = lambda row: None
+    log: Callable[[str], None] = print
     should_stop: Callable[[], bool] = lambda: False
     """Once this is true in any process, the state is saved and `Interrupted` is raised."""
 
 
 def train(trainer: Trainer, folder: str, hooks: Hooks | None = None) -> Model:
-    """Train, or go on from the state in `folder`."""
+    """Train, or go on from the newest intact state in `folder`."""
     config, objective, hooks, shapes = trainer.config, trainer.objective, hooks or Hooks(), trainer.state_shapes()
 
     def load(number: int) -> tuple[Any, float]:
@@ -51,17 +59,14 @@ def train(trainer: Trainer, folder: str, hooks: Hooks | None = None) -> Model:
         return data, time.thread_time() - began
 
     with contextlib.ExitStack() as stack:
-        states = stack.enter_context(open_states(storage.join(folder, STATE_FOLDER), config.keep_checkpoint_every))
+        states = stack.enter_context(open_states(folder, shapes, config.keep_checkpoint_every, hooks.log))
         background = stack.enter_context(ThreadPoolExecutor(1))
         compiling = background.submit(trainer.lower(shapes).compile)
-        if states.latest_step is None:
-            state = trainer.initial_state(shapes, hooks.starting_weights(shapes.model))
-        else:
-            state = states.restore(shapes)
+        state, history = _starting_point(trainer, shapes, folder, states, hooks)
         hooks.on_start(state.model)
         start, advance = int(state.step), compiling.result()
-        is_first = jax.process_index() == 0
-        log = stack.enter_context(contextlib.closing(reopen_metrics(folder, start))) if is_first else None
+        wait_for_all("read the metrics")
+        log = stack.enter_context(contextlib.closing(MetricsLog(folder, history, writes=jax.process_index() == 0)))
         loading, last_save = background.submit(load, start), time.monotonic()
         for step in range(start + 1, config.num_train_steps + 1):
             began = time.perf_counter()
@@ -77,32 +82,36 @@ def train(trainer: Trainer, folder: str, hooks: Hooks | None = None) -> Model:
             # A step's line is written before its state is saved, so no saved step lacks its line.
             row |= hooks.more_metrics(row, state.model)
             _check_finite(row, step, states)
-            if log:
-                log.append(metrics_line(row))
+            log.append(row)
             hooks.on_step(row)
             is_overdue = config.checkpoint_every is None and time.monotonic() - last_save > SAVE_SECONDS
-            is_stopping, is_overdue = _in_any_process(hooks.should_stop(), is_overdue)
+            # Saving takes every process, so they must agree on when to do it.
+            is_stopping, is_overdue = in_any_process(hooks.should_stop(), is_overdue)
             if is_stopping or is_overdue or _is_scheduled(step, config):
                 _check_finite({"largest weight": float(_largest(state))}, step, states)
-                if log:
-                    log.flush()
-                states.save(step, state)
+                states.save(step, state, log.flush())
                 last_save = time.monotonic()
             if is_stopping:
                 raise Interrupted(f"saved at step {step}")
     return state.model
 
 
+def _starting_point(
+    trainer: Trainer, shapes: TrainState, folder: str, states: SavedStates, hooks: Hooks
+) -> tuple[TrainState, History]:
+    if (resumed := states.resume()) is None:
+        return trainer.initial_state(shapes, hooks.starting_weights(shapes.model)), History(b"", hooks.scored)
+    state, saved = resumed
+    history = history_to_resume(folder, saved, hooks.scored, hooks.log)
+    if int(state.step) == trainer.config.num_train_steps and saved.scored != hooks.scored:
+        # No step is left to take, and the summary has the last step's evaluations.
+        history = with_last_evaluations(history, lambda row: hooks.more_metrics(row, state.model))
+    return state, history
+
+
 def _is_scheduled(step: int, config: TrainerConfig) -> bool:
     periods = (config.num_train_steps, config.checkpoint_every, config.keep_checkpoint_every)
     return any(step % period == 0 for period in periods if period)
-
-
-def _in_any_process(*flags: bool) -> list[bool]:
-    """Saving takes every process, so they must agree on when to do it."""
-    if jax.process_count() == 1:
-        return list(flags)
-    return multihost_utils.process_allgather(np.array(flags)).any(axis=0).tolist()
 
 
 @jax.jit
@@ -117,6 +126,6 @@ def _check_finite(metrics: Row, step: int, states: SavedStates) -> None:
             saved = states.latest_step
             kept = "No state had been saved yet." if saved is None else f"The state of step {saved} is kept."
             raise MarinError(
-                f"training diverged: the {name.replace('_', ' ')} is {'NaN' if math.isnan(value) else 'infinite'} "
+                f"{DIVERGED}: the {name.replace('_', ' ')} is {'NaN' if math.isnan(value) else 'infinite'} "
                 f"at step {step}. {kept} Try a lower learning_rate or a longer warmup."
             )

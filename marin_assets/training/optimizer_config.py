@@ -69,6 +69,16 @@ class AdamConfig:
         if self.min_lr_ratio > 1:
             reject("min_lr_ratio", self.min_lr_ratio, "at most 1")
 
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        if self.decay != 1:
+            return ()
+        cure = 'decay=None with lr_schedule="linear"' if self.lr_schedule == "wsd" else "decay=None"
+        return (
+            "decay=1.0 is one step, so the learning rate never falls. "
+            f"Levanter means the whole run by it, which is {cure} here.",
+        )
+
 
 @suggests_keywords
 @dataclass(frozen=True, kw_only=True)
@@ -126,6 +136,8 @@ class CustomOptimizer:
 
         CustomOptimizer(lion, {"rate": 1e-4})
     """
+
+    warnings: ClassVar[tuple[str, ...]] = ()
 
     build: Callable[..., Any]
     arguments: Mapping[str, Any] | None = None

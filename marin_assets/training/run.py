@@ -83,11 +83,15 @@ def run_training(
             starting_weights=starting_weights,
             on_start=check_causality,
             more_metrics=more_metrics,
+            scored=validation.scored(),
             on_step=tracker.log,
+            log=log,
             should_stop=should_stop,
         )
         model = train(trainer, folder, hooks)
     check_causality(model, is_untrained=False)
+    if jax.process_index() == 0:
+        storage.remove(storage.join(folder, HF_FOLDER))  # An earlier attempt may have got this far.
     save_hf(model, storage.join(folder, HF_FOLDER), bos_id=tokenizer.bos_id, eos_id=tokenizer.eos_id)
     if jax.process_index() == 0:
         tokenizer.save(storage.join(folder, HF_FOLDER))

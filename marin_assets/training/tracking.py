@@ -12,7 +12,7 @@ from typing import Any
 
 from marin_assets import storage
 from marin_assets.redaction import redacted_start
-from marin_assets.training.metrics import read_metrics
+from marin_assets.training.metrics import has_metrics
 
 _RUN_FILE = "wandb.json"
 _TIMEOUT_SECONDS = 30
@@ -129,7 +129,7 @@ def track(run: WandbRun | None, folder: str, totals: dict[str, Any]) -> Iterator
             cause = redacted_start(str(error).strip(), 200).partition("\n")[0]
             print(f"W&B did not start {attempt} ({cause}); {'trying offline' if attempt == 'online' else 'going on'}")
             continue
-        if tracker.next_step > 1 and not read_metrics(folder):
+        if tracker.next_step > 1 and not has_metrics(folder):
             print(
                 f"warning: W&B keeps the {tracker.next_step - 1} steps that it has under this run_id. Give a new one."
             )

@@ -1,14 +1,18 @@
 """Evaluations while a run trains. Each is part of its step's line, so no saved step can lack one."""
 
 import dataclasses
+import hashlib
 from dataclasses import dataclass
 
+import numpy as np
+
+from marin_assets import storage
 from marin_assets.data.held_out import HeldOutText
 from marin_assets.inference.harness.suite import Suite
 from marin_assets.inference.language_model import LanguageModel
 from marin_assets.inference.text_loss import TextLoss, measure, total
 from marin_assets.training.config import TrainerConfig
-from marin_assets.training.metrics import TASK_PREFIX, Row
+from marin_assets.training.metrics import TASK_PREFIX, TEXT_PREFIXES, Row
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,13 @@ class Validation:
     texts_every: int
     tasks: Suite | None
     tasks_every: int
+    tasks_identity: str
+    """It changes whenever the tasks do."""
+
+    def scored(self) -> dict[str, str]:
+        """For each prefix of its metrics, a hash of what they are scored on."""
+        texts = storage.hash_json({label: _text_hash(text) for label, text in self.texts.items()})
+        return dict.fromkeys(TEXT_PREFIXES, texts) | {TASK_PREFIX: self.tasks_identity}
 
     def metrics(self, step: int, model: LanguageModel, config: TrainerConfig) -> Row:
         """Those that are due at a step. All are at the last."""
@@ -31,6 +42,14 @@ class Validation:
             for task, metric, value, error, _ in self.tasks.run(model).rows():
                 metrics |= {f"{TASK_PREFIX}{task}/{metric}": value, f"{TASK_PREFIX}{task}/{metric}_stderr": error}
         return {name: value for name, value in metrics.items() if value is not None}
+
+
+def _text_hash(text: HeldOutText) -> str:
+    digest = hashlib.sha256(f"{text.bytes} bytes".encode())
+    for documents in text.groups():
+        for document in documents:
+            digest.update(np.array([len(document), *document], "<u4").tobytes())
+    return digest.hexdigest()
 
 
 def _loss_metrics(suffix: str, loss: TextLoss) -> Row:

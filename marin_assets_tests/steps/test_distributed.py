@@ -43,8 +43,8 @@ def test_a_run_moves_from_eight_devices_to_two_processes_and_ends_like_one_devic
     handle = checkpoint({cache: 1}, resources=ResourceConfig.with_cpu(replicas=2), **SETTINGS)
     # One process alone is told to stop, and both must save together.
     assert "saved at step" in stop_early(project, handle, signal.SIGTERM)
-    (saved,) = os.listdir(project.folder(handle).last_attempt().work + "/state")
-    assert 1 < int(saved) < 140
+    earlier, saved = sorted(map(int, os.listdir(project.folder(handle).last_attempt().work + "/state")))
+    assert 0 < earlier < saved < 140
     project.build(handle)
     ours, theirs = (project.folder(each) for each in (handle, reference))
     curves = [[row["loss"] for row in read_metrics(folder.path)] for folder in (ours, theirs)]

@@ -71,7 +71,7 @@ def test_a_nan_leaves_no_record_and_nothing_downstream(project, cache):
     assert "training diverged" in run.failed["checkpoints/a"]
     assert project.folder(handle).record() is None
     assert not (project.root / "store" / "after").exists()
-    assert len(os.listdir(project.folder(handle).last_attempt().work + "/state")) == 1
+    assert os.listdir(project.folder(handle).last_attempt().work + "/state") == ["1"]
 
 
 EXPERIMENT = """
@@ -119,7 +119,7 @@ def test_signals_save_within_a_step_or_two_and_kills_resume_bit_for_bit(project,
         worker.resume()
         assert "Traceback" not in run.communicate(timeout=60)[0]
         attempt = folder.last_attempt()
-        (saved,) = map(int, os.listdir(attempt.work + "/state"))
+        saved = max(map(int, os.listdir(attempt.work + "/state")))
         assert (run.returncode != 0, attempt.status) == (True, "interrupted")
         assert reached <= saved <= reached + 2
     monkeypatch.setenv("EVERY", "7")

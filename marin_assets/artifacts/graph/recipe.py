@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from marin_assets import storage
 from marin_assets.artifacts.graph.checks import Check, CheckResults
-from marin_assets.artifacts.graph.pointers import Pointer, as_path
+from marin_assets.artifacts.graph.pointers import ArtifactRef, Pointer, as_path
 from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.artifacts.graph.sources import Source, SourceState
 
@@ -158,6 +158,9 @@ class Recipe:
     def cached_warnings(self, files: Collection[str]) -> list[str]:
         """What its operational fields ask for that the built artifact, which has these files, does not hold."""
         return []
+
+    def check_ancestors(self, locate: Callable[[ArtifactRef], str | None]) -> None:
+        """Raise if those that are built, whose paths `locate` gives, show that building the others would be in vain."""
 
     def build(self, job: Job) -> dict[str, Any]:
         """Write the artifact under `job.output`, in a worker. Returns a JSON summary for the record."""

@@ -105,7 +105,7 @@ class ResourceConfig:
         """Run on GPUs. Where there are none, the step fails: it never falls back to the CPU.
 
         Args:
-            variant: "A100", "A100-80G", "H100", "H200", "B200", "GB200", "L4", or "auto" for any.
+            variant: A kind such as "A100", "A100-80G", "H100", "B200", "L40S", "A6000" or "RTX4090", or "auto" for any.
             count: The number of GPUs for each process.
             replicas: The number of processes or pods that train together.
             **placement: Any of `cpu=4`, `ram="16g"` and `disk="100g"` for each process, `regions=["us-east5"]` of a

@@ -7,6 +7,7 @@ from marin_assets import storage
 from marin_assets.artifacts.graph.checks import FILES_INTACT, CheckFailure
 from marin_assets.artifacts.graph.handle import ArtifactStep, lineage
 from marin_assets.artifacts.graph.names import next_version
+from marin_assets.artifacts.graph.pointers import ArtifactRef
 from marin_assets.artifacts.graph.sources import (
     FileSource,
     SourceState,
@@ -135,6 +136,7 @@ class Planner:
         attempts = build.folder.attempts()
         try:
             self._check(handle)
+            handle.recipe.check_ancestors(self._built_path)
             known = _known_sources(handle, previous, attempts)
             sources = {s.label: self._observer.observe(s, known.get(s.label), handle) for s in handle.sources}
         except MarinError as error:
@@ -147,6 +149,10 @@ class Planner:
         if not attempts or not all(parent.record for parent in usable):
             return decision
         return self._use_attempts(decision, Build(handle, usable, sources), attempts, has_reason=bool(build.reason))
+
+    def _built_path(self, artifact: ArtifactRef) -> str | None:
+        decision = self.decisions.get(artifact.name)
+        return decision.path if decision and decision.record else None
 
     def _use_attempts(self, decision: Decision, build: Build, attempts: list[Attempt], has_reason: bool) -> Decision:
         """Restore or resume an earlier attempt, if one fits."""

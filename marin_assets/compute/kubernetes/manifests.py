@@ -33,6 +33,8 @@ _GKE_GPUS = {
     "B200": ["nvidia-b200"],
     "GB200": ["nvidia-gb200"],
     "L4": ["nvidia-l4"],
+    "T4": ["nvidia-tesla-t4"],
+    "V100": ["nvidia-tesla-v100"],
 }
 _NVIDIA_PRODUCTS = {
     "A100": ["NVIDIA-A100-SXM4-40GB", "NVIDIA-A100-PCIE-40GB"],
@@ -41,7 +43,12 @@ _NVIDIA_PRODUCTS = {
     "H200": ["NVIDIA-H200", "NVIDIA-H200-NVL"],
     "B200": ["NVIDIA-B200"],
     "GB200": ["NVIDIA-GB200"],
-    "L4": ["NVIDIA-L4"],
+    **{name: [f"NVIDIA-{name}"] for name in ("L4", "L40", "L40S", "A10", "A10G", "A30", "A40")},
+    **{name: [f"NVIDIA-RTX-{name}"] for name in ("A5000", "A6000")},
+    **{f"RTX{number}": [f"NVIDIA-GeForce-RTX-{number}"] for number in (3090, 4090, 5090)},
+    "GH200": ["NVIDIA-GH200-480GB", "NVIDIA-GH200-120GB"],
+    "T4": ["Tesla-T4"],
+    "V100": ["Tesla-V100-SXM2-16GB", "Tesla-V100-SXM2-32GB", "Tesla-V100-PCIE-16GB", "Tesla-V100-PCIE-32GB"],
 }
 _SPOT_LABELS = {
     "gke": {"cloud.google.com/gke-spot": "true"},
@@ -73,6 +80,11 @@ def _device_labels(cluster: Cluster, resources: ResourceConfig) -> dict[str, lis
     if resources.platform == "cpu" or resources.variant == "auto":
         return {}
     if cluster.cloud == "gke":
+        if resources.variant not in _GKE_GPUS:
+            raise MarinError(
+                f"GKE has no label for {resources.variant} GPUs. If the cluster {cluster.name} has some, give their "
+                f"nodes' labels as `selectors.{resources.variant}`."
+            )
         return {"cloud.google.com/gke-accelerator": _GKE_GPUS[resources.variant]}
     return {"nvidia.com/gpu.product": _NVIDIA_PRODUCTS[resources.variant]}
 

@@ -5,10 +5,11 @@ import posixpath
 from typing import Any
 
 from marin_assets.artifacts.graph.handle import ArtifactStep
-from marin_assets.artifacts.graph.pointers import Pointer
+from marin_assets.artifacts.graph.pointers import ArtifactPath, Pointer
 from marin_assets.artifacts.graph.recipe import Job
 from marin_assets.artifacts.graph.sources import FileSource, Source
 from marin_assets.data.formats import TOKENIZER_FILES
+from marin_assets.errors import ConfigError
 from marin_assets.fields import reject
 from marin_assets.inference.model_files import HF_FOLDER, ModelFiles
 from marin_assets.steps.sources.corpus import path_text
@@ -28,6 +29,12 @@ def checked_model(field: str, value: Any) -> str | Pointer:
     value = path_text(value)
     if not (isinstance(value, str) and value):
         check_kind(field, value, "checkpoint", "a Hub id, a folder or a checkpoint's handle")
+    owner = value.artifact if isinstance(value, ArtifactPath) else None
+    if isinstance(owner, ArtifactStep) and owner.recipe.kind == "checkpoint" and value.relative not in (".", HF_FOLDER):
+        raise ConfigError(
+            f"{field}: {value} holds no model. A checkpoint's weights are those of its last step, in {HF_FOLDER}/, "
+            "and its saved states only serve to resume it. Pass the checkpoint's handle itself."
+        )
     return value
 
 

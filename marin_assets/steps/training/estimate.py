@@ -32,7 +32,7 @@ def estimate_run(
 ) -> Estimate:
     values: dict[str, Any] = {}
     lines: list[str] = []
-    warnings: list[str] = []
+    warnings = list(settings.optimizer.warnings)
     manifests = [_manifest(cache, inputs) for cache in data.caches]
     steps = data.num_train_steps
     try:

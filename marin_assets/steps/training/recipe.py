@@ -6,7 +6,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from marin_assets import storage
 from marin_assets.artifacts.graph import codec
 from marin_assets.artifacts.graph.checks import Check, CheckResults
 from marin_assets.artifacts.graph.diff import flatten_values
@@ -35,6 +34,7 @@ from marin_assets.steps.sources.model_corrections import EXPORTED_FAMILY, TIED_H
 from marin_assets.steps.training.estimate import estimate_run, stored_model
 from marin_assets.steps.training.frozen_model import FrozenModel, open_frozen
 from marin_assets.steps.training.summary import summarize
+from marin_assets.steps.training.validation import ValidationText, tasks_identity
 from marin_assets.training.config import CustomObjective, TrainerConfig, TrainingSettings
 from marin_assets.training.data_schedule import DataSettings
 from marin_assets.training.leaks import describe_leaks, read_leaks
@@ -73,6 +73,8 @@ class TrainLm(TrainingSettings, DataSettings, Recipe):
     wandb: bool = operational(True)
     run_id: str | None = operational()
     tags: tuple[str, ...] = operational(())
+    seq_len_follows_model: bool = dataclasses.field(default=False, init=False, compare=False, repr=False)
+    """Whether `train_lm` was called without `seq_len`. Only a sweep needs to know, so it is not stored."""
 
     def __post_init__(self) -> None:
         TrainingSettings.__post_init__(self)
@@ -111,6 +113,13 @@ class TrainLm(TrainingSettings, DataSettings, Recipe):
         arguments = (self.objective and self.objective.arguments) or {}
         return {name: value for name, value in arguments.items() if isinstance(value, FrozenModel)}
 
+    @property
+    def validation_text(self) -> ValidationText:
+        max_tokens = self.max_eval_batches and self.max_eval_batches * self.batch_size * self.seq_len
+        if self.validation is None:
+            return ValidationText(tuple(self.caches), True, max_tokens)
+        return ValidationText(self.validation, False, max_tokens)
+
     def sources(self) -> list[Source]:
         return [*self.sources_on_resume(), *(self.evals.sources() if self.evals else ())]
 
@@ -122,7 +131,7 @@ class TrainLm(TrainingSettings, DataSettings, Recipe):
         saved = steps_with_states(files)
         last_step = self.num_train_steps or max(saved, default=0)
         missing = describe_missing_states(self.keep_checkpoint_every, last_step, saved)
-        return [missing] if missing else []
+        return [*self.optimizer.warnings, *([missing] if missing else [])]
 
     def describe(self) -> str:
         if isinstance(self.model, TransformerConfig):
@@ -178,6 +187,8 @@ class TrainLm(TrainingSettings, DataSettings, Recipe):
             metrics = {"loss": f"{row['loss']:.3f}", "tokens/s": f"{row['tokens_per_second']:,.0f}"}
             job.report(Progress(row["step"], steps, "steps", metrics))
 
+        for warning in self.optimizer.warnings:
+            log(f"warning: {warning}")
         tokenizer = shared_tokenizer([*self.caches, *(self.validation or ())], job.path)
         init_from = None if self.init_from is None else open_model(self.init_from, job)
         settings = {field.name: getattr(self, field.name) for field in dataclasses.fields(TrainingSettings)}
@@ -229,16 +240,13 @@ class TrainLm(TrainingSettings, DataSettings, Recipe):
         return UserLoss(*shared, function=self.objective.function, arguments=arguments, constants=models)
 
     def _validation(self, job: Job, window: int) -> "Validation":
-        from marin_assets.data.held_out import HeldOutText
         from marin_assets.training.validation import Validation
 
-        max_tokens, texts = self.max_eval_batches and self.max_eval_batches * self.batch_size * self.seq_len, {}
-        for cache in self.caches if self.validation is None else self.validation:
-            text = HeldOutText(job.path(cache), max_tokens)
-            if text.split == "validation" or self.validation is not None:
-                texts[storage.join(as_path(cache).artifact.name, as_path(cache).relative)] = text
+        texts = self.validation_text.open(job.path)
         tasks, tasks_every = (self.evals.load(job, window), self.evals.every) if self.evals else (None, None)
-        return Validation(texts, self.eval_every, tasks, tasks_every or self.eval_every)
+        return Validation(
+            texts, self.eval_every, tasks, tasks_every or self.eval_every, tasks_identity(self.evals, job)
+        )
 
 
 def training_of(model: object) -> TrainLm | None:

@@ -1,67 +1,41 @@
 """Sweeps: a checkpoint for each point of a grid, and an artifact that compares them."""
 
-import csv
 import dataclasses
-import io
 import itertools
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from marin_assets import storage, visuals
 from marin_assets.artifacts.graph import codec
 from marin_assets.artifacts.graph.handle import ArtifactStep, make_handle
 from marin_assets.artifacts.graph.pointers import ArtifactRef
-from marin_assets.artifacts.graph.recipe import RESULTS_FILE, Job, Recipe
-from marin_assets.artifacts.store.record import RECORD_FILE
 from marin_assets.errors import ConfigError
 from marin_assets.fields import nearest_name, reject, suggests_keywords
-from marin_assets.steps.training.recipe import TrainLm
+from marin_assets.steps.training.comparison import Comparison, check_comparable
+from marin_assets.steps.training.recipe import TrainLm, training_of
+from marin_assets.steps.training.train_lm import train_lm
 
 MAX_POINTS = 10_000
-_METRICS = ("validation_loss", "bits_per_byte", "final_loss", "parameters", "tokens")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Comparison(Recipe):
-    kind = "comparison"
-    is_light = True
+def _arguments(run: ArtifactStep[Any]) -> dict[str, Any]:
+    """Those of `train_lm`, as it has checked them. `datasets` is the first mixture, and `stages` has the others."""
+    fields = (field.name for field in dataclasses.fields(run.recipe) if field.init)
+    return {name: getattr(run.recipe, name) for name in fields} | {"resources": run.resources}
 
-    runs: dict[ArtifactRef, dict[str, str]]
-    """Each checkpoint with its point of the grid."""
 
-    def reads_logs_of(self, parent: Recipe) -> bool:
-        return True
-
-    def describe(self) -> str:
-        return f"A comparison of {len(self.runs)} runs over {', '.join(next(iter(self.runs.values())))}."
-
-    def build(self, job: Job) -> dict[str, Any]:
-        results = []
-        for run, point in self.runs.items():
-            summary = storage.read_json(job.path(run / RECORD_FILE))["summary"]
-            metrics = {name: summary[name] for name in _METRICS if name in summary}
-            results.append(({"checkpoint": run.name, **point, **metrics}, summary["loss_curve"]["series"]["loss"]))
-        criterion = "bits_per_byte" if all("bits_per_byte" in row for row, _ in results) else "final_loss"
-        results.sort(key=lambda result: result[0][criterion])
-        rows = [row for row, _ in results]
-        columns = list(dict.fromkeys(name for row in rows for name in row))
-        curves = {row["checkpoint"].rpartition("/")[2]: curve for row, curve in results}
-        plot = visuals.chart(curves, x="step", y="training loss")
-        text = io.StringIO()
-        csv.writer(text).writerows([columns, *([row.get(name) for name in columns] for row in rows)])
-        storage.write_bytes(storage.join(job.output, "results.csv"), text.getvalue().encode())
-        storage.write_json(storage.join(job.output, RESULTS_FILE), rows)
-        storage.write_bytes(storage.join(job.output, "loss.svg"), visuals.chart_svg(plot).encode())
-        table = visuals.table(columns[1:], ([row.get(name) for name in columns[1:]] for row in rows))
-        return {
-            "best": rows[0]["checkpoint"],
-            f"best_{criterion}": rows[0][criterion],
-            "results": table,
-            "loss_curves": plot,
-        }
+def _point_arguments(base: ArtifactStep[Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the call that made `base`, with some changed. What that call worked out from them is worked out anew."""
+    arguments = _arguments(base)
+    if isinstance(base.recipe, TrainLm) and base.recipe.seq_len_follows_model:
+        arguments["seq_len"] = None
+    if "datasets" in changes:
+        arguments["stages"] = ()
+    arguments = _with_changes(arguments, changes)
+    if stages := arguments.pop("stages"):
+        arguments["datasets"] = [(0, arguments["datasets"]), *((stage.start, stage.datasets) for stage in stages)]
+    return arguments
 
 
 def _with_changes(config: Any, changes: Mapping[str, Any], path: str = "") -> Any:
@@ -106,22 +80,23 @@ def _is_integer_field(config: Any, dotted: str) -> bool:
     return isinstance(config, int | None)
 
 
-def _check_comparable(recipes: Sequence[TrainLm]) -> None:
-    if len({tuple(map(str, each.caches)) for each in recipes if each.validation is None}) > 1:
-        raise ConfigError("grid: each run would be scored on its own datasets. Give `base` one validation= for all.")
-    if any(each.validation is None and each.objective != recipes[0].objective for each in recipes):
-        raise ConfigError(
-            "grid: the training losses of different objectives cannot be compared. Give `base` validation=."
-        )
+def _point(base: ArtifactStep[Any], point: dict[str, str], changes: Mapping[str, Any]) -> ArtifactStep[Any]:
+    suffix = "_".join(f"{field.rpartition('.')[2]}-{label}" for field, label in point.items())
+    suffix = re.sub(r"[^\w.-]", "_", suffix, flags=re.ASCII)
+    arguments = _point_arguments(base, changes)
+    if run_id := _arguments(base)["run_id"]:
+        arguments["run_id"] = f"{run_id}-{suffix}"
+    return train_lm(f"{base.name}/{suffix}", base.version, **arguments)
 
 
 @suggests_keywords
 def sweep(name: str, base: ArtifactStep[Any], grid: Mapping[str, Any], version: str | None = None) -> ArtifactStep[Any]:
     """Train one checkpoint for each point of a grid, and compare them.
 
-    The checkpoints are named below `base`, as in `checkpoints/tuning/learning_rate-0.001`. They have its version and
-    its resources. `base` itself is not trained. A `head_dim` that equals the width over the heads follows those, unless
-    it is in the grid.
+    The checkpoints are named below `base`, as in `checkpoints/tuning/learning_rate-0.001`. Each is what the
+    call that made `base` gives with the point's arguments in the place of its own. `base` itself is not trained. A
+    `head_dim` that equals the width over the heads follows those, unless it is in the grid. A grid whose points would
+    be scored on different text is refused.
 
     Args:
         name: The comparison's name in the store, such as `"sweeps/tuning"`.
@@ -133,7 +108,7 @@ def sweep(name: str, base: ArtifactStep[Any], grid: Mapping[str, Any], version: 
 
     Returns:
         A handle to the comparison: `results.csv`, `results.json` and `loss.svg`. Runs are ranked by bits per byte if
-        all have a validation set, and otherwise by their final loss.
+        all have a validation set, and otherwise by their final loss. Those that failed or diverged come last.
 
     Example:
         cache = tokenized("tokenized/notes", "notes.txt", "openai-community/gpt2", "dev")
@@ -153,18 +128,14 @@ def sweep(name: str, base: ArtifactStep[Any], grid: Mapping[str, Any], version: 
     for labels in itertools.product(*axes.values()):
         point = dict(zip(axes, labels, strict=True))
         changes = {field: axes[field][label] for field, label in point.items()}
-        recipe = _with_changes(base.recipe, changes)
         for field, value in changes.items():
             # `1e3` steps must name the same checkpoint as `1000`.
             names_itself = point[field] == str(value) and not isinstance(grid[field], Mapping)
-            if names_itself and isinstance(value, float) and _is_integer_field(recipe, field):
-                point[field] = str(int(value))
-        suffix = "_".join(f"{field.rpartition('.')[2]}-{label}" for field, label in point.items())
-        suffix = re.sub(r"[^\w.-]", "_", suffix, flags=re.ASCII)
-        if base.recipe.run_id:
-            recipe = dataclasses.replace(recipe, run_id=f"{base.recipe.run_id}-{suffix}")
-        runs[make_handle(f"{base.name}/{suffix}", base.version, recipe, base.resources)] = point
+            if names_itself and isinstance(value, float) and value.is_integer():
+                checked = _arguments(train_lm(base.name, base.version, **_point_arguments(base, changes)))
+                point[field] = str(int(value) if _is_integer_field(checked, field) else value)
+        runs[_point(base, point, changes)] = point
     if len({tuple(point.values()) for point in runs.values()}) < size:
         reject("grid", grid, "free of repeats")
-    _check_comparable([run.recipe for run in runs if isinstance(run, ArtifactStep) and isinstance(run.recipe, TrainLm)])
+    check_comparable([recipe for run in runs if (recipe := training_of(run))])
     return make_handle(name, version or base.version, Comparison(runs=runs), None)

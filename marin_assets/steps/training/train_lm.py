@@ -9,10 +9,7 @@ from marin_assets.artifacts.graph.handle import ArtifactStep, make_handle
 from marin_assets.artifacts.graph.pointers import ArtifactRef, Pointer
 from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.errors import ConfigError
-from marin_assets.fields import (
-    reject,
-    suggests_keywords,
-)
+from marin_assets.fields import normalize, reject, suggests_keywords
 from marin_assets.lm.config.models import ModelConfig, TransformerConfig
 from marin_assets.steps.sources.eval_config import EvalConfig
 from marin_assets.steps.training.recipe import TrainLm
@@ -83,7 +80,8 @@ def train_lm(
     """Train a language model on a weighted mixture of token caches.
 
     A run that is stopped goes on from its last save, to the same weights as an unbroken one. `remat`, `mesh`, the two
-    saving intervals, the W&B settings and `resources` are no part of the recipe: changing them rebuilds nothing.
+    saving intervals, the W&B settings and `resources` are no part of the recipe: changing them rebuilds nothing. A
+    stopped run also goes on after a change to `validation`, `max_eval_batches`, `evals` or `eval_every`.
 
     Args:
         name: The artifact's name in the store, such as `"checkpoints/stories"`.
@@ -114,7 +112,7 @@ def train_lm(
         remat: Whether each layer is computed again in the backward pass, to save memory. By default it is, on an
             accelerator whose memory would be tight.
         mesh: A `MeshConfig` that says how devices share the work. By default all split the batch and the weights.
-        checkpoint_every: The steps between saves, of which only the newest is kept. By default ten minutes' worth.
+        checkpoint_every: The steps between saves, of which the newest two are kept. By default ten minutes' worth.
         keep_checkpoint_every: Also saves, and keeps for good, the state of each step that is a multiple of this.
         wandb: Whether to log to Weights & Biases if there is a key for it.
         run_id: The run's id in W&B. By default a random one, which a resumed run keeps.
@@ -166,4 +164,5 @@ def train_lm(
         wandb=wandb,
         run_id=run_id,
     )
+    normalize(recipe, "seq_len_follows_model", seq_len is None)
     return make_handle(name, version, recipe, resources)

@@ -11,6 +11,7 @@ from marin_assets.accelerators import GPUS
 from marin_assets.compute.backend import Launch, unique_name
 from marin_assets.compute.clusters import Cluster
 from marin_assets.compute.kubernetes import manifests
+from marin_assets.compute.kubernetes.manifests import _GKE_GPUS
 from marin_assets.compute.placement import count_workers
 from marin_assets_tests.artifacts.test_handle import checkpoint
 from marin_assets_tests.cluster.pods.conftest import DEPLOY, WORKERS
@@ -60,7 +61,8 @@ def test_the_job_for_every_device_is_accepted(node):
     everything = {"cpu": 1.5, "ram": "16g", "disk": "1t", "regions": ["us-east5", "us-west4"], "spot": True}
     wanted = [ResourceConfig.with_device(name, **options) for name in names for options in ({}, everything)]
     wanted += [ResourceConfig.with_tpu("v5litepod-256", slice_count=2), ResourceConfig.with_gpu(count=2, replicas=3)]
-    jobs = [job for resources in wanted for job in jobs_for(resources)]
+    on_gke = [each for each in wanted if each.variant in _GKE_GPUS or each.variant not in GPUS]
+    jobs = [job for resources in on_gke for job in jobs_for(resources)]
     jobs += [job for r in wanted if r.platform != "tpu" for cloud in ("eks", "aks") for job in jobs_for(r, cloud)]
     answer = node.kubectl("create", "-f", "-", *DRY_RUN, stdin={"apiVersion": "v1", "kind": "List", "items": jobs})
     assert answer.count("created") == len(jobs)
