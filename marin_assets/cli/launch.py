@@ -13,9 +13,12 @@ import click
 
 from marin_assets.artifacts.graph.handle import ArtifactStep, lineage
 from marin_assets.artifacts.graph.recipe import Estimate
+from marin_assets.artifacts.planning.decision import Decision
 from marin_assets.artifacts.store import Store
 from marin_assets.cli.options import options_for, variables_option
 from marin_assets.cli.output import format_visual, json_option, print_json, short_path
+from marin_assets.compute.placement import Compute
+from marin_assets.errors import MarinError
 from marin_assets.orchestration.display import format_table, printable
 from marin_assets.orchestration.experiments import load_experiments, named_experiments
 from marin_assets.orchestration.plans import estimates, format_plan, plan_on
@@ -72,6 +75,10 @@ def run(experiment: Sequence[str]) -> None:
     except KeyboardInterrupt:
         click.echo("Stopped. Run the same command to resume.", err=True)
         sys.exit(_INTERRUPTED_STATUS)
+    except MarinError:
+        for handle in _tables_despite_failures(targets, store, compute):
+            click.echo(_describe(handle, store))
+        raise
     checkpoints = [handle for handle in lineage(targets) if handle.recipe.kind == "checkpoint"]
     comparisons = [handle for handle in lineage(targets) if handle.recipe.kind in ("comparison", "leaderboard")]
     compared = {run.name for handle in comparisons for run in lineage(handle.inputs)}
@@ -87,6 +94,17 @@ def run(experiment: Sequence[str]) -> None:
     ]
     rows += [["Sample more:", shlex.join([command, "sample", str(handle), *where])] for handle in checkpoints[-1:]]
     click.echo("\n" + format_table(rows))
+
+
+def _tables_despite_failures(targets: Sequence[ArtifactStep], store: Store, compute: Compute) -> list[ArtifactStep]:
+    """The sweeps whose tables are up to date, apart from the runs that they mark as failed."""
+
+    def is_current(decision: Decision) -> bool:
+        record = decision.folder.readable_record() if decision.action in ("cached", "wait") else None
+        return record is not None and set(decision.needs) <= set(record.missing_inputs)
+
+    tables = [handle for handle in lineage(targets) if handle.recipe.kind == "comparison"]
+    return [each.handle for each in plan_on(compute, store, tables) if each.handle in tables and is_current(each)]
 
 
 def _describe(handle: ArtifactStep, store: Store) -> str:

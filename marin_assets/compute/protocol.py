@@ -25,6 +25,7 @@ class WorkerRequest:
     inputs: dict[str, str]
     sources: dict[str, dict[str, Any]]
     missing: dict[str, str] = field(default_factory=dict)
+    config_in_0_1: dict[str, Any] | None = None
     output: str
     cache: str
     result: str = ""

@@ -54,6 +54,7 @@ def _build(request: WorkerRequest, recipe: Recipe) -> WorkerResult:
         config=request.config,
         cache=request.cache,
         round=request.round,
+        config_in_0_1=request.config_in_0_1,
         missing=request.missing,
     )
     if request.is_share:

@@ -119,7 +119,9 @@ class AttemptRun:
         with contextlib.closing(Relay(self._handle, attempt, self._folder, context.emit)) as relay:
             request = JobRequest(
                 handle=self._handle,
-                worker=make_request(self.build, self._missing, attempt, context.store.cache),
+                worker=make_request(
+                    self.build, self._missing, self._folder.attempts(), attempt.work, context.store.cache
+                ),
                 count=context.compute.workers(self._handle),
                 folder=attempt.results,
                 lease=self._lease,

@@ -16,7 +16,9 @@ from marin_assets.errors import Interrupted, MarinError
 from marin_assets.orchestration.relay import Relay
 
 
-def make_request(build: Build, missing: dict[str, str], attempt: Attempt, cache: str) -> WorkerRequest:
+def make_request(
+    build: Build, missing: dict[str, str], attempts: list[Attempt], work: str, cache: str
+) -> WorkerRequest:
     handle = build.handle
     return WorkerRequest(
         name=handle.name,
@@ -26,7 +28,8 @@ def make_request(build: Build, missing: dict[str, str], attempt: Attempt, cache:
         inputs={parent.handle.name: parent.path for parent in build.inputs},
         missing=missing,
         sources={label: dataclasses.asdict(state) for label, state in build.sources.items()},
-        output=attempt.work,
+        config_in_0_1=next((each.config for each in reversed(attempts) if each.resume_key is None), None),
+        output=work,
         cache=cache,
         python_path=[os.path.abspath(entry) for entry in sys.path],
         arguments=sys.argv,

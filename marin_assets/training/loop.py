@@ -43,6 +43,8 @@ class Hooks:
     more_metrics: Callable[[Row, Model], Row] = lambda row, model: {}
     scored: Mapping[str, str] = field(default_factory=dict)
     """For each prefix of the evaluations among `more_metrics`, a hash of what they are scored on."""
+    rescored_since_0_1: tuple[str, ...] = ()
+    """Those prefixes that release 0.1, whose states have no such hashes, scored on something else in this folder."""
     on_step: Callable[[Row], None] = lambda row: None
     log: Callable[[str], None] = print
     should_stop: Callable[[], bool] = lambda: False
@@ -102,7 +104,7 @@ def _starting_point(
     if (resumed := states.resume()) is None:
         return trainer.initial_state(shapes, hooks.starting_weights(shapes.model)), History(b"", hooks.scored)
     state, saved = resumed
-    history = history_to_resume(folder, saved, hooks.scored, hooks.log)
+    history = history_to_resume(folder, saved, hooks.scored, hooks.rescored_since_0_1, hooks.log)
     if int(state.step) == trainer.config.num_train_steps and saved.scored != hooks.scored:
         # No step is left to take, and the summary has the last step's evaluations.
         history = with_last_evaluations(history, lambda row: hooks.more_metrics(row, state.model))

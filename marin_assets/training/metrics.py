@@ -86,10 +86,17 @@ def _without(row: Row, prefixes: tuple[str, ...]) -> Row:
     return {name: value for name, value in row.items() if not name.startswith(prefixes)}
 
 
-def history_to_resume(folder: str, saved: History, scored: Mapping[str, str], log: Callable[[str], None]) -> History:
+def history_to_resume(
+    folder: str,
+    saved: History,
+    scored: Mapping[str, str],
+    rescored_since_0_1: tuple[str, ...],
+    log: Callable[[str], None],
+) -> History:
     """Without evaluations of other text or tasks than those of now, which would make one curve of two things."""
-    before = scored if saved.scored is None else saved.scored
-    stale = tuple(prefix for prefix in before if before[prefix] != scored.get(prefix))
+    stale = rescored_since_0_1
+    if saved.scored is not None:
+        stale = tuple(prefix for prefix, before in saved.scored.items() if before != scored.get(prefix))
     lines = b"".join(metrics_line(_without(row, stale)) for row in _rows(saved.lines)) if stale else saved.lines
     if lines != saved.lines:
         log("warning: the validation text or the tasks have changed, so their earlier scores are left out")

@@ -21,7 +21,7 @@ from marin_assets.training.causality import find_leaks
 from marin_assets.training.config import TrainerConfig
 from marin_assets.training.leaks import describe_leaks, write_leaks
 from marin_assets.training.loop import Hooks, train
-from marin_assets.training.metrics import Row
+from marin_assets.training.metrics import TEXT_PREFIXES, Row
 from marin_assets.training.runtime import describe_devices, peak_flops
 from marin_assets.training.step import Trainer
 from marin_assets.training.tracking import WandbRun, track
@@ -84,6 +84,7 @@ def run_training(
             on_start=check_causality,
             more_metrics=more_metrics,
             scored=validation.scored(),
+            rescored_since_0_1=TEXT_PREFIXES if validation.has_other_text_than_0_1 else (),
             on_step=tracker.log,
             log=log,
             should_stop=should_stop,

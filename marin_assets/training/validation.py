@@ -23,6 +23,8 @@ class Validation:
     tasks_every: int
     tasks_identity: str
     """It changes whenever the tasks do."""
+    has_other_text_than_0_1: bool = False
+    """Whether release 0.1 began the run, and with other settings for the text."""
 
     def scored(self) -> dict[str, str]:
         """For each prefix of its metrics, a hash of what they are scored on."""

@@ -43,7 +43,7 @@ class Attempt:
     model: object
 
 
-def attempt(folder, stop_at=None, every=None, keep=None, text="a", eval_every=2):
+def attempt(folder, stop_at=None, every=None, keep=None, text="a", eval_every=2, **more):
     """Its "validation loss" is the code of the letter `text`."""
     steps, lines, model = [], [], None
 
@@ -56,6 +56,7 @@ def attempt(folder, stop_at=None, every=None, keep=None, text="a", eval_every=2)
         on_step=lambda row: steps.append(row["step"]),
         log=lines.append,
         should_stop=lambda: steps[-1] == stop_at,
+        **more,
     )
     plain = make_trainer(dataclasses.replace(CONFIG, checkpoint_every=every, keep_checkpoint_every=keep))
     with pytest.raises(Interrupted) if stop_at else contextlib.nullcontext():
@@ -196,8 +197,15 @@ def test_states_without_checksums_resume_if_they_can_be_read(folder, unbroken):
     assert_unbroken(folder, last, unbroken)
 
 
+def test_the_scores_of_a_state_without_checksums_are_left_out_if_the_text_has_changed(tmp_path):
+    attempt(folder := str(tmp_path), stop_at=5)
+    as_release_0_1_wrote_it(folder)
+    attempt(folder, text="b", rescored_since_0_1=("validation_loss",))
+    assert evaluations(folder) == {6: "b", 8: "b"}
+
+
 RANK = """
-    import sys
+    import os, sys
     import jax
 
     options = {"cluster_detection_method": "deactivate", "coordinator_bind_address": sys.argv[1]}
@@ -206,6 +214,9 @@ RANK = """
     from marin_assets_tests.lm.test_saved_states import on_two_processes
 
     on_two_processes(sys.argv[3])
+    sys.stdout.flush()
+    jax.distributed.shutdown()
+    os._exit(0)  # As a worker does.
 """
 
 
@@ -233,6 +244,7 @@ def on_two_processes(root):
         print(folder, sorted(storage.children(f"{folder}/state")))
 
 
+@pytest.mark.slow
 def test_two_processes_agree_on_which_state_is_intact(project):
     address, script = f"127.0.0.1:{free_port()}", project.write("rank.py", RANK)
     ranks = [project.start("python", script, address, rank, project.root) for rank in range(2)]

@@ -83,6 +83,8 @@ class Job:
     round: int = 0
     missing: Mapping[str, str] = field(default_factory=dict)
     """Why each input that could not be built is not in `inputs`. See `Recipe.accepts_missing_inputs`."""
+    config_in_0_1: dict[str, Any] | None = None
+    """That of release 0.1's last attempt, if it made one. Its work does not say which config it came from."""
 
     def path(self, pointer: Pointer) -> str:
         path = as_path(pointer)

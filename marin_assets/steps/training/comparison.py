@@ -9,9 +9,9 @@ from typing import Any
 from marin_assets import storage, visuals
 from marin_assets.artifacts.graph.pointers import ArtifactRef, Pointer, as_path
 from marin_assets.artifacts.graph.recipe import RESULTS_FILE, Correction, Job, KnownFiles, Recipe
-from marin_assets.redaction import redact
 from marin_assets.artifacts.store.record import RECORD_FILE
 from marin_assets.errors import ConfigError, MarinError
+from marin_assets.redaction import redact
 from marin_assets.steps.training.recipe import TrainLm, training_of
 from marin_assets.steps.training.validation import ValidationText
 from marin_assets.training.metrics import DIVERGED, Row

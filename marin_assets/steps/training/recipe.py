@@ -244,8 +244,14 @@ class TrainLm(TrainingSettings, DataSettings, Recipe):
 
         texts = self.validation_text.open(job.path)
         tasks, tasks_every = (self.evals.load(job, window), self.evals.every) if self.evals else (None, None)
+        first = job.config_in_0_1 or job.config
         return Validation(
-            texts, self.eval_every, tasks, tasks_every or self.eval_every, tasks_identity(self.evals, job)
+            texts,
+            self.eval_every,
+            tasks,
+            tasks_every or self.eval_every,
+            tasks_identity(self.evals, job),
+            any(first.get(name) != job.config.get(name) for name in ("validation", "max_eval_batches")),
         )
 
 
