@@ -56,12 +56,22 @@ def test_a_gpu_is_known_by_its_name_its_device_kind_and_its_node_label(variant, 
     resources = ResourceConfig.with_gpu(variant, 2)
     assert ResourceConfig.with_device(f"{variant.lower()}x2") == resources
     assert chip_of_kind(device_kind) is GPUS[variant]
-    labels = node_labels(Cluster(name="a", backend="kubernetes", cloud="eks"), resources, [])
+    labels = node_labels(
+        Cluster(name="a", backend="kubernetes", image="a", prefix="s3://a", cloud="eks"), resources, []
+    )
     assert device_kind.replace(" ", "-") in labels["nvidia.com/gpu.product"]
 
 
 def test_every_gpu_has_a_node_label_unless_gke_lacks_it():
     for variant in GPUS:
-        assert node_labels(Cluster(name="a", backend="kubernetes", cloud="eks"), ResourceConfig.with_gpu(variant), [])
+        assert node_labels(
+            Cluster(name="a", backend="kubernetes", image="a", prefix="s3://a", cloud="eks"),
+            ResourceConfig.with_gpu(variant),
+            [],
+        )
     with pytest.raises(MarinError, match="GKE has no label for A6000"):
-        node_labels(Cluster(name="a", backend="kubernetes", cloud="gke"), ResourceConfig.with_gpu("A6000"), [])
+        node_labels(
+            Cluster(name="a", backend="kubernetes", image="a", prefix="s3://a", cloud="gke"),
+            ResourceConfig.with_gpu("A6000"),
+            [],
+        )
