@@ -139,5 +139,18 @@ class Deployment:
                 return entries, cursor
 
     def stop(self, run_id: str) -> None:
+        try:
+            self._terminate(run_id, "SAFE_TERMINATE")
+        except MarinError:
+            # The run may have moved on since the caller looked at it.
+            run = self.run(run_id)
+            if run.status in ("starting", "not_started"):
+                # Dagster terminates no run between its queue and its start. One marked as canceled never starts.
+                self._terminate(run_id, "MARK_AS_CANCELED_IMMEDIATELY")
+            elif not run.has_ended and run.status != "canceling":
+                self._terminate(run_id, "SAFE_TERMINATE")
+
+    def _terminate(self, run_id: str, policy: str) -> None:
         fields = f"{_ERROR} ... on TerminateRunFailure {{ message }}"
-        self._query(f"mutation($id: String!) {{ terminateRun(runId: $id) {{ {fields} }} }}", id=run_id)
+        mutation = f"terminateRun(runId: $id, terminatePolicy: {policy}) {{ {fields} }}"
+        self._query(f"mutation($id: String!) {{ {mutation} }}", id=run_id)

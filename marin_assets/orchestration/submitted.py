@@ -16,6 +16,7 @@ from marin_assets.artifacts.graph.handle import lineage
 from marin_assets.artifacts.store import Store
 from marin_assets.artifacts.user_code.modules import project_modules
 from marin_assets.compute.archive import mirror, mirror_root
+from marin_assets.compute.backend import ClusterResource
 from marin_assets.compute.bootstrap import unpack
 from marin_assets.compute.bundle import WITHHELD, submitted_dependencies, unmask_secrets
 from marin_assets.compute.installer import install_in_overlay, is_satisfied
@@ -95,6 +96,14 @@ def _clean_up(run: dg.DagsterRun, compute: Compute) -> None:
             storage.remove_file(bundle)
 
 
+def _delete_waiting_job(run: dg.DagsterRun, compute: Compute) -> None:
+    """Dagster leaves the Job of a run that it gave up on before it started. Its pod could wait for room forever."""
+    if compute.cluster.backend == "kubernetes":
+        with contextlib.suppress(MarinError):
+            name = f"dagster-run-{run.run_id}"
+            compute.backend.delete(ClusterResource(name=name, place="", lease="", holder="", run=run.run_id))
+
+
 def _take_variables(secret: Mapping[str, str]) -> None:
     os.environ.update(secret)
     if WITHHELD not in os.environ:
@@ -139,6 +148,8 @@ def clean_up_sensors(job: dg.JobDefinition, compute: Compute) -> list[dg.SensorD
     def clean_up(context: dg.RunStatusSensorContext) -> None:
         if context.dagster_run.tags.get("dagster/will_retry") != "true":
             _clean_up(context.dagster_run, compute)
+            if not context.instance.get_run_stats(context.dagster_run.run_id).start_time:
+                _delete_waiting_job(context.dagster_run, compute)
 
     return [
         dg.run_status_sensor(

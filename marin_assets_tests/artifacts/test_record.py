@@ -8,7 +8,7 @@ from marin_assets import adopt, storage
 from marin_assets.artifacts.planning.planner import Planner
 from marin_assets.artifacts.store import Store
 from marin_assets_tests.support.project import VERSION
-from marin_assets_tests.support.steps import execute, shout, write
+from marin_assets_tests.support.steps import die_at_first, execute, shout, write
 
 
 def test_a_record_says_what_it_is_and_where_it_came_from(project):
@@ -88,7 +88,6 @@ def test_what_cannot_be_adopted(project, source, message):
     [
         ("os._exit(0)", "exited with status 0 and left no result"),
         ("raise SystemExit(0)", "SystemExit"),
-        ("os.kill(os.getpid(), 9)", "was killed"),
         ("Path(output, 'artifact.json').write_text('{}')", "keeps for itself"),
         ("os.symlink('/etc/hosts', output + '/link')", "not a regular file"),
     ],
@@ -97,6 +96,15 @@ def test_what_is_not_a_success(project, code, message):
     handle = execute(name="a", version=VERSION, code=code)
     assert message in project.error(handle)
     assert project.folder(handle).record() is None
+
+
+def test_a_worker_that_is_killed_is_restarted_from_its_last_save_a_few_times(project):
+    handle = die_at_first(name="a", version=VERSION, times=5)
+    assert "was killed, perhaps because the machine ran out of memory, and it was restarted 3" in project.error(handle)
+    assert project.folder(handle).record() is None
+    project.build(handle)
+    assert (project.path(handle) / "tries.txt").read_text() == "xxxxxx"
+    assert [attempt.status for attempt in project.folder(handle).attempts()] == ["interrupted"] * 5 + ["succeeded"]
 
 
 def test_planning_makes_a_bounded_number_of_requests_for_each_artifact(project, monkeypatch):

@@ -8,10 +8,12 @@ import pytest
 
 from marin_assets import ResourceConfig, adopt
 from marin_assets.artifacts.graph.recipe import Correction
+from marin_assets.compute.process import run_worker
 from marin_assets.steps.custom import CustomStep
 from marin_assets_tests.support.project import VERSION
 from marin_assets_tests.support.steps import count_tries, fail_while, shout, write
 
+pytestmark = pytest.mark.usefixtures("quick_workers")
 both_versions = pytest.mark.parametrize("version", [VERSION, "dev"])
 
 
@@ -112,7 +114,8 @@ def test_a_stopped_attempt_resumes_only_with_the_same_recipe(project, version):
     assert (project.path(handle()) / "tries.txt").read_text() == "xx"
 
 
-def test_a_failure_is_retried_from_an_empty_folder_and_stays_on_record(project):
+def test_a_failure_is_retried_from_an_empty_folder_and_stays_on_record(project, monkeypatch):
+    monkeypatch.setattr("marin_assets.compute.local.run_worker", run_worker)
     flag = project.write("flag", "")
     handle = fail_while(name="a", version=VERSION, flag="flag")
     assert "ValueError: the flag is up" in project.error(handle)

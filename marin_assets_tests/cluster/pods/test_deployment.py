@@ -82,8 +82,11 @@ def test_the_secret_of_a_run_that_never_starts_is_deleted(project, cluster, buck
     config.write_text(config.read_text().replace("memory: 2g", "memory: 100t"))
     run = submit(project, write_step(project, SLEEP, SMALL))
     assert len(cluster.items("secrets", WORKERS)) == 1
+    wait_until(lambda: cluster.items("pods", f"dagster/run-id={run}"), pause=1)
+    assert project.cli_json("job", "describe", run)["status"] == "starting"
     project.cli("job", "stop", run)
     wait_until(lambda: not cluster.items("secrets", WORKERS) and not storage.list_files(bucket), pause=1)
+    wait_until(lambda: not cluster.items("jobs,pods", f"dagster/run-id={run}"), 60, pause=1)
 
 
 def test_the_materialize_button_and_a_ui_that_no_other_pod_can_reach(project, cluster, dagster):
