@@ -20,7 +20,7 @@ from marin_assets_tests.support.steps import shout
 
 pytestmark = pytest.mark.usefixtures("quick_workers")
 
-SEEDS = int(os.environ.get("MARIN_TEST_SEEDS", 6))
+SEEDS = int(os.environ.get("STORE_TEST_SEEDS", 6))
 CAUSES = "it was built from something else|it is damaged|its input .* is damaged|its worker was stopped"
 
 
