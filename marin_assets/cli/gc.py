@@ -100,7 +100,7 @@ def _collect_attempts(store: Store, wanted: set[str], days: float, delete: bool)
 @click.option("--delete", is_flag=True, help="Delete them, instead of only listing them.")
 @json_option
 def gc(attempts: bool, keep: Sequence[str], older_than: float, delete: bool, as_json: bool) -> None:
-    """List your dev versions that could be deleted. Calendar versions and builds in progress are never touched."""
+    """List your dev versions that could be deleted. Built calendar versions and builds in progress always stay."""
     store = open_store()
     wanted = set(map(str, lineage(load_experiments(keep))))
     entries = list((_collect_attempts if attempts else _collect_versions)(store, wanted, older_than, delete))
