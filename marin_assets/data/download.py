@@ -15,6 +15,7 @@ from marin_assets.data.readers.json_files import is_json_lines
 from marin_assets.errors import MarinError
 
 _PARALLEL_FILES = 8
+_INCOMPLETE = ".incomplete"
 _SAMPLE_READ_BYTES = 1 << 17
 
 
@@ -35,8 +36,13 @@ def download(
     folder: str,
     sample_count: int | None,
     report: Callable[[int, int], None],
+    fetch_once: Callable[[str, str, Callable[[], str]], object],
 ) -> None:
-    """Fetch the files that `folder` does not hold yet. `report` gets the bytes done and their total."""
+    """Fetch the files that `folder` does not hold yet. `report` gets the bytes done and their total.
+
+    `fetch_once` gets a key for a file's content, its name in `folder`, and a function that fetches it and returns its
+    hash. It may put the file there in another way.
+    """
     total, done, lock = sum(file.size for file in files), 0, threading.Lock()
 
     def advance(count: int) -> None:
@@ -46,13 +52,25 @@ def download(
             report(done, total)
 
     def fetch(file: HubFile) -> None:
-        target = storage.join(folder, stored_name(file, sample_count))
-        if sample_count and _is_sampled(file, sample_count):
-            if not storage.exists(target):
-                _fetch_sample(repository, file, target, sample_count)
-        elif not (storage.exists(target) and storage.size(target) == file.size):
-            return _fetch_whole(repository, file, target, advance)
-        return advance(file.size)
+        target = storage.join(folder, name := stored_name(file, sample_count))
+        count, counted = sample_count if _is_sampled(file, sample_count) else None, 0
+
+        def advance_file(more: int) -> None:
+            nonlocal counted
+            counted += more
+            advance(more)
+
+        def from_hub() -> str:
+            if count:
+                _fetch_sample(repository, file, target, count)
+                return storage.sha256(target)
+            _fetch_whole(repository, file, target, advance_file)
+            return file.sha256 or storage.sha256(target)
+
+        if not (storage.exists(target) and (count or storage.size(target) == file.size)):
+            fetch_once(storage.hash_json([repository.id, repository.revision, file.name, count]), name, from_hub)
+        storage.remove(target + _INCOMPLETE)
+        advance(file.size - counted)
 
     pool = ThreadPoolExecutor(_PARALLEL_FILES)
     try:
@@ -69,7 +87,7 @@ def _fetch_whole(repository: Repository, file: HubFile, target: str, advance: Ca
             _fetch_whole(repository, file, copy := storage.join(folder, "file"), advance)
             storage.copy_file(copy, target)
         return
-    partial = target + ".incomplete"
+    partial = target + _INCOMPLETE
     for _ in range(2):
         start = storage.size(partial) if storage.exists(partial) else 0
         advance(start)

@@ -160,3 +160,21 @@ def test_a_subset_from_the_card_and_validation_from_another_dataset(project, hub
     assert sorted(project.build(handle).built) == ["raw/a", "raw/a-validation", "tokenized/a"]
     summary = json.loads((project.path(handle) / "artifact.json").read_text())["summary"]
     assert (summary["train_documents"], summary["validation_documents"]) == (30, 1)
+
+
+def test_two_caches_of_one_dataset_fetch_its_files_once(project, hub, small_tokenizer):
+    hub.commit("org/corpus", FILES)
+    data = {name: len(content) for name, content in FILES.items() if name.startswith("data/")}
+    caches = [tokenized(f"tokenized/{name}", "org/corpus", small_tokenizer, VERSION) for name in "ab"]
+    assert sorted(project.build(*caches).built) == ["raw/a", "raw/b", "tokenized/a", "tokenized/b"]
+    assert +hub.bytes_sent == data
+    first, second = (cache.recipe.source[0].download for cache in caches)
+    assert project.folder(first).record().digest == project.folder(second).record().digest
+
+    damaged, lost = "data/train-0.jsonl", "data/train-1.jsonl"
+    (project.path(first) / damaged).write_text(FILES[damaged][::-1])
+    (project.path(first) / lost).unlink()
+    (project.path(second) / damaged).unlink()
+    project.build(third := download("dev", urls_glob="data/*"))
+    assert contents(project, third) == {name: FILES[name] for name in data}
+    assert +hub.bytes_sent == data | {damaged: 2 * data[damaged]}

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from marin_assets import storage
@@ -81,9 +82,10 @@ class _Download(Recipe):
 
     def _fetch(self, job: Job, files: Sequence["HubFile"]) -> None:
         from marin_assets.data.download import download
+        from marin_assets.steps.sources.shared_files import fetch_once
 
-        share = files[job.rank.index :: job.rank.count]
-        download(self._repository(job), share, job.output, self.sample_count, job.reporter("B"))
+        share, once = files[job.rank.index :: job.rank.count], partial(fetch_once, job)
+        download(self._repository(job), share, job.output, self.sample_count, job.reporter("B"), once)
 
     def build(self, job: Job) -> dict[str, Any]:
         self.build_share(job)
