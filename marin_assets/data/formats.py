@@ -7,6 +7,7 @@ from marin_assets.errors import MarinError
 
 FORMATS = ("parquet", "arrow", "json", "csv", "tsv", "text", "html", "warc")
 SUPPORTED = "Parquet, Arrow, JSON, CSV, TSV, text, HTML or WARC files"
+UNKNOWN_FORMAT = f"cannot tell its format from its name. Rename it, or pass format= as one of {', '.join(FORMATS)}."
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -35,6 +36,8 @@ _METADATA_FILES = re.compile(
     r"(^|/)((artifact|splits|counts|state|dataset_(infos?|dict))\.json|(licen[cs]e|readme)(\.(txt|md|rst))?)$",
     re.IGNORECASE,
 )
+# What `map` and `filter` of the `datasets` library leave in a saved dataset's folder.
+_DATASETS_CACHE = re.compile(r"(^|/)cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow$")
 _REJECTS = re.compile(r"(?:^|/)(?:(removed)/\d{5,}-\d{5,}\.parquet|(skipped)/(?:\w+/)?\d{5,}\.jsonl)$")
 
 
@@ -55,6 +58,10 @@ def rejects_folder(name: str) -> str | None:
     return found[1] or found[2] if (found := _REJECTS.search(name)) else None
 
 
+def is_datasets_cache(name: str) -> bool:
+    return _DATASETS_CACHE.search(name) is not None
+
+
 def may_be_data(name: str) -> bool:
     """Whether a file that was found in a folder, rather than named, is read if the user has given the format."""
     return not _METADATA_FILES.search(name) and not rejects_folder(name)
@@ -65,9 +72,11 @@ def is_data_file(name: str) -> bool:
     return extension_of(name) in _FORMAT_OF and may_be_data(name)
 
 
+def known_format(path: str) -> str | None:
+    return _FORMAT_OF.get(extension_of(path))
+
+
 def format_of(path: str) -> str:
-    if (found := _FORMAT_OF.get(extension_of(path))) is None:
-        raise MarinError(
-            f"{path}: cannot tell its format from its name. Rename it, or pass format= as one of {', '.join(FORMATS)}."
-        )
+    if (found := known_format(path)) is None:
+        raise MarinError(f"{path}: {UNKNOWN_FORMAT}")
     return found

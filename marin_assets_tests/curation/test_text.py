@@ -36,11 +36,15 @@ def test_normalizing_keeps_indentation_and_joiners():
         ("at 8.8.8.8:53 or 2606:4700::1111.", "at 192.0.2.1:53 or 2001:db8::1."),
         ("127.0.0.1 10.0.0.8 1.2.3.4.5 999.1.1.1 v1.2.3.4 @handle a@b pkg@1.2.3 2020:10:30", None),
         ("a" * 500_000 + "@" + "b." * 200_000, None),
+        ("Send logo@2x.png to desk@example.org today.", "Send logo@2x.png to email@example.com today."),
+        ("icon@3x.min.webp react@18.2.0.tgz getty@tty1.service a@b.community2", None),
+        ("DESK@EXAMPLE.MUSEUM, a@example.co.uk.Then a@example.orgPhone", "{0}, {0}.Then {0}Phone"),
+        ("иван@пример.рф, ivan@xn--e1afmkfd.xn--p1ai, li@example.中国", "{0}, {0}, {0}"),
     ],
-    ids=range(6),
+    ids=range(10),
 )
 def test_masking(text, expected):
-    assert cleaning.mask_addresses(cleaning.mask_emails(text)) == (expected or text)
+    assert cleaning.mask_addresses(cleaning.mask_emails(text)) == (expected or text).format("email@example.com")
 
 
 def test_languages():

@@ -111,6 +111,10 @@ class FileSource:
     def find(self) -> tuple[str, list[str]]:
         return find_files(self.pattern, self.folder_filter, self.with_hidden)
 
+    def listing_key(self, known: SourceState | None) -> object:
+        """Equal for two known states if `observe` lists the same files with either."""
+        return self.counts_hidden(known)
+
     def observe(self, known: SourceState | None, pinned: bool, hashes: FileHashes | None = None) -> SourceState:
         try:
             location, names = find_files(self.pattern, self.folder_filter, self.counts_hidden(known))

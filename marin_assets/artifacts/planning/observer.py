@@ -15,7 +15,7 @@ class Observer:
     def observe(self, source: Source, known: SourceState | None, handle: ArtifactStep) -> SourceState:
         pinned = known is not None and not (handle.is_dev or self._follow_branches)
         if isinstance(source, FileSource):
-            key: tuple[Source, object] = (source, source.counts_hidden(known))
+            key: tuple[Source, object] = (source, source.listing_key(known))
         else:
             key = (source, known.identity if known and pinned else None)
         if key not in self._observed:

@@ -1,7 +1,7 @@
 """A small model that predicts a document's score: ridge regression on hashed words and pairs of words."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,11 @@ from scipy import sparse, stats
 from marin_assets import storage
 from marin_assets.data.curation.documents import Batch, Decision, Document
 from marin_assets.data.curation.ranking import HOLD_OUT, hash_fraction, number_in
-from marin_assets.data.curation.words import Words
+from marin_assets.data.curation.words import Words, depends_on_marks, split_at_marks, split_words
 from marin_assets.errors import MarinError, check_format
 
-FORMAT = 1
+FORMAT = 2
+"""The formats differ in how words are split. Where the training texts do not tell them apart, 1 is written."""
 MODEL_FILE = "classifier.safetensors"
 MIN_DOCUMENTS = 20
 
@@ -22,8 +23,8 @@ _FEATURE_BITS = 20
 _PENALTIES = (0.01, 0.1, 1.0, 10.0)
 
 
-def _counts(texts: Sequence[str]) -> Any:
-    words, parts = Words.of(texts), []
+def _counts(texts: Sequence[str], version: int = FORMAT) -> Any:
+    words, parts = Words.of(texts, split_at_marks if version == 1 else split_words), []
     remaining, text_indices = words.remaining, words.text_indices
     for length, hashes in words.ngram_hashes(2):
         parts.append((text_indices[remaining >= length], hashes[remaining >= length] >> np.uint64(64 - _FEATURE_BITS)))
@@ -45,6 +46,7 @@ class Classifier:
     idf: np.ndarray
     weights: np.ndarray
     bias: float
+    format: int = FORMAT
 
     @classmethod
     def fit(cls, counts: Any, labels: np.ndarray, penalty: float) -> "Classifier":
@@ -63,13 +65,14 @@ class Classifier:
         return _weighted(counts, self.idf) @ self.weights + self.bias
 
     def add_scores(self, batch: Batch, key: str) -> list[Decision]:
-        scores = self._predict(_counts([document.text for document in batch.documents])).round(4).tolist()
+        counts = _counts([document.text for document in batch.documents], self.format)
+        scores = self._predict(counts).round(4).tolist()
         return [Decision(each.with_fields(**{key: score})) for each, score in zip(batch.documents, scores, strict=True)]
 
     def save(self, folder: str) -> None:
         used = np.flatnonzero(self.idf)
         arrays = {"features": used, "rarity": self.idf[used], "weights": self.weights[used]}
-        arrays |= {"bias": np.array([self.bias]), "format": np.array([FORMAT])}
+        arrays |= {"bias": np.array([self.bias]), "format": np.array([self.format])}
         storage.write_bytes(storage.join(folder, MODEL_FILE), safetensors.numpy.save(arrays))
 
     @classmethod
@@ -80,7 +83,7 @@ class Classifier:
         check_format(path, arrays["format"].item(), FORMAT)
         idf, weights = np.zeros((2, 1 << _FEATURE_BITS), np.float32)
         idf[arrays["features"]], weights[arrays["features"]] = arrays["rarity"], arrays["weights"]
-        return cls(idf, weights, arrays["bias"].item())
+        return cls(idf, weights, arrays["bias"].item(), arrays["format"].item())
 
 
 def train_on(documents: Iterable[Document], key: str, held_out: float) -> tuple[Classifier, dict[str, Any]]:
@@ -109,6 +112,7 @@ def train(texts: Sequence[str], scores: Sequence[float], held_out: float) -> tup
     penalty = min(_PENALTIES, key=tuning_error)
     model = Classifier.fit(counts[~is_test], labels[~is_test], penalty)
     metrics = _metrics(model._predict(counts[is_test]), labels[is_test], float(np.median(labels[~is_test])))
+    model = replace(model, format=FORMAT if any(map(depends_on_marks, texts)) else 1)
     return model, {"training_documents": int((~is_test).sum()), "penalty": penalty, **metrics}
 
 

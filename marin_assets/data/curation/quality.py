@@ -9,6 +9,7 @@ from datatrove.pipeline import filters
 from datatrove.utils.text import split_into_words
 
 from marin_assets.data.curation.documents import Decision, Document, removed
+from marin_assets.data.curation.stop_words import stop_words_of
 from marin_assets.errors import MarinError
 from marin_assets.fields import check_keywords, keywords_of
 
@@ -24,6 +25,16 @@ _FILTERS = {
 }
 
 
+def _with_stop_words(settings: Mapping[str, Any], language: str) -> Mapping[str, Any]:
+    """datatrove's default is Gopher's own list, which is English."""
+    if language.partition("_")[0] in ("en", "eng") or settings.get("stop_words") is not None:
+        return settings
+    if words := stop_words_of(language):
+        return {**settings, "stop_words": words}
+    print(f"spaCy has no stop words for {language!r}, so none are required. Give gopher_quality's stop_words yourself.")
+    return {**settings, "min_stop_words": None}
+
+
 class QualityRules:
     def __init__(self, rules: Mapping[str, Mapping[str, Any]], language: str) -> None:
         try:
@@ -33,8 +44,9 @@ class QualityRules:
         self._filters = {}
         for name in filter(rules.__contains__, _FILTERS):
             check_keywords(f"rules[{name!r}]", rules[name], keywords_of(_FILTERS[name]))
+            settings = _with_stop_words(rules[name], language) if name == "gopher_quality" else rules[name]
             try:
-                self._filters[name] = _FILTERS[name](**rules[name], language=language)
+                self._filters[name] = _FILTERS[name](**settings, language=language)
             except TypeError as error:
                 raise MarinError(f"rules[{name!r}]: {error}") from None
 

@@ -1,17 +1,24 @@
-"""Hashes of texts, words and word n-grams. They are the same in every process and release."""
+"""Hashes of texts, words and word n-grams. They are the same in every process."""
 
 import hashlib
 import re
 import unicodedata
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import regex
 
 # Chinese and Japanese put no spaces between words, so each of their characters counts as one.
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff"
-_WORD = re.compile(f"[{_UNSPACED}]|[^\\W_{_UNSPACED}]+")
+# Nor do Thai, Lao, Khmer and Burmese. Their letters up to a vowel sign or tone mark are about as long as a word.
+_SOUTHEAST_ASIAN = r"[\p{Line_Break=Complex_Context}&&\p{L}]"
+_LETTER = rf"[[\p{{L}}\p{{N}}]--[{_UNSPACED}]--{_SOUTHEAST_ASIAN}]"
+_WORD = regex.compile(rf"(?:{_LETTER}+\p{{M}}*)+|(?:[{_UNSPACED}]|{_SOUTHEAST_ASIAN}+)\p{{M}}*", regex.VERSION1)
+# Such as joiners and soft hyphens. A space without width does part words.
+_IGNORED = regex.compile(r"[\p{Default_Ignorable_Code_Point}--\u200b]", regex.VERSION1)
+_WORD_WITHOUT_MARKS = re.compile(f"[{_UNSPACED}]|[^\\W_{_UNSPACED}]+")
 _ASCII_FOLD = bytes(ord(chr(code).lower()) if chr(code).isalnum() and code < 128 else 32 for code in range(256))
 _MULTIPLIER, _SHIFT = np.uint64(0x9E3779B97F4A7C15), np.uint64(29)
 
@@ -20,11 +27,24 @@ def text_hash(text: str, seed: int = 0) -> bytes:
     return hashlib.blake2b(text.encode(), digest_size=16, salt=(seed % (1 << 64)).to_bytes(8, "little")).digest()
 
 
+def _fold(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold()
+
+
 def split_words(text: str) -> list[bytes]:
-    """Letters and digits. Case, punctuation and spacing do not count."""
+    """Letters and digits, with their marks. Case, punctuation and spacing do not count."""
     if text.isascii():
         return text.encode().translate(_ASCII_FOLD).split()
-    return " ".join(_WORD.findall(unicodedata.normalize("NFKC", text).casefold())).encode().split()
+    return " ".join(_WORD.findall(_fold(_IGNORED.sub("", text)))).encode().split()
+
+
+def split_at_marks(text: str) -> list[bytes]:
+    """The words of a classifier of format 1, which end at every mark."""
+    return split_words(text) if text.isascii() else " ".join(_WORD_WITHOUT_MARKS.findall(_fold(text))).encode().split()
+
+
+def depends_on_marks(text: str) -> bool:
+    return not text.isascii() and split_words(text) != split_at_marks(text)
 
 
 def mix(hashes: np.ndarray, more: np.ndarray) -> np.ndarray:
@@ -40,8 +60,8 @@ class Words(NamedTuple):
     """How many belong to each text."""
 
     @classmethod
-    def of(cls, texts: Sequence[str]) -> "Words":
-        rows = [np.fromiter(map(zlib.crc32, words), np.uint64, len(words)) for words in map(split_words, texts)]
+    def of(cls, texts: Sequence[str], split: Callable[[str], list[bytes]] = split_words) -> "Words":
+        rows = [np.fromiter(map(zlib.crc32, words), np.uint64, len(words)) for words in map(split, texts)]
         return cls(np.concatenate([np.empty(0, np.uint64), *rows]), np.array([len(row) for row in rows], np.int64))
 
     @property

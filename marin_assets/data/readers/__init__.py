@@ -1,15 +1,17 @@
 """Documents from the files of a corpus, streamed. A bad record stops the read with its line or row and the cause."""
 
+import contextlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import IO, Any, NamedTuple
 
 from marin_assets import storage
-from marin_assets.data.formats import extension_of, format_of
+from marin_assets.data.formats import UNKNOWN_FORMAT, extension_of, format_of, known_format
 from marin_assets.data.readers import records
 from marin_assets.data.readers.csv_files import read_csv
+from marin_assets.data.readers.decoding import BinaryFile
 from marin_assets.data.readers.json_files import read_json
-from marin_assets.data.readers.records import RecordError, Records, Unreadable, take_text
+from marin_assets.data.readers.records import Record, RecordError, Records, Unreadable, take_text
 from marin_assets.data.readers.text_files import read_text
 from marin_assets.data.reading import Reading
 from marin_assets.errors import MarinError
@@ -37,6 +39,18 @@ def _records(file: IO[bytes], path: str, kind: str, reading: Reading, only_text:
     return {"json": read_json, "text": read_text}.get(kind, read_csv)(file, path, reading)
 
 
+def raw_records(path: str, kind: str | None, reading: Reading, only_text: bool = False) -> Generator[Record]:
+    """A file that is binary, or of no known format, is one unreadable record."""
+    if kind is None:
+        yield 1, Unreadable(UNKNOWN_FORMAT, "")
+        return
+    with storage.open_file(path) as file:
+        try:
+            yield from _records(file, path, kind, reading, only_text)
+        except BinaryFile:
+            yield 1, Unreadable(BinaryFile.cause, "")
+
+
 def _bad_record(path: str, place: str, record: Unreadable, reading: Reading) -> BadRecord:
     if not reading.skip_bad_records:
         raise MarinError(f"{path}, {place}: {record.cause} To skip such records, pass skip_bad_records=True.")
@@ -49,12 +63,12 @@ def scan(
     path: str, reading: Reading, *, only_text: bool = False, markup: bool = False
 ) -> Iterator[tuple[str, dict[str, Any]] | BadRecord]:
     """Each document's text and other fields. Of a web page that is the main text, or with `markup` its HTML."""
-    kind, count = reading.format if reading.format and extension_of(path) != ".parquet" else format_of(path), 0
+    kind, count = reading.format if reading.format and extension_of(path) != ".parquet" else known_format(path), 0
     is_extracted = kind in ("html", "warc") and not markup
     if is_extracted:
         from marin_assets.data.readers.web import to_main_text
-    with storage.open_file(path) as file:
-        for number, record in _records(file, path, kind, reading, only_text):
+    with contextlib.closing(raw_records(path, kind, reading, only_text)) as found_records:
+        for number, record in found_records:
             if isinstance(record, dict):
                 text = None
                 try:
@@ -64,7 +78,7 @@ def scan(
                     content = text or json.dumps(record, ensure_ascii=False, default=repr)
                     record = Unreadable(str(error), content)
             if isinstance(record, Unreadable):
-                yield _bad_record(path, f"{_UNITS.get(kind, 'line')} {number}", record, reading)
+                yield _bad_record(path, f"{_UNITS.get(kind or '', 'line')} {number}", record, reading)
                 continue
             yield found
             if (count := count + 1) == reading.sample_count:
@@ -84,12 +98,11 @@ def read_documents(
 def read_records(path: str, text_key: str = "text") -> Iterator[tuple[str, dict[str, Any]]]:
     """Each record of a file, with its line for messages. A line of a text file is one with only `text_key`."""
     kind = format_of(path)
-    with storage.open_file(path) as file:
-        for number, record in _records(file, path, kind, Reading(text_key=text_key), only_text=False):
-            where = f"{path}, {_UNITS.get(kind, 'line')} {number}"
-            if isinstance(record, Unreadable):
-                raise MarinError(f"{where}: {record.cause}")
-            yield where, record
+    for number, record in raw_records(path, kind, Reading(text_key=text_key)):
+        where = f"{path}, {_UNITS.get(kind, 'line')} {number}"
+        if isinstance(record, Unreadable):
+            raise MarinError(f"{where}: {record.cause}")
+        yield where, record
 
 
 def text_of(value: object, where: str, key: str) -> str:

@@ -99,7 +99,20 @@ def _rows(batches: Iterable[Any], path: str, stored: int | None) -> Iterator[tup
 def _values(column: Any) -> list[Any]:
     try:
         return column.to_pylist()
-    except UnicodeDecodeError:
-        return column.cast("large_binary").to_pylist()
-    except (ValueError, OverflowError):  # Python's dates have no nanoseconds, and end in 9999.
-        return column.cast("string").to_pylist()
+    except (ValueError, OverflowError):
+        return list(map(_value, column))
+
+
+def _value(scalar: Any) -> Any:
+    """Python's dates end in 9999, so a later one comes as Arrow prints it. Text that is not UTF-8 comes as bytes."""
+    with contextlib.suppress(ValueError, OverflowError):
+        return scalar.as_py()
+    if isinstance(scalar, pyarrow.StructScalar):
+        return {field.name: _value(scalar[index]) for index, field in enumerate(scalar.type)}
+    if isinstance(scalar, pyarrow.MapScalar):
+        return [(_value(pair[0]), _value(pair[1])) for pair in scalar.values]
+    if isinstance(scalar, pyarrow.ListScalar):
+        return _values(scalar.values)
+    if isinstance(scalar, pyarrow.StringScalar):
+        return scalar.as_buffer().to_pybytes()
+    return scalar.cast("string").as_py() if pyarrow.types.is_temporal(scalar.type) else _value(scalar.value)

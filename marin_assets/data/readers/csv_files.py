@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from marin_assets.data.formats import extension_of
-from marin_assets.data.readers import records
+from marin_assets.data.readers import records, units
 from marin_assets.data.readers.decoding import read_blocks, split_at
-from marin_assets.data.readers.records import Records, Unreadable
+from marin_assets.data.readers.records import Record, Records, Unreadable
 from marin_assets.data.reading import Reading
 from marin_assets.errors import MarinError
+from marin_assets.url_credentials import redact_url
 
 _HEADER_WITHIN_LINES = 30
 # With one column, a comma is only text. No text holds this character.
@@ -19,6 +20,33 @@ _QUOTES_ADVICE = "If quotes are only text in this file, pass quoted=False."
 
 
 def read_csv(file: IO[bytes], path: str, reading: Reading) -> Records:
+    rows, start, failure = _read_rows(file, path, reading), list[Record](), None
+    try:
+        start.extend(itertools.islice(rows, units.ROWS_COMPARED + 1))
+    except MarinError as error:  # It comes after the rows before it, which may be all that `sample_count` wants.
+        failure = error
+    if (is_dropped := _drops_first(start, reading)) is not None:
+        outcome = "It has no text, and is left out." if is_dropped else "It is read. If it is no data, delete it."
+        print(f"{redact_url(path)}, line {start[0][0]}: this looks like a row of units. {outcome}")
+    yield from itertools.chain(start[bool(is_dropped) :], rows)
+    if failure:
+        raise failure
+
+
+def drops_units(file: IO[bytes], path: str, reading: Reading) -> bool:
+    """Whether `read_csv` leaves out a row of units."""
+    return bool(_drops_first(list(itertools.islice(_read_rows(file, path, reading), units.ROWS_COMPARED + 1)), reading))
+
+
+def _drops_first(start: list[Record], reading: Reading) -> bool | None:
+    """None if the first row is not one of units. One with words in the text's column may be data, and stays."""
+    first, others = start[0][1] if start else None, [row for _, row in start[1:] if isinstance(row, dict)]
+    if not isinstance(first, dict) or not units.is_units_row(first, others):
+        return None
+    return (text := first.get(reading.text_key.casefold())) is not None and units.has_no_text(text)
+
+
+def _read_rows(file: IO[bytes], path: str, reading: Reading) -> Records:
     csv.field_size_limit(records.MAX_DOCUMENT_CHARACTERS)
     lines = split_at(read_blocks(file, path, reading.encoding), "\n")
     start = list(itertools.islice(lines, _HEADER_WITHIN_LINES))

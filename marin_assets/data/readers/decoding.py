@@ -7,7 +7,7 @@ import itertools
 import lzma
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import IO, Any
 
 import zstandard
@@ -30,6 +30,20 @@ _BOMS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8"),
 )
+_FIRST_LINE = re.compile(r"(?s:.{0,8}).*")
+_NOT_TEXT = re.compile("[\x01-\x08\x0e-\x1a\x1c-\x1f\udc80-\udcff]|\0\0")
+
+
+class BinaryFile(MarinError):
+    cause = "it is binary, or UTF-16 without a byte-order mark. Save it as UTF-8."
+
+
+def is_binary(text: str) -> bool:
+    """A zero alone does not tell: it may part documents, or be all that is wrong with one line."""
+    if "\0" in text[:2] or text.startswith(("PK\3\4", "%PDF-")):
+        return True
+    line = _FIRST_LINE.match(start := text[:2048])
+    return "\0" in start and line is not None and _NOT_TEXT.search(line[0]) is not None
 
 
 def check_expansion(path: str, stored: int, expanded: int) -> None:
@@ -110,7 +124,7 @@ def bom_encoding(start: bytes) -> str | None:
     return next((name for mark, name in _BOMS if start.startswith(mark)), None)
 
 
-def read_blocks(file: Any, path: str, encoding: str | None = None) -> Iterator[str]:
+def read_blocks(file: Any, path: str, encoding: str | None = None) -> Generator[str]:
     """The text in pieces, with every line end as `\\n`. Bad bytes come through as surrogates, for errors to name."""
     content = decompressed(file, path)
     encoding = bom_encoding(content.peek(4)) or encoding or "utf-8"
@@ -118,10 +132,8 @@ def read_blocks(file: Any, path: str, encoding: str | None = None) -> Iterator[s
     with io.TextIOWrapper(content, encoding, "surrogatepass" if is_wide else "surrogateescape") as text:
         try:
             block = text.read(_BLOCK).removeprefix("\ufeff")
-            if "\0" in block[:2] or block.startswith(("PK\3\4", "%PDF-")):
-                raise MarinError(
-                    f"{path}, line 1: it is binary, or UTF-16 without a byte-order mark. Save it as UTF-8."
-                )
+            if is_binary(block):
+                raise BinaryFile(f"{path}, line 1: {BinaryFile.cause}")
             while block:
                 yield block
                 block = text.read(_BLOCK)

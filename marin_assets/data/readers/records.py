@@ -26,8 +26,9 @@ class Unreadable(NamedTuple):
     content: str
 
 
-Records = Iterator[tuple[int, dict[str, Any] | Unreadable]]
-"""Each with the number of its line or row."""
+Record = tuple[int, dict[str, Any] | Unreadable]
+"""With the number of its line or row."""
+Records = Iterator[Record]
 
 
 class RecordError(MarinError):

@@ -1,18 +1,18 @@
 """HTML pages, alone or in WARC archives, and their main text."""
 
-import contextlib
 import re
 from collections import Counter
 from typing import IO, Any
 
 from fastwarc.warc import ArchiveIterator, WarcRecordType
 from resiliparse.extract.html2text import extract_plain_text
-from resiliparse.parse.encoding import bytes_to_str, detect_encoding
 from resiliparse.parse.html import HTMLTree
 
 from marin_assets.data.readers import records
-from marin_assets.data.readers.decoding import bom_encoding, decompressed
+from marin_assets.data.readers.charsets import charset_of, decode_page
+from marin_assets.data.readers.decoding import decompressed, is_binary
 from marin_assets.data.readers.records import RecordError, Records, Unreadable
+from marin_assets.data.readers.responses import parse_response
 from marin_assets.data.reading import Reading
 from marin_assets.errors import MarinError
 
@@ -48,21 +48,12 @@ def to_main_text(html: str, fields: dict[str, Any]) -> str:
     return extract_plain_text(tree, main_content=True, alt_texts=False).strip()
 
 
-def _decode(content: bytes, declared: str | None) -> str:
-    """Pages that are valid UTF-8 nearly always are UTF-8, whatever they declare."""
-    if not (marked := bom_encoding(content)):
-        with contextlib.suppress(UnicodeDecodeError):
-            return content.decode()
-    encoding = marked or declared or detect_encoding(content, from_html_meta=True) or "utf-8"
-    return bytes_to_str(content, encoding, errors="replace")
-
-
 def _as_record(content: bytes, declared: str | None, fields: dict[str, Any], key: str) -> dict[str, Any] | Unreadable:
     if len(content) > records.MAX_DOCUMENT_CHARACTERS:
         return Unreadable(records.too_long_message(), content.decode(errors="surrogateescape"))
-    if b"\0" in content[:100] and not bom_encoding(content) and not declared:
+    if is_binary(text := decode_page(content, declared)):
         return Unreadable("it is binary, not a page.", content.decode(errors="surrogateescape"))
-    return {**fields, key: _decode(content, declared).replace("\r\n", "\n")}
+    return {**fields, key: text.replace("\r\n", "\n")}
 
 
 def read_html(file: IO[bytes], path: str, reading: Reading) -> Records:
@@ -93,26 +84,18 @@ def _warc_record(record: Any, reading: Reading) -> dict[str, Any] | Unreadable |
     length = record.content_length
     if length > records.MAX_DOCUMENT_CHARACTERS:
         return Unreadable(records.too_long_message(), record.headers.get("WARC-Target-URI") or "")
-    record.freeze()
     if len(block := record.reader.read()) < length:
         raise OSError(f"{len(block):,} of a record's {length:,} bytes are there")
-    record.reader.seek(0)
-    kind, charset, content = record.headers.get("Content-Type"), None, block
-    if record.is_http:
-        try:
-            record.parse_http(auto_decode="all")
-            kind, charset = record.http_content_type or HTML, record.http_charset
-            if record.http_headers.status_code != 200 or kind.strip().lower() not in _CONTENT_TYPES:
-                return None
-            content = record.reader.read(records.MAX_DOCUMENT_CHARACTERS + 1)
-        except (OSError, ValueError) as error:
-            return Unreadable(f"its HTTP response cannot be decoded ({error}).", block.decode(errors="surrogateescape"))
-    if (content_type := _CONTENT_TYPES.get((kind or "").partition(";")[0].strip().lower())) is None:
+    response = parse_response(block) if record.is_http else None
+    kind = (response.content_type or HTML) if response else record.headers.get("Content-Type") or ""
+    content_type = _CONTENT_TYPES.get(kind.partition(";")[0].strip().lower())
+    if content_type is None or (response and response.status != "200"):
         return None
+    content = response.body.read(records.MAX_DOCUMENT_CHARACTERS + 1) if response else block
     fields = {
         "id": record.record_id,
         "url": (record.headers.get("WARC-Target-URI") or "").strip("<>"),
         "date": record.headers.get("WARC-Date"),
         "content_type": content_type,
     }
-    return _as_record(content, charset or reading.encoding, fields, reading.text_key)
+    return _as_record(content, charset_of(kind) or reading.encoding, fields, reading.text_key)

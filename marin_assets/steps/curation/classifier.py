@@ -13,6 +13,7 @@ from marin_assets.artifacts.graph.recipe import RESULTS_FILE, Job
 from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.data.curation.documents import Processor
 from marin_assets.fields import check_numbers, check_texts, suggests_keywords
+from marin_assets.steps.curation.corrections import WORDS
 from marin_assets.steps.curation.recipe import Curate, check_output_field, curation_handle
 from marin_assets.steps.preview import preview_skipped
 from marin_assets.steps.sources import corpus
@@ -25,6 +26,7 @@ LEARNED = Check("beats_a_constant", "On held-out documents it errs less than one
 class TrainClassifier(corpus.ReadsCorpus):
     extras = ("curation",)
     kind = "classifier"
+    corrections = (*corpus.ReadsCorpus.corrections, WORDS)
 
     key: str = "score"
     held_out: float = 0.2

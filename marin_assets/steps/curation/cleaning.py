@@ -10,6 +10,7 @@ from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.data.curation import cleaning
 from marin_assets.data.curation.documents import Processor, per_document
 from marin_assets.fields import check_choice, check_flags, suggests_keywords
+from marin_assets.steps.curation.corrections import ADDRESSES
 from marin_assets.steps.curation.recipe import Curate, curation_handle
 from marin_assets.steps.sources import corpus
 
@@ -44,6 +45,8 @@ class NormalizeText(Curate):
 
 @dataclass(frozen=True, kw_only=True)
 class MaskPii(Curate):
+    corrections = (*Curate.corrections, ADDRESSES)
+
     emails: bool = True
     ip_addresses: bool = True
 

@@ -22,6 +22,7 @@ from marin_assets.fields import (
     reject,
     suggests_keywords,
 )
+from marin_assets.steps.curation.corrections import WORDS
 from marin_assets.steps.curation.recipe import Curate, TwoPassCurate, curation_handle
 from marin_assets.steps.sources import corpus
 
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Deduplicate(TwoPassCurate):
+    corrections = (*Curate.corrections, WORDS)
+
     method: str = "minhash"
     threshold: float = 0.8
     ngram: int = 5
@@ -71,7 +74,7 @@ class Deduplicate(TwoPassCurate):
 
     def signature_passes(self, job: Job) -> list["Pass"]:
         reading = dataclasses.replace(self, sample_count=None, text_key=self.against_key or self.text_key)
-        others = [self.pass_over(job, "others", self.against, reading)] if self.against else []
+        others = [self.pass_over(job, "others", self.against, reading, all_splits=True)] if self.against else []
         return [*others, *super().signature_passes(job)]
 
     def processor(self, job: Job, cleanup: ExitStack) -> Processor:
@@ -84,6 +87,8 @@ class Deduplicate(TwoPassCurate):
 
 @dataclass(frozen=True, kw_only=True)
 class Decontaminate(Curate):
+    corrections = (*Curate.corrections, WORDS)
+
     against: tuple[corpus.Part, ...]
     ngram: int = 13
     against_keys: tuple[str, ...] = ()
@@ -103,7 +108,8 @@ class Decontaminate(Curate):
     def processor(self, job: Job, cleanup: ExitStack) -> Processor:
         from marin_assets.data.curation.contamination import EvaluationIndex
 
-        index = EvaluationIndex(corpus.resolve_files(self.against, job), self.against_keys, self.ngram)
+        files = corpus.resolve_files(self.against, job, all_splits=True)
+        index = EvaluationIndex(files, self.against_keys, self.ngram)
         if index.too_short:
             print(f"{index.too_short:,} of {index.items:,} evaluation items are too short to be looked for")
         return index.process

@@ -14,6 +14,7 @@ from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.artifacts.graph.sources import FileSource, Source
 from marin_assets.data.curation.documents import Processor, per_document
 from marin_assets.fields import check_integers, check_numbers, check_text_list, check_texts, reject, suggests_keywords
+from marin_assets.steps.curation.corrections import STOP_WORDS
 from marin_assets.steps.curation.recipe import Curate, TwoPassCurate, curation_handle
 from marin_assets.steps.sources import corpus
 
@@ -103,6 +104,7 @@ class FilterLanguage(Curate):
 
 @dataclass(frozen=True, kw_only=True)
 class FilterQuality(Curate):
+    corrections = (*Curate.corrections, STOP_WORDS)
     extras = ("curation",)
 
     rules: dict[str, dict[str, Any]]
@@ -293,7 +295,7 @@ def filter_quality(
         rules: Any of "gopher_repetition", "gopher_quality", "c4" and "fineweb", where "gopher" stands for the first
             two. Or a dict from those four names to the settings of datatrove's filters. By default all apply as FineWeb
             used them, so without C4's rule for terminal punctuation.
-        language: The code of the language by whose rules text is split into words.
+        language: The code of the language, which decides how text is split into words, and Gopher's stop words.
         resources: What to run on, by default the CPU. `ResourceConfig.with_cpu(replicas=4)` spreads the files over four
             workers.
         **reading: How the source is read.

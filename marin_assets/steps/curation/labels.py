@@ -20,6 +20,7 @@ from marin_assets.steps.curation.recipe import check_output_field, curation_hand
 from marin_assets.steps.evaluation.recipe import UsesModel, model_fields
 from marin_assets.steps.preview import excerpt, preview_skipped
 from marin_assets.steps.sources import corpus
+from marin_assets.steps.sources.corrections import FIELD_CORRECTIONS
 from marin_assets.steps.sources.model import ModelName, identity_of
 from marin_assets.steps.sources.model_corrections import DECLARED_TOKENS
 from marin_assets.url_credentials import redact_url
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, kw_only=True)
 class _Label(corpus.ReadsCorpus):
     kind = "documents"
+    corrections = (*corpus.ReadsCorpus.corrections, *FIELD_CORRECTIONS)
 
     rubric: str
     count: int = 1000

@@ -18,6 +18,7 @@ from marin_assets.errors import ConfigError
 from marin_assets.fields import check_texts, reject
 from marin_assets.steps.curation.funnel import finish
 from marin_assets.steps.sources import corpus
+from marin_assets.steps.sources.corrections import FIELD_CORRECTIONS
 
 if TYPE_CHECKING:
     from marin_assets.data.curation.passes import BatchFunction, Pass
@@ -30,6 +31,7 @@ SOME_KEPT = Check("documents_kept", "The step keeps at least one document.", blo
 class Curate(corpus.ReadsCorpus):
     kind = "documents"
     is_sharded = True
+    corrections = (*corpus.ReadsCorpus.corrections, *FIELD_CORRECTIONS)
     cores = math.inf
     reads_markup: ClassVar[bool] = False
 
@@ -47,7 +49,9 @@ class Curate(corpus.ReadsCorpus):
     def processes(self, job: Job) -> int:
         return min(math.ceil(job.resources.cpu or machine_cores()), machine_cores())
 
-    def pass_over(self, job: Job, name: str, parts: Sequence[corpus.Part], reading: Reading) -> "Pass":
+    def pass_over(
+        self, job: Job, name: str, parts: Sequence[corpus.Part], reading: Reading, *, all_splits: bool = False
+    ) -> "Pass":
         from marin_assets.data.curation.passes import Pass
 
         def report(files_done: int, files: int, documents: int) -> None:
@@ -57,7 +61,7 @@ class Curate(corpus.ReadsCorpus):
         return Pass(
             name=name,
             folder=job.output,
-            files=corpus.resolve_files(parts, job, reading),
+            files=corpus.resolve_files(parts, job, reading, all_splits=all_splits),
             reading=reading,
             markup=self.reads_markup,
             cores=self.processes(job),

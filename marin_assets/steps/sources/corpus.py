@@ -4,21 +4,31 @@ import os
 import posixpath
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, TypedDict
 
 from marin_assets import storage
 from marin_assets.artifacts.graph.handle import ArtifactStep, make_handle
 from marin_assets.artifacts.graph.names import check_name
 from marin_assets.artifacts.graph.pointers import ArtifactPath, ArtifactRef, Pointer, as_path
-from marin_assets.artifacts.graph.recipe import Job, Recipe
-from marin_assets.artifacts.graph.sources import FileSource, Source
+from marin_assets.artifacts.graph.recipe import Correction, Job, Recipe
+from marin_assets.artifacts.graph.sources import FileHashes, FileSource, Source, SourceState
 from marin_assets.artifacts.store.record import RECORD_FILE
-from marin_assets.data.formats import SUPPORTED, format_of, is_data_file, may_be_data, rejects_folder, split_compression
+from marin_assets.data.formats import (
+    SUPPORTED,
+    format_of,
+    is_data_file,
+    is_datasets_cache,
+    may_be_data,
+    rejects_folder,
+    split_compression,
+)
 from marin_assets.data.reading import Reading
+from marin_assets.data.saved_datasets import without_leftovers
 from marin_assets.errors import ConfigError, MarinError, shorten_list
 from marin_assets.fields import normalize, reject
 from marin_assets.globs import is_hidden, matching
+from marin_assets.steps.sources.corrections import READING_CORRECTIONS
 from marin_assets.steps.sources.hub import SPLITS_FILE, HubSplits, means_hub
 
 OneSource = str | os.PathLike[str] | Pointer
@@ -55,6 +65,7 @@ class Options(TypedDict, total=False):
 
 @dataclass(frozen=True, kw_only=True)
 class ReadsCorpus(Recipe, Reading):
+    corrections: ClassVar[tuple[Correction, ...]] = READING_CORRECTIONS
     has_splits: ClassVar[bool] = False
     """Whether it writes the folders `train` and `validation`."""
 
@@ -141,32 +152,53 @@ def with_downloads(
     return tuple(result)
 
 
+@dataclass(frozen=True)
+class _CorpusFiles(FileSource):
+    def listing_key(self, known: SourceState | None) -> object:
+        return super().listing_key(known), _lists_cache(known)
+
+    def observe(self, known: SourceState | None, pinned: bool, hashes: FileHashes | None = None) -> SourceState:
+        """A cache that `datasets` adds to a folder changes no document. It counts only for a record that lists one."""
+        if _lists_cache(known):
+            return super().observe(known, pinned, hashes)
+        source = replace(self, folder_filter=lambda name: self.folder_filter(name) and not is_datasets_cache(name))
+        return FileSource.observe(source, known, pinned, hashes)
+
+
+def _lists_cache(state: SourceState | None) -> bool:
+    return state is not None and any(map(is_datasets_cache, state.files))
+
+
 def _file_source(pattern: str, reading: Reading | None = None) -> FileSource:
     if reading and reading.format:
-        return FileSource(pattern, may_be_data)
-    return FileSource(pattern, is_data_file, SUPPORTED)
+        return _CorpusFiles(pattern, may_be_data)
+    return _CorpusFiles(pattern, is_data_file, SUPPORTED)
 
 
 def file_sources(parts: Iterable[Part], reading: Reading | None = None) -> list[FileSource]:
     return [_file_source(part, reading) for part in parts if isinstance(part, str)]
 
 
-def resolve_files(parts: Iterable[Part], job: Job, reading: Reading | None = None) -> dict[str, str]:
+def resolve_files(
+    parts: Iterable[Part], job: Job, reading: Reading | None = None, *, all_splits: bool = False
+) -> dict[str, str]:
     """The files' paths in order, each with a name that does not depend on the source's location.
 
     One that several parts name is read once. What a step has removed counts only if its folder is named.
+    A part may hold several splits of a saved dataset only with `all_splits`.
     """
     files: dict[str, str] = {}
     seen: Counter[str] = Counter()
     for part in parts:
         root, names = _files_of(part, job, reading)
+        names = without_leftovers(root, names, all_splits=all_splits)
         written = part if isinstance(part, str) else getattr(part, "relative", "")
         for name in (name for name in names if rejects_folder(name) in (None, *written.split("/"))):
             if (path := storage.join(root, name)) not in files:
                 label = split_compression(name or posixpath.basename(root.partition("?")[0]))[0]
                 seen[label := label.encode(errors="backslashreplace").decode()] += 1
                 files[path] = label if seen[label] == 1 else f"{label}~{seen[label]}"
-    for path in () if reading and reading.format else files:
+    for path in () if reading and (reading.format or reading.skip_bad_records) else files:
         format_of(path)
     return files
 

@@ -1,0 +1,30 @@
+"""A table's row of units, such as `,kg,cm`, directly below its header."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+ROWS_COMPARED = 20
+
+_NUMBER = re.compile(r"[^\w]{0,3}\d[\d\s.,':/+-]*(?:[eE][+-]?\d+)?[^\w]{0,3}")
+_NO_VALUE = re.compile(r"[\W_]*|n/?a|nan|null|none", re.IGNORECASE)
+
+
+def is_units_row(first: Mapping[str, Any], others: Sequence[Mapping[str, Any]]) -> bool:
+    """Whether it has no number, and a label over a column of numbers."""
+    if any(_NUMBER.fullmatch(cell.strip()) for cell in first.values()):
+        return False
+    return any(_is_unit(cell.strip()) and _are_numbers([row[name] for row in others]) for name, cell in first.items())
+
+
+def _is_unit(cell: str) -> bool:
+    return cell.strip("()[]") not in ("", "-", "?") and not (_NO_VALUE.fullmatch(cell) and cell[0].isalpha())
+
+
+def _are_numbers(cells: list[str]) -> bool:
+    values = [cell for cell in map(str.strip, cells) if not _NO_VALUE.fullmatch(cell)]
+    return bool(values) and all(map(_NUMBER.fullmatch, values))
+
+
+def has_no_text(cell: str) -> bool:
+    return not any(map(str.isalnum, cell))
