@@ -79,6 +79,13 @@ def test_a_first_row_with_gaps_is_data(tmp_path, capsys, first):
     assert not capsys.readouterr().out
 
 
+def test_a_row_of_totals_is_named(tmp_path, capsys):
+    assert read(tmp_path, "a.csv", b"text,weight\nkite,1.1\nTotal eclipse,2\n") == ["kite", "Total eclipse"]
+    assert not capsys.readouterr().out
+    assert read(tmp_path, "a.csv", b"text,weight\nkite,1.1\nTotal,1.1\n") == ["kite", "Total"]
+    assert "line 3: this looks like a row of totals" in capsys.readouterr().out
+
+
 def test_looking_for_units_does_not_fail_on_rows_that_are_not_wanted(tmp_path):
     assert read(tmp_path, "a.csv", b'id,text\n1,a\n2,"b\n3,c\n', sample_count=1) == ["a"]
 

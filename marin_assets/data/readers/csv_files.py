@@ -16,6 +16,7 @@ from marin_assets.url_credentials import redact_url
 _HEADER_WITHIN_LINES = 30
 # With one column, a comma is only text. No text holds this character.
 _NO_DELIMITER = "\udbff"
+_IS_READ = "It is read. If it is no data, delete it."
 _QUOTES_ADVICE = "If quotes are only text in this file, pass quoted=False."
 
 
@@ -26,11 +27,15 @@ def read_csv(file: IO[bytes], path: str, reading: Reading) -> Records:
     except MarinError as error:  # It comes after the rows before it, which may be all that `sample_count` wants.
         failure = error
     if (is_dropped := _drops_first(start, reading)) is not None:
-        outcome = "It has no text, and is left out." if is_dropped else "It is read. If it is no data, delete it."
+        outcome = "It has no text, and is left out." if is_dropped else _IS_READ
         print(f"{redact_url(path)}, line {start[0][0]}: this looks like a row of units. {outcome}")
-    yield from itertools.chain(start[bool(is_dropped) :], rows)
+    number, last = 0, None
+    for number, last in itertools.chain(start[bool(is_dropped) :], rows):
+        yield number, dict(last) if isinstance(last, dict) else last  # The caller takes the text out of it.
     if failure:
         raise failure
+    if isinstance(last, dict) and units.is_totals_row(last):
+        print(f"{redact_url(path)}, line {number}: this looks like a row of totals. {_IS_READ}")
 
 
 def drops_units(file: IO[bytes], path: str, reading: Reading) -> bool:

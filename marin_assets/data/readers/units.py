@@ -1,4 +1,4 @@
-"""A table's row of units, such as `,kg,cm`, directly below its header."""
+"""Rows of a table that are no data: units such as `,kg,cm` below its header, and totals at its end."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -8,6 +8,7 @@ ROWS_COMPARED = 20
 
 _NUMBER = re.compile(r"[^\w]{0,3}\d[\d\s.,':/+-]*(?:[eE][+-]?\d+)?[^\w]{0,3}")
 _NO_VALUE = re.compile(r"[\W_]*|n/?a|nan|null|none", re.IGNORECASE)
+_TOTAL = re.compile(r"(grand |sub)?(totals?|sum):?", re.IGNORECASE)
 
 
 def is_units_row(first: Mapping[str, Any], others: Sequence[Mapping[str, Any]]) -> bool:
@@ -24,6 +25,12 @@ def _is_unit(cell: str) -> bool:
 def _are_numbers(cells: list[str]) -> bool:
     values = [cell for cell in map(str.strip, cells) if not _NO_VALUE.fullmatch(cell)]
     return bool(values) and all(map(_NUMBER.fullmatch, values))
+
+
+def is_totals_row(row: Mapping[str, Any]) -> bool:
+    """Whether it has such a label, and after it only numbers."""
+    label, *others = [cell for cell in map(str.strip, row.values()) if cell] or [""]
+    return _TOTAL.fullmatch(label) is not None and _are_numbers(others)
 
 
 def has_no_text(cell: str) -> bool:
