@@ -39,6 +39,9 @@ VALUES = {
         "import dataclasses as d\n@d.dataclass\nclass X:\n  w: str = d.field(default_factory=$W.upper)",
         "X().w",
     ),
+    "field of a model": ("import pydantic\nclass X(pydantic.BaseModel):\n  w: str = $W", "X().w"),
+    "compiled template": ("import jinja2\nX = jinja2.Template($W)", "X.render()"),
+    "defaultdict": ("import collections\nX = collections.defaultdict(int, {$W: 0})", "list(X)"),
     "enum": ("import enum\nclass X(enum.Enum):\n  A = $W", "X.A.value"),
     "path": ("import pathlib\nX = pathlib.Path($W)", "X"),
     "array": ("import numpy\nX = numpy.array(list($W))", "X"),
@@ -59,7 +62,6 @@ VALUES = {
     "by reflection": ("X = $W", "globals()['X']"),
     "library state": ("import decimal\ndecimal.getcontext().prec = int($W, 16)", "decimal.Decimal(1) / 3"),
 }
-FROM_A_FILE = [name for name, (top, _) in VALUES.items() if "$W" in top and name not in ("generator", "hash object")]
 
 
 def source(case):
@@ -78,7 +80,7 @@ def test_a_value_from_the_environment_counts(tmp_path, case):
     assert_noticed(observe(tmp_path, WORD="ab"), observe(tmp_path, WORD="ba"))
 
 
-@pytest.mark.parametrize("case", [case for case in FROM_A_FILE if case != "library state"])
+@pytest.mark.parametrize("case", [case for case in VALUES if "$W" in VALUES[case][0]])
 def test_a_value_from_a_file_counts(tmp_path, case):
     text = "import pathlib\n" + source(case).replace("$W", "pathlib.Path('word.txt').read_text()")
     assert_noticed(*(observe(write_files(tmp_path, {"main.py": text, "word.txt": word})) for word in ("ab", "ba")))
@@ -204,6 +206,14 @@ def test_the_order_of_statements_counts(tmp_path, text, first, second):
     texts = (text.format(*order).split("\0") for order in ((first, second), (second, first)))
     files = (dict(zip(("main.py", "late.py"), each, strict=False)) for each in texts)
     assert_noticed(*(observe(write_files(tmp_path, each)) for each in files))
+
+
+def test_a_file_that_a_module_imported_later_reads_counts(tmp_path):
+    files = {
+        "main.py": "def use():\n  import late\n  return late.X",
+        "late.py": "import pathlib\nX = (pathlib.Path(__file__).parent / 'words' / 'one.txt').read_text()",
+    }
+    assert_noticed(*(observe(write_files(tmp_path, files | {"words/one.txt": word})) for word in ("ab", "ba")))
 
 
 def test_a_docstring_counts_where_it_is_read(tmp_path):

@@ -11,6 +11,7 @@ from marin_assets import storage
 from marin_assets.artifacts import user_code
 from marin_assets.artifacts.graph.handle import lineage
 from marin_assets.artifacts.user_code import Analyses
+from marin_assets.artifacts.user_code.modules import MIRROR
 from marin_assets.errors import MarinError
 from marin_assets_tests.support.code_projects import imported, observe, write_files
 from marin_assets_tests.support.project import CHECKOUT
@@ -50,6 +51,7 @@ ORDINARY = {
     "X = C().see\ndef use(): X()",
     "cached property": "import functools\nclass C:\n  @functools.cached_property\n  def n(self): return 1\n"
     "X = C()\ndef use(): return X.n",
+    "defaultdict": "import collections\nD = collections.defaultdict(list)\ndef use(): D['new']",
     "logger": "import logging\nL = logging.getLogger(__name__)\ndef use(): L.debug('x')",
     "lock": "import threading\nL = threading.Lock()\ndef use():\n  with L: pass",
     "sentinel": "S = object()\ndef use(x=S): return x is S",
@@ -97,6 +99,7 @@ def test_running_changes_nothing(tmp_path, case):
 @pytest.mark.parametrize("case", ORDINARY)
 def test_the_rest_of_the_file_changes_nothing(tmp_path, case):
     extra = "\nimport json\nOTHER = [1]\ndef other(): OTHER.append(json.dumps(2))\nother()\nprint(OTHER)"
+    extra += "\nclass Other:\n  def __init__(self): self._fields = self._abc_impl = 1"
     first, second = (observe(write_files(tmp_path, ORDINARY[case] + end)) for end in ("", extra))
     assert first.hash == second.hash
 
@@ -110,6 +113,13 @@ def test_every_process_and_checkout_gets_the_same_hash(project, monkeypatch):
         output = project.command(sys.executable, "-c", HASH_ALL, project.root / f"checkout{seed}", cwd=CHECKOUT)
         hashes.append(json.loads(output))
     assert hashes[0] == hashes[1] and hashes[0].keys() == STABLE.keys()
+
+
+def test_a_clusters_copy_of_the_project_gets_the_same_hash(tmp_path):
+    here = tmp_path / "project"
+    there = tmp_path / "job" / MIRROR / here.relative_to("/")
+    first, second = (observe(write_files(folder, ORDINARY["place of the file"])) for folder in (here, there))
+    assert first.hash == second.hash
 
 
 STEPS = """

@@ -4,17 +4,15 @@ A worker imports the code again and checks the hash. Some parts may differ there
 script has filled. Those count in the hash, and are left out of what the worker checks.
 """
 
-import ast
 import dataclasses
 import sys
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from marin_assets import storage
-from marin_assets.artifacts.user_code import effects, library_calls
+from marin_assets.artifacts.user_code import inputs, library_calls
 from marin_assets.artifacts.user_code.code_values import CodeDescriber
-from marin_assets.artifacts.user_code.effects import Effects, ModuleEffects
+from marin_assets.artifacts.user_code.effects import ModuleEffects
 from marin_assets.artifacts.user_code.environment import Environment
 from marin_assets.artifacts.user_code.module_source import parse
 from marin_assets.artifacts.user_code.project import Global, Placed, Project
@@ -45,18 +43,11 @@ class Hasher:
         self.project = Project(module)
         self.environment = Environment(self.project.entry_file)
         self.traced: dict[str, ModuleEffects] = {}
-        self._effects: dict[Placed, Effects] = {}
         self._changed: dict[str, set[Global]] = {}
         self._descriptions: dict[tuple[int, Rules, bool], tuple[Any, Description]] = {}
 
     def analyze(self, name: str) -> Analysis:
         return _Walk(self).run(name)
-
-    def effects(self, placed: Placed) -> Effects:
-        if placed not in self._effects:
-            traced = self.traced[placed.module].of.get(placed.statement) if placed.module in self.traced else None
-            self._effects[placed] = traced or effects.trace(self.project, placed)
-        return self._effects[placed]
 
     def changed_by_functions(self, module: str) -> set[Global]:
         if module not in self._changed:
@@ -107,90 +98,62 @@ class _Walk:
         return storage.hash_json([self.project.label(name.module), name.name, *description])
 
     def _add_sources(self) -> None:
-        label = self.project.label
-        for name in {name for aliases in self.reach.globals for name in aliases}:
-            writers = self.reach.writers(name)
-            forms = [[label(module), None if each.is_import else each.digest] for module, each in writers]
-            if writers:
+        reach, label = self.reach, self.project.label
+        for name in {name for aliases in reach.globals for name in aliases}:
+            if forms := [[label(module), each.is_import or each.digest] for module, each in reach.writers(name)]:
                 self.checked.add(self._part(name, self.project.source(name.module).origins.get(name.name), forms))
-        for name in self.unhashable & self.reach.read_when_run:
+        for name in self.unhashable & reach.read_when_run:
             self.unchecked.add(self._part(name, "module", self.project.source(name.module).digest))
-        reads_docstrings = not _READS_DOCSTRINGS.isdisjoint(self.reach.attributes)
-        for module, statement in self.reach.statements:
-            self.checked.add(
-                storage.hash_json([label(module), statement.digest, reads_docstrings and statement.docstrings])
-            )
-        settings = [
-            Placed(module, each) for module in self.reach.modules for each in self.reach.effects(module).settings
-        ]
+        with_docstrings = not _READS_DOCSTRINGS.isdisjoint(reach.attributes)
+        for module, each in reach.statements:
+            self.checked.add(storage.hash_json([label(module), each.digest, with_docstrings and each.docstrings]))
+        settings = [Placed(module, each) for module in reach.modules for each in reach.effects(module).settings]
         self.checked.add(storage.hash_json([statement.digest for _, statement in settings]))
-        self._add_inputs(settings)
+        self._add_inputs(settings, with_files=True)
 
-    def _history(self, statements: Iterable[Placed]) -> Effects:
-        """What went into the values that these statements make, through other globals too."""
-        history, pending = Effects(), [(each, True) for each in statements]
-        seen = set(pending)
-        for placed, shows_order in pending:
-            traced = self.hasher.effects(placed)
-            history.traits |= traced.traits - (set() if shows_order else {library_calls.UNORDERED})
-            history.strings |= traced.strings
-            for name in traced.reads:
-                earlier = {(each, shows_order and name in traced.ordered_reads) for each in self._makers(name)}
-                pending += earlier - seen
-                seen |= earlier
-        return history
-
-    def _makers(self, name: Global) -> list[Placed]:
-        writers = (Placed(m, each) for m in self.reach.modules for each in self.reach.effects(m).writers.get(name, ()))
-        return [*self.project.binders(name), *writers]
-
-    def _add_inputs(self, statements: list[Placed]) -> None:
-        """In the place of a value that there is no hash of: the variables and arguments from which it was made."""
-        history = self._history(statements)
-        if library_calls.READS_ENVIRONMENT in history.traits:
-            variables = self.hasher.environment.variables(history.strings - self._variables_set())
-            self.unchecked.update(storage.hash_json(["variable", *each]) for each in variables.items())
-        if library_calls.READS_ARGUMENTS in history.traits and self.project.entry == "__main__":
-            self.unchecked.add(storage.hash_json(list(map(self.hasher.environment.portable, sys.argv[1:]))))
-
-    def _variables_set(self) -> set[str]:
-        """Those that a module imported later sets. They are in the environment only once the code has run."""
-        later = (self.reach.effects(module) for module in self.reach.modules if module not in self.reach.imported)
-        setters = (each for traced in later for each in traced.settings if "environ" in each.attributes)
-        return {word for each in setters for word in each.assigned_keys}
+    def _add_inputs(self, statements: list[Placed], with_files: bool) -> None:
+        arguments = self.reach, self.hasher.environment, statements
+        found = [*inputs.variables(*arguments), *(inputs.files(*arguments) if with_files else ())]
+        self.unchecked.update(map(storage.hash_json, found))
 
     def _add_global(self, aliases: Aliases, route: Route) -> list[Description]:
-        makers = [each for name in aliases for each in self._makers(name)]
+        makers = [each for name in aliases for each in self.reach.makers(name)]
         if any(name.name == "__getattr__" for name in aliases):
-            self._add_lookups(makers)
+            self._add_inputs(list(map(inputs.lookup_call, makers)), with_files=True)
         values = self._values(aliases, makers)
         if not values or any(module not in self.reach.imported for module, _ in makers):
-            self._add_inputs([each for name in aliases for each in self.reach.writers(name)])
-        traits = self._history(makers).traits if values else set()
-        is_volatile = library_calls.VOLATILE in traits
-        is_state = self._is_state(aliases, makers, route)
-        is_unordered = library_calls.UNORDERED in traits
-        reads_outside = any(library_calls.READS_OUTSIDE in self.hasher.effects(each).traits for each in makers)
-        descriptions = []
-        for name, value in values.items():
-            rules = Rules(name.module, False, False, is_volatile, is_unordered)
-            is_left_out = is_state or (is_volatile and route < Route.DIRECT and not callable(value))
-            firm = Description(has_state=True) if is_left_out else self._describe(value, rules, route)
-            (self.checked if route > Route.AT_IMPORT else self.unchecked).add(self._part(name, firm.digest))
-            self.values.setdefault(name.name, set()).update([firm.digest] if route > Route.AT_IMPORT else [])
-            whole = firm
-            if (firm.has_libraries or (firm.has_state and reads_outside)) and not (is_left_out and is_volatile):
-                rules = dataclasses.replace(rules, with_state=reads_outside, with_libraries=True)
-                whole = self._describe(value, rules, Route.AT_IMPORT if is_state else route)
-                self.unchecked.add(self._part(name, whole.digest))
-            if whole.has_unhashable and any(not each.is_import for _, each in self.project.binders(name)):
-                self.unhashable.add(name)
-            if firm.has_state or firm.has_unhashable:
-                self.reach.widened.add(name)
-            if firm.has_state or firm.has_unhashable or firm.has_libraries or is_unordered:
-                self._add_inputs(makers)
-            descriptions.append(firm)
-        return descriptions
+            # What a module that is imported later makes or changes is there in one process and not in the next.
+            self._add_inputs([each for name in aliases for each in self.reach.writers(name)], with_files=True)
+            self.reach.widened.update(values)
+            return []
+        is_state = self._is_state(aliases, route)
+        return [self._add_value(name, value, makers, route, is_state) for name, value in values.items()]
+
+    def _add_value(self, name: Global, value: Any, makers: list[Placed], route: Route, is_state: bool) -> Description:
+        """Returns the description of what is firm in it: all but state and the insides of libraries' objects."""
+        traits = inputs.history(self.reach, makers).traits
+        rules = Rules(name.module, library_calls.VOLATILE in traits, library_calls.UNORDERED in traits)
+        is_left_out = is_state or (rules.is_volatile and route < Route.DIRECT and not callable(value))
+        whole = firm = Description(has_state=True) if is_left_out else self._describe(value, rules, route)
+        if route == Route.AT_IMPORT:
+            self.unchecked.add(self._part(name, firm.digest))
+        else:
+            self.checked.add(self._part(name, firm.digest))
+            self.values.setdefault(name.name, set()).add(firm.digest)
+        # How state starts is known from the source and the environment, unless more than those went into it.
+        with_state = any(library_calls.READS_OUTSIDE in self.reach.effects_of(each).traits for each in makers)
+        if (firm.has_libraries or (firm.has_state and with_state)) and not (is_left_out and rules.is_volatile):
+            wider = dataclasses.replace(rules, with_state=with_state, with_libraries=True)
+            whole = self._describe(value, wider, Route.AT_IMPORT if is_state else route)
+            self.unchecked.add(self._part(name, whole.digest))
+        if whole.has_unhashable and any(not each.is_import for _, each in self.project.binders(name)):
+            self.unhashable.add(name)
+        if firm.has_state or firm.has_unhashable:
+            self.reach.widened.add(name)
+        if firm.has_state or firm.has_unhashable or firm.has_libraries or rules.is_unordered:
+            is_missing_parts = whole.has_unhashable or firm.has_libraries or (firm.has_state and rules.is_volatile)
+            self._add_inputs(makers, with_files=is_missing_parts)
+        return firm
 
     def _describe(self, value: Any, rules: Rules, route: Route) -> Description:
         return self.hasher.describe(value, rules, route == Route.DIRECT, self.reach.attributes)
@@ -212,21 +175,13 @@ class _Walk:
                 values[name] = namespace[name.name]
         return values
 
-    def _is_state(self, aliases: Aliases, makers: list[Placed], route: Route) -> bool:
+    def _is_state(self, aliases: Aliases, route: Route) -> bool:
         """Whether its value depends on what has run since the import."""
-        if any(module not in self.reach.imported for module, _ in makers):
-            return True
         if route == Route.AT_IMPORT:
             is_set_in_main = any(name.name in self.project.source(name.module).set_in_main for name in aliases)
             changed = (self.hasher.changed_by_functions(module) for module in self.reach.modules)
             return is_set_in_main or any(not each.isdisjoint(aliases) for each in changed)
         return not self.reach.changed_when_run.isdisjoint(aliases)
-
-    def _add_lookups(self, functions: list[Placed]) -> None:
-        """A module's `__getattr__` stands in for its globals, but may be costly, so it is not called."""
-        for module, statement in functions:
-            call = ast.copy_location(ast.Expr(ast.Call(ast.Name("__getattr__", ast.Load()), [], [])), statement.node)
-            self._add_inputs([Placed(module, type(statement)(call, statement.package))])
 
     def _follow(self, description: Description, route: Route) -> None:
         modules = {module for module, _ in description.names | description.statements} | description.modules

@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import functools
 import inspect
+import re
 import sys
 import types
 from collections.abc import Callable, Collection
@@ -96,6 +97,8 @@ class CodeDescriber(Describer):
             return self.describe(wrapped)
         if is_project_file(code.co_filename) and not is_library_module(module or ""):
             self.found.files.add(code.co_filename)
+        elif not code.co_filename.endswith(".py") and not code.co_filename.startswith("<frozen"):
+            return self.unhashable()  # It was generated, as a compiled template is, so its name says nothing.
         name = [value_kinds.package_of(function), function.__qualname__]
         return [name, self.of_library(lambda: self.describe(_cells(function))) if function.__closure__ else None]
 
@@ -126,32 +129,38 @@ class CodeDescriber(Describer):
             return ["class", "marin_assets" if is_ours else value_kinds.package_of(kind), kind.__qualname__]
         places = self._definitions(kind)
         self.found.statements.update(places)
-        text = "".join(self.project.source(each).text for each in {module, *(place.module for place in places)})
-        members = {name: item for name, item in vars(kind).items() if self._is_own_member(name, item, text)}
-        defined = {getattr(function, "name", "") for _, statement in places for function in statement.functions}
-        # A library may wrap the methods of its subclasses in objects of its own.
-        members = {name: item for name, item in members.items() if name not in defined or self._is_function(item)}
-        fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
-        defaults = [item for each in fields for item in (each.default, each.default_factory)]
+        members = self._members(kind, places)
+        self.found.has_libraries |= not all(self._module_of(base) or base is object for base in kind.__mro__)
         return [
             [self.project.label(module), kind.__qualname__, self.each([*kind.__bases__, type(kind)])],
             self._of_attributes({n: item for n, item in members.items() if n[:1] != "_"}, places, False, self._may_run),
             self._of_attributes({n: item for n, item in members.items() if n[:1] == "_"}, places, True, self._may_run),
-            self.each(item for item in defaults if item is not dataclasses.MISSING),
+            self.each(_field_defaults(kind)),
             self.describe(vars(kind).get("_field_defaults")),
             self.each(member.value for member in kind.__members__.values()) if issubclass(kind, enum.Enum) else None,
         ]
 
-    def _is_function(self, item: Any) -> bool:
-        return isinstance(item, (types.FunctionType, *_ACCESSORS)) or hasattr(item, "__wrapped__")
+    def _members(self, kind: type, places: list[Placed]) -> dict[str, Any]:
+        """Without what Python and libraries put into a class, which differs from one version to the next."""
+        methods = {getattr(function, "name", "") for _, statement in places for function in statement.functions}
+        named = {getattr(node, "id", "") for _, statement in places for node in statement.nodes} | methods
+        members: dict[str, Any] = {}
+        for name, item in vars(kind).items():
+            is_function = isinstance(item, (types.FunctionType, *_ACCESSORS)) or hasattr(item, "__wrapped__")
+            if _is_special(name):
+                is_own = isinstance(item, types.FunctionType) and self._is_in_source(item)
+            elif name in methods or name in vars(kind).get("_member_map_", ()):
+                is_own = is_function  # A library may wrap the methods of its subclasses in objects of its own.
+            elif _as_written(name) in named or (name[:1] != "_" and not callable(item)):
+                is_own = True
+            else:
+                is_own, self.found.depends_on_attributes = _as_written(name) in self._attributes, True
+            members |= {name: item} if is_own else {}
+        return members
 
-    def _is_own_member(self, name: str, item: Any, source: str) -> bool:
-        """Python and libraries put things of their own into a class, and other ones in each version."""
-        if isinstance(item, enum.Enum) and name in vars(type(item)).get("_member_map_", ()):
-            return False
-        if _is_special(name):
-            return isinstance(item, types.FunctionType) and name in source
-        return name.rpartition("__")[2] in source or (name[:1] != "_" and not callable(item))
+    def _is_in_source(self, function: types.FunctionType) -> bool:
+        module = function.__globals__.get("__name__", "")
+        return function.__code__.co_filename.endswith(".py") and self.project.file(module) is not None
 
     def _of_instance(self, value: Any) -> Any:
         kind, attributes = type(value), dict(getattr(value, "__dict__", ()))
@@ -199,7 +208,7 @@ class CodeDescriber(Describer):
         self.found.has_state |= bool(changed)
         described = []
         for name, item in sorted(attributes.items()) if self.rules.is_unordered else list(attributes.items()):
-            if name not in changed and "__" + name.rpartition("__")[2] not in changed:
+            if _as_written(name) not in changed:
                 described.append([name, self.inner(item) if is_inner else self.describe(item)])
             elif (state := self.state(functools.partial(self.describe, item))) is not None:
                 described.append([name, state])
@@ -211,6 +220,21 @@ _CHANGE_OWNER = {"append", "add", "extend", "update", "setdefault", "pop", "seti
 
 def _is_special(name: str) -> bool:
     return name.startswith("__") and name.endswith("__")
+
+
+def _as_written(name: str) -> str:
+    """Python stores `self.__x` as `_Class__x`."""
+    return re.sub(r"^_[^_]\w*?(?=__)", "", name)
+
+
+def _field_defaults(kind: type) -> list[Any]:
+    """Dataclasses, attrs and pydantic each keep them in a table of their own."""
+    own = vars(kind)
+    fields = [*own.get("__dataclass_fields__", {}).values(), *own.get("__pydantic_fields__", {}).values()]
+    found = [getattr(each, name) for each in fields for name in ("default", "default_factory")]
+    found += [getattr(each.default, "factory", each.default) for each in own.get("__attrs_attrs__", ())]
+    markers = ("dataclasses", "pydantic_core", "attr")
+    return [None if value_kinds.package_of(type(item)) in markers else item for item in found]
 
 
 def _is_fixed(value: Any) -> bool:

@@ -17,7 +17,7 @@ _SPECIAL_TOKEN = re.compile(r"<.*>|\[.*\]")
 
 def _original_path(text: str) -> str:
     """A path in a cluster's copy of the project, as it is on the machine that sent the copy."""
-    return re.sub(rf"/[^\s:=]*/{MIRROR}(/|$)", "/", text) if MIRROR in text else text
+    return re.sub(rf"(^/.*|/(?!/)[^\s:=]*)/{MIRROR}(/|$)", "/", text) if MIRROR in text else text
 
 
 class Environment:

@@ -10,6 +10,7 @@ SETS_LIBRARY_STATE = "sets library state"
 """As `random.seed(1)` does. Any function may depend on that."""
 READS_OUTSIDE = "reads outside"
 """The result may depend on more than the source and the environment, such as a file."""
+READS_FILE = "reads a file"
 READS_ENVIRONMENT = "reads the environment"
 READS_ARGUMENTS = "reads the command line"
 VOLATILE = "volatile"
@@ -37,7 +38,10 @@ _PURE = _any_of(
 )
 _PURE_METHODS = {name for kind in (str, bytes, dict, list, set, collections.deque, re.Pattern) for name in dir(kind)}
 _PURE_METHODS |= {"__post_init__", "__call__", "debug", "info", "warning", "error"}
-_SETTER = re.compile(r"(manual_)?seed$|set(?!default$)|register|load_dotenv$|install|enable|disable|patch|.*_limit$")
+_SETTER = re.compile(
+    r"set(_|[A-Z]|context|locale|err|recursion|default.)|"
+    r"(manual_)?seed$|register|load_dotenv$|install|enable|disable|patch|.*_limit$"
+)
 _GLOBAL_GENERATOR = re.compile(r"(numpy\.)?random\.(?!default_rng)[a-z]\w+$")
 _VOLATILE = _any_of(
     r"builtins\.(id|hash) os\.(getpid|getppid|getcwd|urandom|uname|cpu_count) platform secrets socket\.get\w+ tempfile "
@@ -45,6 +49,7 @@ _VOLATILE = _any_of(
     r"(\w+\.)+(now|utcnow) datetime\.datetime\.today random\.SystemRandom torch\.rand\w* threading\.get_ident"
 )
 _SEEDED_BY_CHANCE = ("Random", "default_rng", "RandomState", "SeedSequence", "PCG64")
+_READERS = ("read", "read_text", "read_bytes", "readline", "readlines", "load", "safe_load", "loadtxt", "from_file")
 _LISTINGS = ("listdir", "scandir", "walk", "glob", "iglob", "rglob", "iterdir")
 
 
@@ -58,7 +63,7 @@ def is_setting(target: Chain, is_method: bool) -> bool:
 
 def traits_of_method(name: str) -> set[str]:
     """Of a method whose class is not the user's."""
-    found = {READS_OUTSIDE: name not in _PURE_METHODS, UNORDERED: name in _LISTINGS}
+    found = {READS_OUTSIDE: name not in _PURE_METHODS, UNORDERED: name in _LISTINGS, READS_FILE: name in _READERS}
     return {trait for trait, holds in found.items() if holds}
 
 
@@ -87,6 +92,7 @@ def traits_of_call(name: Chain, call: Call) -> set[str]:
         SETS_LIBRARY_STATE: draws or (is_for_effect and is_alias(name[:-1] or name) and not _HARMLESS.match(dotted)),
         READS_OUTSIDE: not _PURE.match(dotted) and last != "__init_subclass__" and not call.is_decorator,
         VOLATILE: draws or bool(_VOLATILE.match(dotted)) or (last in _SEEDED_BY_CHANCE and not call.arguments),
+        READS_FILE: last in _READERS or (last == "open" and len(call.arguments) == 1),
         MAKES_HANDLES: name[0] == "marin_assets" and not call.is_decorator,
         MAKES_RUNNER: name[0] == "marin_assets" and "StepRunner" in name,
     }

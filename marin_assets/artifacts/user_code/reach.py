@@ -5,7 +5,7 @@ import enum
 
 from marin_assets.artifacts.user_code import effects
 from marin_assets.artifacts.user_code.actions import ABSOLUTE, ITEM, Chain
-from marin_assets.artifacts.user_code.effects import ANY_NAME, ModuleEffects
+from marin_assets.artifacts.user_code.effects import ANY_NAME, Effects, ModuleEffects
 from marin_assets.artifacts.user_code.project import Global, Placed, Project
 
 _REFLECTION = {"globals", "eval", "exec"}
@@ -38,6 +38,7 @@ class Reach:
         """The others only went into the making of these."""
         self.changed_when_run: set[Global] = set()
         self.attributes: set[str] = set()
+        self._writers: dict[tuple[Global, bool, int], list[Placed]] = {}
         self._pending: list[tuple[Placed, Route]] = []
         self.load(project.entry)
 
@@ -45,6 +46,16 @@ class Reach:
         if module not in self._traced:
             self._traced[module] = effects.trace_module(self.project, module)
         return self._traced[module]
+
+    def effects_of(self, placed: Placed) -> Effects:
+        return self.effects(placed.module).of.get(placed.statement) or effects.trace(self.project, placed)
+
+    def makers(self, name: Global) -> list[Placed]:
+        """The statements that bind a global or change it."""
+        writers = (
+            Placed(module, each) for module in self.modules for each in self.effects(module).writers.get(name, ())
+        )
+        return [*self.project.binders(name), *writers]
 
     def load(self, module: str, is_imported: bool = False) -> None:
         for each in self.project.loaded_with(module):
@@ -56,6 +67,11 @@ class Reach:
 
     def writers(self, name: Global) -> list[Placed]:
         """The statements that give a global its value, in the order in which they run."""
+        if (key := (name, name in self.widened, len(self.modules))) not in self._writers:
+            self._writers[key] = self._find_writers(name)
+        return self._writers[key]
+
+    def _find_writers(self, name: Global) -> list[Placed]:
         source, found = self.project.source(name.module), []
         for module in self.modules:
             traced = self.effects(module)
@@ -139,7 +155,7 @@ class Reach:
 
     def _follow(self, placed: Placed, route: Route) -> None:
         module, statement = placed
-        self.attributes |= statement.attributes
+        self.attributes |= statement.attributes | statement.strings  # A string may be for `getattr`.
         late = min(route, Route.INNER_IMPORT)
         for _, _, name in statement.inner_imports:
             for each in self.project.modules_in(name):

@@ -12,9 +12,9 @@ import threading
 import types
 from typing import Any
 
-_TOOLS = (logging.Filterer, logging.LoggerAdapter, logging.Formatter, type(threading.Lock()), type(threading.RLock()))
+_TOOLS = (logging.Filterer, logging.LoggerAdapter, type(threading.Lock()), type(threading.RLock()))
 _TOOLS += (threading.Condition, threading.Semaphore, threading.Event)  # type: ignore[assignment]
-_ANNOTATIONS = (types.GenericAlias, types.UnionType, types.MemberDescriptorType, types.GetSetDescriptorType)
+_FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 _STATE = (collections.abc.Iterator, random.Random, io.IOBase, threading.local, contextvars.ContextVar)
 _VALUE_MODULES = {"argparse", "array", "builtins", "collections", "datetime", "decimal", "fractions", "ipaddress"}
 _VALUE_MODULES |= {"operator", "string", "textwrap", "types", "uuid", "zoneinfo"}
@@ -27,11 +27,16 @@ def package_of(thing: Any) -> str:
 
 
 def is_tool(value: Any) -> bool:
-    """Whether it has no value that a result could depend on, as a logger, a lock or an annotation has none."""
+    """Whether it has no value that a result could depend on, as a logger or a lock has none."""
+    kind, streams = type(value), (os.environ, sys.stdin, sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
+    is_field = kind.__name__ == "_tuplegetter" or issubclass(kind, _FIELDS)
+    is_plain = kind is object or package_of(kind) == "loguru" or issubclass(kind, _TOOLS)
+    return is_field or is_plain or any(value is stream for stream in streams)
+
+
+def is_annotation(value: Any) -> bool:
     kind = type(value)
-    streams = (os.environ, sys.stdin, sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
-    is_typing = package_of(kind) in ("typing", "typing_extensions", "loguru") or kind.__name__ == "_tuplegetter"
-    return kind is object or is_typing or issubclass(kind, _TOOLS + _ANNOTATIONS) or any(value is s for s in streams)
+    return package_of(kind) in ("typing", "typing_extensions") or kind in (types.GenericAlias, types.UnionType)
 
 
 def is_state(value: Any) -> bool:

@@ -23,20 +23,21 @@ from marin_assets.artifacts.user_code.project import Global, Placed, Project
 
 _MAX_OBJECTS = 200_000
 """Inside one object of a library, or on cycles. Plain data has no limit."""
+_EMPTY_AT_FIRST = (int, float, str, list, set, dict)
 
 
 @dataclass(frozen=True)
 class Rules:
     module: str
     """The module that has the global."""
-    with_state: bool
-    """Whether to take in what changes as code runs: caches, counters, iterators and random generators."""
-    with_libraries: bool
-    """Whether to take in the insides of the objects of libraries."""
     is_volatile: bool
     """Whether the value was made from something that differs in every process."""
     is_unordered: bool
     """Whether it was made by going through a set."""
+    with_state: bool = False
+    """Whether to take in what changes as code runs: caches, counters, iterators and random generators."""
+    with_libraries: bool = False
+    """Whether to take in the insides of the objects of libraries."""
 
 
 @dataclass
@@ -160,6 +161,9 @@ class Describer:
         kind = type(value)
         if kind in (list, tuple, set, frozenset, dict, bytes, bytearray):
             return [kind.__name__, self.contents(value)]
+        if value_kinds.is_annotation(value):
+            self.found.has_libraries = True
+            return "annotation"
         if value_kinds.is_tool(value):
             return self.unhashable() if self._in_library and "lock" in kind.__name__.lower() else "tool"
         try:
@@ -207,7 +211,14 @@ class Describer:
             is_numpy = value_kinds.package_of(type(value)) == "numpy"
             return self._of_array(array) if is_numpy else self.of_library(lambda: self._of_array(array))
         if isinstance(value, collections.defaultdict):
-            return [kind, self.contents(value), self.describe(value.default_factory)]
+            # Merely looking a key up adds it, with an empty value.
+            filled = {key: item for key, item in value.items() if type(item) not in _EMPTY_AT_FIRST or item}
+            return [
+                kind,
+                self.describe(value.default_factory),
+                self._items(filled),
+                self.state(lambda: self._items(value)),
+            ]
         if isinstance(value, Mapping) and not self._in_library:
             return [kind, self._items(value)]
         if (contents := self.contents(value)) is not None:
