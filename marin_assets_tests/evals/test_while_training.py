@@ -8,7 +8,7 @@ from marin_assets import CustomModel, EvalConfig, ResourceConfig, evaluate, gene
 from marin_assets.training.metrics import read_metrics
 from marin_assets_tests.evals.conftest import CHOICES, lines, read_rows, results
 from marin_assets_tests.lm.examples import Bigram
-from marin_assets_tests.steps.test_distributed import stop_early
+from marin_assets_tests.steps.test_distributed import signal_past
 from marin_assets_tests.steps.test_train import checkpoint
 from marin_assets_tests.support.project import VERSION
 
@@ -33,8 +33,9 @@ def files(project):
 def test_every_scheduled_evaluation_exists_after_a_stop(project, cache, number):
     settings = {"seq_len": 32, "num_train_steps": 450, "checkpoint_every": 50, "eval_every": 1}
     handle = checkpoint({cache: 1}, evals=EvalConfig("task.jsonl", every=100), **settings)
-    stop_early(project, handle, number)
+    signal_past(project, handle, 60, number)
     project.build(loss := evaluations(handle, cache)[0])
+    assert [attempt.status for attempt in project.folder(handle).attempts()] == ["interrupted", "succeeded"]
     rows, summary = read_metrics(str(project.path(handle))), project.folder(handle).record().summary
     assert [row["step"] for row in rows if "validation_loss" in row] == list(range(1, 451))
     assert [row["step"] for row in rows if "eval/task/acc_stderr" in row] == [100, 200, 300, 400, 450]

@@ -20,17 +20,24 @@ SETTINGS = {"batch_size": 8, "seq_len": 32, "num_train_steps": 150}
 LONGER = SETTINGS | {"num_train_steps": 1000}
 
 
-def stop_early(project, handle, number):
-    """Signal the last of the workers once training is under way, and return the message that the run ends with."""
-    was_sent = False
+def signal_past(project, handle, step, number):
+    """Signal the last of the workers once training is past a step, and return the run's events."""
+    events, was_sent = [], False
     for event in Coordinator(project.store, [handle]).run():
-        if isinstance(event, ProgressReport) and event.progress.unit == "steps" and not was_sent:
+        events.append(event)
+        is_training = isinstance(event, ProgressReport) and event.progress.unit == "steps"
+        if is_training and event.progress.done > step and not was_sent:
             workers = [child for child in psutil.Process().children() if "compute.worker" in " ".join(child.cmdline())]
             workers[-1].send_signal(number)
             was_sent = True
-        if isinstance(event, Failed):
-            return event.message
-    pytest.fail("the run was not stopped")
+    return events
+
+
+def stop_early(project, handle, number):
+    """Signal a worker once training is under way, and return the message that the run ends with."""
+    last = signal_past(project, handle, 0, number)[-1]
+    assert isinstance(last, Failed), "the run was not stopped"
+    return last.message
 
 
 @pytest.mark.slow
@@ -57,10 +64,10 @@ def test_a_run_moves_from_eight_devices_to_two_processes_and_ends_like_one_devic
 
 
 @pytest.mark.slow
-def test_a_lost_process_fails_the_run_instead_of_hanging_it(project, cache):
+def test_a_lost_process_restarts_the_run_instead_of_hanging_it(project, cache):
     handle = checkpoint({cache: 1}, resources=ResourceConfig.with_cpu(replicas=2), **SETTINGS)
-    assert "Log: " in stop_early(project, handle, signal.SIGKILL)
-    assert project.folder(handle).last_attempt().status == "failed"
+    signal_past(project, handle, 0, signal.SIGKILL)
+    assert [attempt.status for attempt in project.folder(handle).attempts()] == ["interrupted", "succeeded"]
 
 
 @pytest.mark.slow

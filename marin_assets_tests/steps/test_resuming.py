@@ -1,18 +1,17 @@
-"""A stopped run, through the whole product: after an edit, after damage, and after its worker is killed."""
+"""A stopped run, through the whole product: after an edit, and after damage."""
 
 import dataclasses
 import signal
 
-import psutil
 import pytest
 
 from marin_assets import CustomModel, tokenized
-from marin_assets.orchestration.coordinator import Coordinator
-from marin_assets.orchestration.events import Failed, Notice, Output, ProgressReport
+from marin_assets.orchestration.events import Failed, Notice, Output
 from marin_assets.steps.training.recipe import TrainLm
 from marin_assets.training.metrics import read_metrics
 from marin_assets_tests.lm.examples import Bigram
 from marin_assets_tests.lm.test_saved_states import cut, saved, state_files
+from marin_assets_tests.steps.test_distributed import signal_past
 from marin_assets_tests.steps.test_train import checkpoint
 from marin_assets_tests.support.project import VERSION
 
@@ -21,18 +20,6 @@ SETTINGS = {"model": CustomModel(Bigram), "seq_len": 16, "num_train_steps": 1000
 
 def said(events):
     return "\n".join(event.text for event in events if isinstance(event, Notice | Output))
-
-
-def signal_past(project, handle, step, number):
-    events, was_sent = [], False
-    for event in Coordinator(project.store, [handle]).run():
-        events.append(event)
-        is_training = isinstance(event, ProgressReport) and event.progress.unit == "steps"
-        if is_training and event.progress.done > step and not was_sent:
-            (worker,) = [each for each in psutil.Process().children() if "compute.worker" in " ".join(each.cmdline())]
-            worker.send_signal(number)
-            was_sent = True
-    return events
 
 
 @pytest.mark.slow
