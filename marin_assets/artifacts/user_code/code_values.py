@@ -11,8 +11,7 @@ import types
 from collections.abc import Callable, Collection
 from typing import Any
 
-from marin_assets import storage
-from marin_assets.artifacts.user_code import syntax, value_kinds
+from marin_assets.artifacts.user_code import value_kinds
 from marin_assets.artifacts.user_code.environment import Environment
 from marin_assets.artifacts.user_code.module_source import CONSTRUCTORS
 from marin_assets.artifacts.user_code.modules import is_library_module, is_project_file
@@ -90,7 +89,7 @@ class CodeDescriber(Describer):
             if located is None:
                 return [code.co_name, self.unhashable()]
             self.found.statements.add(Placed(module, located[0]))
-            identity = storage.hash_json(syntax.canonical(located[1]))
+            identity = located[0].digest_of(located[1])
             return [self.project.label(module), identity, self._held(function, Placed(module, located[0]))]
         if (wrapped := vars(function).get("__wrapped__")) is not None:
             self.found.has_libraries = True

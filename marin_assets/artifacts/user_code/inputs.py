@@ -27,10 +27,9 @@ def history(reach: Reach, statements: Iterable[Placed]) -> Effects:
         traced = reach.effects_of(placed)
         found.traits |= traced.traits - (set() if shows_order else {library_calls.UNORDERED})
         found.strings |= traced.strings
-        for name in traced.reads:
-            earlier = {(each, shows_order and name in traced.ordered_reads) for each in reach.makers(name)}
-            pending += earlier - seen
-            seen |= earlier
+        earlier = reach.made_before(placed, shows_order) - seen
+        pending += earlier
+        seen |= earlier
     return found
 
 

@@ -21,6 +21,7 @@ class Statement:
     node: ast.stmt
     package: str
     _calls: dict[tuple[Function, int], Actions] = field(default_factory=dict)
+    _digests: dict[Function, str] = field(default_factory=dict)
 
     @cached_property
     def digest(self) -> str:
@@ -112,6 +113,11 @@ class Statement:
             mutations=set().union(*(one.mutations for one in each)),
             reads=set().union(*(one.reads for one in each)),
         )
+
+    def digest_of(self, function: Function) -> str:
+        if function not in self._digests:
+            self._digests[function] = storage.hash_json(syntax.canonical(function))
+        return self._digests[function]
 
     def calling(self, function: Function, depth: int = 0) -> Actions:
         if (function, depth) not in self._calls:

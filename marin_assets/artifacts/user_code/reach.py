@@ -39,6 +39,7 @@ class Reach:
         self.changed_when_run: set[Global] = set()
         self.attributes: set[str] = set()
         self._writers: dict[tuple[Global, bool, int], list[Placed]] = {}
+        self._made_before: dict[tuple[Placed, bool, int], set[tuple[Placed, bool]]] = {}
         self._pending: list[tuple[Placed, Route]] = []
         self.load(project.entry)
 
@@ -56,6 +57,17 @@ class Reach:
             Placed(module, each) for module in self.modules for each in self.effects(module).writers.get(name, ())
         )
         return [*self.project.binders(name), *writers]
+
+    def made_before(self, placed: Placed, shows_order: bool) -> set[tuple[Placed, bool]]:
+        """The makers of what a statement reads, each with whether the order of a set from it would show."""
+        if (key := (placed, shows_order, len(self.modules))) not in self._made_before:
+            traced = self.effects_of(placed)
+            self._made_before[key] = {
+                (each, shows_order and name in traced.ordered_reads)
+                for name in traced.reads
+                for each in self.makers(name)
+            }
+        return self._made_before[key]
 
     def load(self, module: str, is_imported: bool = False) -> None:
         for each in self.project.loaded_with(module):
