@@ -26,6 +26,7 @@ class WorkerRequest:
     sources: dict[str, dict[str, Any]]
     missing: dict[str, str] = field(default_factory=dict)
     config_in_0_1: dict[str, Any] | None = None
+    doubts: int = 0
     output: str
     cache: str
     result: str = ""
@@ -45,6 +46,8 @@ class WorkerResult:
     traceback: str = ""
     began: float = 0
     """When it had imported the user's code, and started the step."""
+    written_on_import: list[str] = field(default_factory=list)
+    """The local files of its inputs and sources that changed while it imported that code."""
     files: Files = field(default_factory=dict)
     summary: dict[str, Any] = field(default_factory=dict)
     checks: CheckResults = field(default_factory=dict)

@@ -23,6 +23,7 @@ from marin_assets.compute.protocol import WorkerRequest, WorkerResult, progress_
 from marin_assets.errors import Interrupted
 from marin_assets.redaction import redact
 from marin_assets.steps.stored_types import STORED_TYPES
+from marin_assets.storage.stamps import stamps
 
 _REPORT_SECONDS = 0.1
 _CLOCK_LAG_SECONDS = 0.01
@@ -56,6 +57,7 @@ def _build(request: WorkerRequest, recipe: Recipe) -> WorkerResult:
         round=request.round,
         config_in_0_1=request.config_in_0_1,
         missing=request.missing,
+        doubts=request.doubts,
     )
     if request.is_share:
         recipe.build_share(job)
@@ -71,6 +73,20 @@ def _build(request: WorkerRequest, recipe: Recipe) -> WorkerResult:
         checks=recipe.run_checks(job),
         machine=describe_machine(),
     )
+
+
+def _written_since(request: WorkerRequest, moment: float) -> list[str]:
+    """A script may write its own data whenever it is imported."""
+    places = [*request.inputs.values(), *(state["location"] for state in request.sources.values() if state["files"])]
+    listed = {state["location"]: list(state["files"]) for state in request.sources.values()}
+    return [
+        storage.join(place, name)
+        for place in filter(storage.is_local, places)
+        for name, file in stamps(
+            place, listed.get(place) or (storage.list_files(place) if storage.is_folder(place) else [""])
+        ).items()
+        if file.moved > moment
+    ]
 
 
 def _die_with_coordinator(coordinator_pipe: BinaryIO) -> None:
@@ -91,11 +107,13 @@ def main() -> None:
     sys.path[:], sys.argv[:] = dict.fromkeys([*request.python_path, *sys.path]), request.arguments
     import_projects_from_source()
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-    began = 0.0
+    began, written = 0.0, list[str]()
     try:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, _interrupt)
+        importing = time.time() - _CLOCK_LAG_SECONDS
         recipe = codec.decode(request.config, STORED_TYPES)
+        written = _written_since(request, importing) if codec.code_references(request.config) else []
         began = time.time()
         time.sleep(_CLOCK_LAG_SECONDS)
         result = _build(request, recipe)
@@ -108,7 +126,7 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
     try:
-        storage.write_json(request.result, dataclasses.asdict(result) | {"began": began})
+        storage.write_json(request.result, dataclasses.asdict(result) | {"began": began, "written_on_import": written})
     except OSError as error:
         print(describe_error(error), flush=True)
     sys.stdout.flush()

@@ -26,7 +26,7 @@ from marin_assets.compute.job_request import JobRequest, StopSignal, WorkerLost
 from marin_assets.compute.placement import Compute
 from marin_assets.compute.protocol import WorkerResult
 from marin_assets.errors import Interrupted, MarinError, shorten_list
-from marin_assets.orchestration.confirmation import Change, InputWatch
+from marin_assets.orchestration.confirmation import Change, Imports, InputWatch
 from marin_assets.orchestration.events import Event, Notice
 from marin_assets.orchestration.relay import Relay
 from marin_assets.orchestration.workers import make_request, run_workers
@@ -51,27 +51,28 @@ class Disturbed(MarinError):
 
     def __init__(self, message: str, changes: list[Change]) -> None:
         super().__init__(message)
-        self.listings = frozenset(change.text for change in changes if change.is_in_listing)
+        self.maybe_own = frozenset(change.text for change in changes if change.may_be_own)
 
 
 class AttemptRun:
     def __init__(
         self, context: BuildContext, folder: Folder, lease: Lease, decision: Decision, tolerated: frozenset[str]
     ) -> None:
-        """`tolerated` has changes to listings that disturbed an attempt before. If they recur, the step makes them."""
+        """`tolerated` has changes that disturbed an attempt before. If they recur, the step makes them itself."""
         self._context, self._folder, self._lease, self._decision = context, folder, lease, decision
         self._handle, self._recipe, self._tolerated = context.handle, context.handle.recipe, tolerated
         inputs = [context.ancestors[name] for name in dict.fromkeys(parent.name for parent in self._handle.inputs)]
         self._missing = {parent.handle.name: parent.reason for parent in inputs if not parent.is_usable}
         self.build = Build(self._handle, [parent for parent in inputs if parent.is_usable], decision.sources)
         self._watch = InputWatch(self.build, context.store.hashes)
-        self._began, self._is_spoiled = 0.0, False
+        self._imports, self._is_spoiled, self._is_doubtful = Imports(), False, False
         self._attempt = Attempt(
             folder=folder.new_attempt_folder(),
             key=self.build.key,
             resume_key=self.build.resume_key,
             edition=self._recipe.edition,
             costly_files=self._recipe.costly_files,
+            doubts=self.build.doubts_after(decision.attempt) if decision.attempt else 0,
             fingerprint=self._handle.fingerprint,
             config=self._handle.config,
             sources=identities(decision.sources),
@@ -119,9 +120,7 @@ class AttemptRun:
         with contextlib.closing(Relay(self._handle, attempt, self._folder, context.emit)) as relay:
             request = JobRequest(
                 handle=self._handle,
-                worker=make_request(
-                    self.build, self._missing, self._folder.attempts(), attempt.work, context.store.cache
-                ),
+                worker=make_request(self.build, self._missing, self._folder.attempts(), attempt, context.store.cache),
                 count=context.compute.workers(self._handle),
                 folder=attempt.results,
                 lease=self._lease,
@@ -134,7 +133,7 @@ class AttemptRun:
             try:
                 return run_workers(request, context.compute, relay)
             finally:
-                self._began = relay.began
+                self._imports = Imports(relay.began, frozenset(relay.written_on_import))
 
     def _checked(self, result: WorkerResult) -> WorkerResult:
         """Add the coordinator's own check to the worker's, and raise if a blocking one has failed."""
@@ -152,16 +151,20 @@ class AttemptRun:
                 raise CheckFailure(failed.get(check.name, f"check {check.name} gave no result"), checks)
         return dataclasses.replace(result, checks=checks)
 
-    def _changes(self, missing_is_change: bool) -> list[Change]:
-        changes = self._watch.changes(self._began, missing_is_change=missing_is_change)
+    def _changes(self) -> list[Change]:
         # Costly steps are built-in ones, which open files by name. Others get one more attempt to settle the doubt.
         is_costly = bool(self._recipe.costly_files)
-        changes = [each for each in changes if not (each.is_in_listing and (is_costly or each.text in self._tolerated))]
-        self._is_spoiled |= any(change.spoils_work for change in changes)
+        changes = [
+            change
+            for change in self._watch.changes(self._imports)
+            if not (change.may_be_own and (is_costly or (change.is_undone and change.text in self._tolerated)))
+        ]
+        self._is_spoiled |= any(change.is_essential and not change.is_unknown for change in changes)
+        self._is_doubtful |= any(not change.is_essential for change in changes)
         return changes
 
     def _confirm_inputs(self) -> None:
-        if changes := self._changes(missing_is_change=True):
+        if changes := self._changes():
             message = f"its inputs changed while it was being built ({shorten_list([each.text for each in changes])})"
             if all(change.is_undone for change in changes) and not (self._is_spoiled and self._recipe.costly_files):
                 raise Disturbed(message, changes)
@@ -170,10 +173,14 @@ class AttemptRun:
     def _record_failure(self, status: Status, error: str | None) -> None:
         """If the inputs cannot be checked, the attempt stays as one that was killed, and the next one judges it."""
         with contextlib.suppress(OSError):
-            self._changes(missing_is_change=False)
+            is_checked = not any(change.is_unknown for change in self._changes())
             if self._is_spoiled and not self._recipe.costly_files:
                 storage.remove(self._attempt.work)
-            self._attempt.finish(status, error, is_spoiled=self._is_spoiled)
+            doubts = self._attempt.doubts + self._is_doubtful
+            ended = dataclasses.replace(
+                self._attempt, is_spoiled=self._is_spoiled, is_checked=is_checked, doubts=doubts
+            )
+            ended.finish(status, error)
 
     def _final_sources(self) -> dict[str, SourceState]:
         """Files that were too fresh to be stamped at the start can be now, which avoids hashing them on each run."""

@@ -1,8 +1,8 @@
 """Building one artifact: take the lease, decide again, and make attempts until one is committed."""
 
 import dataclasses
-import sys
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -31,6 +31,7 @@ class Builder(BuildContext):
         """Raises `Interrupted` if the run was stopped, and `MarinError` if the build failed."""
         with hold_lease(self.store.folder(self.handle.name, self.handle.version), self._waiter()) as (folder, lease):
             started = time.monotonic()
+            earlier_work.finish_commit(folder, self.handle.recipe.costly_files)
             # Another builder may have got there first.
             decision = self._decide()
             while decision.action == "restore":
@@ -74,7 +75,7 @@ class Builder(BuildContext):
         for warning in self.compute.warnings(self.handle, self.store.prefix):
             self.emit(Notice(self.handle, f"warning: {warning}"))
         self._note_damage(folder, decision)
-        restarts, cause = 0, ""
+        restarts, cause = Counter[bool](), ""
         tolerated: frozenset[str] = frozenset()
         while True:
             if decision.action not in BUILDS:
@@ -86,17 +87,19 @@ class Builder(BuildContext):
                 if self.stop.requested.is_set():
                     raise Interrupted from loss
                 is_local = isinstance(loss, WorkerKilled | Disturbed)
-                limit = min(self.compute.cluster.max_restarts, _LOCAL_RESTARTS if is_local else sys.maxsize)
-                if restarts >= limit:
+                limit = _LOCAL_RESTARTS if is_local else self.compute.cluster.max_restarts
+                if restarts[is_local] == limit:
                     used_up = f"it was restarted {limit} times" if is_local else f"max_restarts={limit} is used up"
                     advice = "Run again." if isinstance(loss, Disturbed) else "Run again to resume."
                     raise MarinError(f"{loss}, and {used_up}. {advice}") from loss
-                restarts += 1
-                cause = f"{loss} (restart {restarts} of at most {limit})"
-                tolerated |= getattr(loss, "listings", frozenset())
+                restarts[is_local] += 1
+                cause = f"{loss} (restart {restarts[is_local]} of at most {limit})"
+                tolerated |= getattr(loss, "maybe_own", frozenset())
                 decision = self._next_attempt(folder, decision, run.build)
 
     def _next_attempt(self, folder: Folder, decision: Decision, build: Build) -> Decision:
         """A restart keeps the sources as they were first seen, and goes on from the attempt that was lost."""
         last = folder.last_attempt()
-        return dataclasses.replace(decision, attempt=last if last and build.can_resume(last) else None)
+        return dataclasses.replace(
+            decision, attempt=last if last and build.fits(last) and not build.obstacle(last) else None
+        )

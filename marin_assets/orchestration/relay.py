@@ -25,6 +25,7 @@ class Relay:
         self.last_line = ""
         self.began = 0.0
         """When the first worker started the step, if that is known."""
+        self.written_on_import: set[str] = set()
 
     def on_line(self, line: str) -> None:
         text, progress = parse_line(line)

@@ -17,7 +17,7 @@ from marin_assets.orchestration.relay import Relay
 
 
 def make_request(
-    build: Build, missing: dict[str, str], attempts: list[Attempt], work: str, cache: str
+    build: Build, missing: dict[str, str], attempts: list[Attempt], attempt: Attempt, cache: str
 ) -> WorkerRequest:
     handle = build.handle
     return WorkerRequest(
@@ -29,7 +29,8 @@ def make_request(
         missing=missing,
         sources={label: dataclasses.asdict(state) for label, state in build.sources.items()},
         config_in_0_1=next((each.config for each in reversed(attempts) if each.resume_key is None), None),
-        output=work,
+        doubts=attempt.doubts,
+        output=attempt.work,
         cache=cache,
         python_path=[os.path.abspath(entry) for entry in sys.path],
         arguments=sys.argv,
@@ -54,6 +55,7 @@ def _run_job(request: JobRequest, compute: Compute, relay: Relay) -> WorkerResul
         request.lease.check()  # If it is lost, that is why the job ended.
     written = storage.in_parallel(request.folder, lambda rank: _read_result(request.folder, rank), range(request.count))
     results = list(filter(None, written))
+    relay.written_on_import.update(path for result in results for path in result.written_on_import)
     if not relay.began and len(results) == request.count:
         relay.began = min(result.began for result in results)
     for status in (status for status, result in zip(statuses, written, strict=True) if result is None):

@@ -2,9 +2,10 @@
 
 import contextlib
 import os
+import pathlib
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -36,6 +37,26 @@ class Stamp:
 
 def stamp(path: str) -> Stamp:
     return _local_stamp(path) if storage.is_local(path) else _object_stamp(storage.request(path, "info"))
+
+
+def folder_stamps(folder: str, is_wanted: Callable[[str], bool]) -> dict[str, Stamp]:
+    """The stamps of a local folder and of those in it, which change when a file comes or goes."""
+    names = []
+    for path, inner, _ in os.walk(folder) if storage.is_local(folder) else ():
+        names.append(path.removeprefix(folder).lstrip("/"))
+        inner[:] = [name for name in inner if is_wanted(storage.join(names[-1], name).lstrip("/"))]
+    return stamps(folder, names) if names else {}
+
+
+def way_to(path: str) -> dict[str, tuple[int, int]]:
+    """The inode and change time of each link above a local path, and of each folder that may have been renamed."""
+    marks = {}
+    for parent in map(str, pathlib.PurePath(path).parents if storage.is_local(path) else ()):
+        with contextlib.suppress(OSError):
+            status = os.lstat(parent)
+            if os.path.islink(parent) or status.st_ctime_ns != status.st_mtime_ns:
+                marks[parent] = status.st_ino, status.st_ctime_ns
+    return marks
 
 
 def settle() -> None:

@@ -25,11 +25,14 @@ class Validation:
     """It changes whenever the tasks do."""
     has_other_text_than_0_1: bool = False
     """Whether release 0.1 began the run, and with other settings for the text."""
+    doubts: int = 0
+    """Scores that were saved under another number are not trusted, as their text may have changed meanwhile."""
 
     def scored(self) -> dict[str, str]:
         """For each prefix of its metrics, a hash of what they are scored on."""
         texts = storage.hash_json({label: _text_hash(text) for label, text in self.texts.items()})
-        return dict.fromkeys(TEXT_PREFIXES, texts) | {TASK_PREFIX: self.tasks_identity}
+        hashes = dict.fromkeys(TEXT_PREFIXES, texts) | {TASK_PREFIX: self.tasks_identity}
+        return {prefix: f"{each}/{self.doubts}" for prefix, each in hashes.items()} if self.doubts else hashes
 
     def metrics(self, step: int, model: LanguageModel, config: TrainerConfig) -> Row:
         """Those that are due at a step. All are at the last."""

@@ -1,5 +1,7 @@
 """No edit deletes hours of training."""
 
+import dataclasses
+import itertools
 import json
 import os
 from pathlib import Path
@@ -9,6 +11,7 @@ import pytest
 from marin_assets.cli.gc import gc
 from marin_assets.orchestration.events import Notice
 from marin_assets_tests.support.costly import costly
+from marin_assets_tests.support.kills import killed_after
 from marin_assets_tests.support.project import VERSION
 from marin_assets_tests.support.steps import write
 
@@ -46,7 +49,7 @@ def test_a_change_that_leaves_the_weights_alone_resumes(project, version):
 def test_an_attempt_of_the_first_release_resumes_after_such_a_change_too(project):
     stopped(project, handle := costly("a", VERSION, every=5))
     path = Path(project.folder(handle).last_attempt().folder, "attempt.json")
-    new = ("resume_key", "edition", "costly_files", "is_spoiled")
+    new = ("resume_key", "edition", "costly_files", "is_spoiled", "is_checked", "doubts")
     path.write_text(json.dumps({key: value for key, value in json.loads(path.read_text()).items() if key not in new}))
     assert [project.plan(costly("a", VERSION, every=every))["a"].action for every in (5, 7, None)] == ["resume"] * 3
     assert project.plan(costly("a", VERSION, rate=2))["a"].action == "build"
@@ -99,6 +102,38 @@ def test_states_that_may_have_read_a_change_stay_but_are_not_resumed(project, to
     project.build(handle)
     assert result(project, handle) == ("1 hello", attempts)
     assert os.path.exists(project.folder(handle).attempts()[0].kept) == (touched == "data")
+    assert project.folder(handle).record().summary["doubts"] == (touched == "held-out")
+
+
+def test_a_recursive_chmod_of_its_data_does_not_disturb_a_run(project):
+    handle = costly("a", "dev", data=(data := write(name="data", version="dev")))
+    project.write("meanwhile", f"os.system('chmod -R u+w {project.path(data)}')")
+    project.build(handle)
+    assert len(project.folder(handle).attempts()) == 1
+
+
+@pytest.mark.parametrize("undoing", [False, True])
+def test_a_kill_at_any_moment_of_an_edit_or_its_undoing_loses_no_finished_run(project, monkeypatch, undoing):
+    for moment in itertools.count():
+        first, second = (costly(f"a{moment}", "dev", rate=rate) for rate in (1, 2))
+        project.build(first)
+        attempt = project.folder(first).record().attempt
+        if undoing:
+            stopped(project, second)
+        with killed_after(monkeypatch, moment):
+            run = project.try_build(first if undoing else second)
+        project.build(first)
+        assert project.folder(first).record().attempt == attempt
+        if not run.failed:
+            break
+    assert moment > 5
+
+
+def test_a_run_that_was_killed_just_after_its_commit_comes_back_too(project):
+    project.build(first := costly("a", "dev"))
+    dataclasses.replace(project.folder(first).last_attempt(), status="started", finished=None).save()
+    project.build(costly("a", "dev", rate=2))
+    assert project.build(first).cached == ["a"]
 
 
 def test_gc_removes_kept_work_and_nothing_else(project, command):

@@ -1,6 +1,5 @@
 """Random histories of one store and two projects: what is served equals a clean build, or is refused with the cause."""
 
-import itertools
 import os
 import random
 import re
@@ -10,11 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from marin_assets import adopt, storage
+from marin_assets import adopt
 from marin_assets.cli.gc import gc
 from marin_assets.cli.verify import verify
 from marin_assets.orchestration.events import Finished
 from marin_assets_tests.support.costly import costly
+from marin_assets_tests.support.kills import killed_after
 from marin_assets_tests.support.project import VERSION
 from marin_assets_tests.support.steps import shout
 
@@ -22,10 +22,6 @@ pytestmark = pytest.mark.usefixtures("quick_workers")
 
 SEEDS = int(os.environ.get("STORE_TEST_SEEDS", 6))
 CAUSES = "it was built from something else|it is damaged|its input .* is damaged|its worker was stopped"
-
-
-class Killed(BaseException):
-    pass
 
 
 class Lab:
@@ -79,20 +75,7 @@ class Lab:
         os.remove("stop")
 
     def kill(self):
-        """From a random change to the store on, the coordinator and its workers change nothing more."""
-        count, limit = itertools.count(), self.random.randrange(50)
-
-        def dying(function):
-            def call(*arguments):
-                if next(count) >= limit:
-                    raise Killed("killed")
-                return function(*arguments)
-
-            return call
-
-        with self.monkeypatch.context() as patch:
-            for name in ("move", "remove", "write_json"):
-                patch.setattr(storage, name, dying(getattr(storage, name)))
+        with killed_after(self.monkeypatch, self.random.randrange(50)):
             self.run(CAUSES + "|.*killed")
 
     def damage(self):

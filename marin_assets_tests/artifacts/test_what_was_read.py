@@ -15,7 +15,7 @@ from marin_assets.cli.verify import verify
 from marin_assets.orchestration import confirmation
 from marin_assets.steps.sources.adopt import Adopt
 from marin_assets_tests.support.project import VERSION, wait_until
-from marin_assets_tests.support.steps import execute, execute_on, meet, shout, write
+from marin_assets_tests.support.steps import count_tries, execute, execute_on, meet, shout, write
 
 both_versions = pytest.mark.parametrize("version", [VERSION, "dev"])
 quick = pytest.mark.usefixtures("quick_workers")
@@ -29,6 +29,7 @@ UNDONE_EDITS = {
     ],
     "moved": ["os.rename('in/a.txt', 'away')", "os.rename('away', 'in/a.txt')"],
     "added": ["Path('in/b.txt').write_text('new')", "os.remove('in/b.txt')"],
+    "added to an empty folder": ["Path('in/empty/b.txt').write_text('new')", "os.remove('in/empty/b.txt')"],
     "folder swapped": [
         "os.rename('in', 'away'); os.mkdir('in'); Path('in/a.txt').write_text('new')",
         "os.remove('in/a.txt'); os.rename('away', 'in')",
@@ -57,10 +58,50 @@ def edit_record(project, handle, **fields):
 @pytest.mark.parametrize("edit", UNDONE_EDITS)
 def test_an_edit_that_is_undone_while_a_step_runs_commits_no_mix(project, edit):
     project.write("in/a.txt", "old")
+    os.mkdir("in/empty")
     handle = execute_on(name="a", version="dev", source=adopt("raw", "in", "dev"), code=UNDONE_EDITS[edit], once="once")
     project.build(handle)
     assert text_of(project, handle) == "old old"
     assert [attempt.status for attempt in project.folder(handle).attempts()] == ["interrupted", "succeeded"]
+
+
+@quick
+@pytest.mark.parametrize("is_link", [False, True])
+def test_nor_does_swapping_a_folder_above_the_source(project, is_link):
+    project.write("old/a.txt", "old")
+    project.write("new/a.txt", "new")
+    if is_link:
+        os.symlink("old", "now")
+        code = [f"os.remove('now'); os.symlink({name!r}, 'now')" for name in ("new", "old")]
+    else:
+        os.rename("old", "now")
+        code = ["os.rename('now', 'old'); os.rename('new', 'now')", "os.rename('now', 'new'); os.rename('old', 'now')"]
+    handle = execute_on(name="a", version="dev", source=adopt("raw", "now/a.txt", "dev"), code=code, once="once")
+    project.build(handle)
+    assert text_of(project, handle) == "old old"
+
+
+@quick
+def test_nor_does_a_stray_file_in_a_built_input(project):
+    stray = "Path(source, 'stray').write_text('new')"
+    source = write(name="a", version="dev", text="old")
+    handle = execute_on(
+        name="b", version="dev", source=source, code=[stray, "os.remove(source + '/stray')"], once="once"
+    )
+    project.build(handle)
+    assert text_of(project, handle) == "old old"
+    assert "stray was added" in project.error(
+        execute_on(name="c", version="dev", source=source, code=[stray, ""], once="")
+    )
+
+
+@quick
+def test_work_is_not_resumed_if_its_source_was_gone_at_its_end_and_has_been_written_since(project):
+    project.write("in.txt", "old")
+    handle = count_tries(name="a", version="dev", flag="in.txt", note=adopt("raw", "in.txt", "dev"), remove="in.txt")
+    project.error(handle)
+    project.write("in.txt", "old")
+    assert project.plan(handle)["a"].action == "build"
 
 
 def test_a_step_that_is_disturbed_every_time_fails(project):
@@ -91,21 +132,30 @@ def test_a_script_may_write_its_data_whenever_it_is_imported(project):
     project.write(
         "script.py",
         """
+        import multiprocessing
         from pathlib import Path
         from marin_assets import StepRunner, adopt, step
 
         Path("in.txt").write_text("same")
 
+        def nothing():
+            pass
+
         @step
-        def copy(output, *, source):
+        def copy(output, *, source, workers):
+            if workers:
+                with multiprocessing.get_context("spawn").Pool(workers) as pool:
+                    pool.apply(nothing)
             Path(output, "data.txt").write_text(Path(source).read_text())
 
         if __name__ == "__main__":
-            StepRunner().run(copy(name="a", version="dev", source=adopt("raw", "in.txt", "dev")))
+            for name, workers in ("a", 0), ("b", 1):
+                StepRunner().run(copy(name=name, version="dev", source=adopt("raw", "in.txt", "dev"), workers=workers))
         """,
     )
     project.command("python", "script.py")
     assert [attempt.status for attempt in project.store.folder("a", "dev").attempts()] == ["succeeded"]
+    assert project.store.folder("b", "dev").record()
 
 
 @quick
@@ -172,6 +222,8 @@ def test_repair_follows_damage_into_dependents(project, command, monkeypatch, ve
     assert f"may have been built from the damage in a@{version}" in command(verify, "a", "--repair")
     assert project.folder(middle).record() is project.folder(last).record() is None
     assert (project.folder(sound).record() is None) == (cause == "a failing disk")
+    if version == "dev":
+        shutil.rmtree(project.path(first))
     project.build(last, sound)
     assert text_of(project, last) == text_of(project, sound) == "A" * (2 << 20)
     assert project.build(last, sound).built == []
@@ -230,7 +282,10 @@ def test_a_folder_that_was_adopted_without_its_hidden_files_stays_cached(project
     with monkeypatch.context() as patch:
         patch.setattr(Adopt, "sources", lambda self: [FileSource(self.source)])
         project.build(adopt("raw", "in", version))
-    assert project.build(shout(name="a", version=version, source=adopt("raw", "in", version))).built == ["a"]
+    reader = shout(name="a", version=version, source=adopt("raw", "in", version))
+    assert project.build(reader).built == ["a"]
+    shutil.rmtree(project.path(reader.inputs[0]))
+    assert project.build(reader, reader.inputs[0]).built == ["raw"]
 
 
 @quick

@@ -37,7 +37,7 @@ class Costly(Recipe):
             raise Interrupted
         # What was resumed shows in the result, so that resuming the wrong work cannot go unnoticed.
         Path(job.output, "data.txt").write_text("|".join(sorted({file.read_text() for file in states.iterdir()})))
-        return {}
+        return {"doubts": job.doubts}
 
 
 def costly(name, version, **fields):

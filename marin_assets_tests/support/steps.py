@@ -27,12 +27,14 @@ def fail_while(output, *, flag, text="done"):
 
 
 @step(resume=True)
-def count_tries(output, *, flag, note="", spoil=None):
+def count_tries(output, *, flag, note="", spoil=None, remove=None):
     with Path(output, "tries.txt").open("a") as file:
         file.write("x")
     if os.path.exists(flag):
         if spoil:
             Path(spoil).write_text("spoiled")
+        if remove:
+            os.remove(remove)
         raise ValueError("the flag is up")
 
 

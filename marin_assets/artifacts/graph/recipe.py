@@ -83,6 +83,8 @@ class Job:
     round: int = 0
     missing: Mapping[str, str] = field(default_factory=dict)
     """Why each input that could not be built is not in `inputs`. See `Recipe.accepts_missing_inputs`."""
+    doubts: int = 0
+    """Goes up when what earlier attempts read for the fields in `ignored_on_resume` cannot be trusted."""
     config_in_0_1: dict[str, Any] | None = None
     """That of release 0.1's last attempt, if it made one. Its work does not say which config it came from."""
 

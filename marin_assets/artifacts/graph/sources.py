@@ -17,8 +17,8 @@ from marin_assets.url_credentials import redact_url
 
 _WITH_HIDDEN = "+hidden"
 """Ends the identity of a source whose hidden files count. Records without it are compared without those."""
-# What Git and editors keep in a folder changes when nobody has changed the data.
-_BOOKKEEPING = re.compile(r"(^|/)\.(git|hg|svn)(/|$)|\.sw[a-p]$")
+# What Git, editors and the Hub's client keep in a folder changes when nobody has changed the data.
+_BOOKKEEPING = re.compile(r"(^|/)\.(git|hg|svn|cache/huggingface)(/|$)|\.sw[a-p]$")
 _GLOB_CHARACTER = re.compile(r"[*?\[]")
 
 
@@ -79,9 +79,17 @@ def find_files(pattern: str, folder_filter: Callable[[str], bool], with_hidden: 
     return location, [name for name in matching(names, glob) if is_hidden(glob) or not is_hidden(name)]
 
 
+def is_bookkeeping(name: str) -> bool:
+    return is_junk_file(name) or _BOOKKEEPING.search(name) is not None
+
+
+def counts_hidden(identity: str) -> bool:
+    return identity.endswith(_WITH_HIDDEN)
+
+
 def _is_hidden_data(folder: str, name: str) -> bool:
     is_file = not storage.is_local(folder) or os.path.isfile(storage.join(folder, name))
-    return is_file and not is_junk_file(name) and not _BOOKKEEPING.search(name)
+    return is_file and not is_bookkeeping(name)
 
 
 def _is_glob(part: str, path: list[str]) -> bool:
@@ -106,7 +114,7 @@ class FileSource:
         return redact_url(self.pattern) + (f" ({self.role})" if self.role else "")
 
     def counts_hidden(self, known: SourceState | None) -> bool:
-        return self.with_hidden and not (known and known.identity and not known.identity.endswith(_WITH_HIDDEN))
+        return self.with_hidden and not (known and known.identity and not counts_hidden(known.identity))
 
     def find(self) -> tuple[str, list[str]]:
         return find_files(self.pattern, self.folder_filter, self.with_hidden)

@@ -7,12 +7,13 @@ from marin_assets import storage
 from marin_assets.artifacts.graph.diff import field_changes
 from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.artifacts.graph.recipe import KnownFiles
-from marin_assets.artifacts.graph.sources import FileSource, SourceState, describe_change, states_of
+from marin_assets.artifacts.graph.sources import FileSource, SourceState, counts_hidden, describe_change, states_of
 from marin_assets.artifacts.planning.decision import Decision
 from marin_assets.artifacts.planning.observer import Observer
 from marin_assets.artifacts.store.damage import may_have_read
-from marin_assets.artifacts.store.record import Ancestor, Record
+from marin_assets.artifacts.store.record import Ancestor, Record, payload_digest
 from marin_assets.errors import Unavailable
+from marin_assets.globs import is_hidden
 from marin_assets.redaction import redact
 
 
@@ -146,7 +147,11 @@ def _taints(dependent: Record, ancestor: Record) -> list[str]:
 
 
 def _input_changes(handle: ArtifactStep, record: Record, before: Ancestor, strict: bool) -> list[str]:
-    if record.digest != before.digest:
+    digest = record.digest
+    if record.location and not any(map(counts_hidden, before.sources.values())):
+        # It was adopted without its hidden files then, and may have been adopted again with them.
+        digest = payload_digest({name: file for name, file in record.files.items() if not is_hidden(name)}, "")
+    if digest != before.digest:
         return [f"input {record.name}: digest {before.digest[:12]} -> {record.digest[:12]}"]
     is_same = not strict or before.fingerprint in handle.fingerprints()
     return [] if is_same else [f"input {record.name}: its recipe changed"]

@@ -109,7 +109,7 @@ class Planner:
             absent = not problems and not folder.has_withdrawn()
             return self._decide_build(dataclasses.replace(build, absent=absent))
         comparison = self._comparer.compare(handle, previous, folder.path if record else folder.withdrawn)
-        if comparison.changes and not handle.is_dev:
+        if comparison.changes and not (handle.is_dev or previous.missing_inputs):
             raise MarinError(_explain_conflict(handle, comparison.changes))
         if record is None or problems or comparison.reasons:
             reason = "; ".join(problems + comparison.reasons)
@@ -169,7 +169,13 @@ class Planner:
             return dataclasses.replace(decision, action="refused", reason=reason, needs=())
         # Only costly work outlives the start of the next attempt, which may have been killed before it took it over.
         candidates = attempts if handle.recipe.costly_files else attempts[-2:]
-        resumed = next((each for each in reversed(candidates) if build.can_resume(each) and each.leftovers()), None)
+        fitting = [each for each in reversed(candidates) if build.fits(each) and each.leftovers()]
+        obstacles = {each.id: build.obstacle(each) for each in fitting}
+        sound = [each for each in fitting if not obstacles[each.id]]
+        resumed = next(filter(build.is_same_as, sound), None) or next(iter(sound), None)
+        if fitting and not resumed and handle.recipe.costly_files:
+            reason = f"attempt {fitting[0].id} cannot be resumed: {obstacles[fitting[0].id]}"
+            return dataclasses.replace(decision, reason=reason)
         if resumed is None and not is_retry:
             is_news = last.status != "succeeded" and not has_reason
             return dataclasses.replace(decision, reason="changed since its last attempt") if is_news else decision

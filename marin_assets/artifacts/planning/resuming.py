@@ -49,14 +49,26 @@ class Build:
         """Whether the attempt had this very recipe and these inputs."""
         return attempt.fingerprint in self.handle.fingerprints() and self._has_same_inputs(attempt)
 
-    def can_resume(self, attempt: Attempt) -> bool:
-        if attempt.status == "succeeded" or attempt.is_spoiled or not self.handle.recipe.resumable:
+    def fits(self, attempt: Attempt) -> bool:
+        """Whether the attempt was left unfinished, with the same recipe and inputs as far as its work goes."""
+        if attempt.status == "succeeded" or not self.handle.recipe.resumable:
             return False
         if attempt.resume_key is None:
-            is_match = attempt.fingerprint in self._fingerprints_like(attempt) and self._has_same_inputs(attempt)
-        else:
-            is_match = attempt.resume_key in map(self._resume_key, self.handle.canonical_forms())
-        return is_match and not self._was_corrected(attempt) and not self.essentials()._was_disturbed(attempt)
+            return attempt.fingerprint in self._fingerprints_like(attempt) and self._has_same_inputs(attempt)
+        return attempt.resume_key in map(self._resume_key, self.handle.canonical_forms())
+
+    def obstacle(self, attempt: Attempt) -> str | None:
+        """Why an attempt that fits must not be resumed."""
+        if attempt.is_spoiled:
+            return attempt.error or "its inputs changed while it ran"
+        recipe = self.handle.recipe
+        if corrections := recipe.corrections_since(attempt.edition, lambda: known_files(self.inputs, self.sources)):
+            return f"a newer release corrected the step ({corrections[0]})"
+        return self.essentials()._disturbance(attempt)
+
+    def doubts_after(self, resumed: Attempt) -> int:
+        """The `doubts` of an attempt that resumes another."""
+        return resumed.doubts + bool(self._disturbance(resumed))
 
     def _key(self, recipe: object, edition: int | None, sources: Mapping[str, str]) -> str:
         records = [parent.record for parent in self.inputs if parent.record]
@@ -84,39 +96,41 @@ class Build:
             fields = (form | numbers).items()
             yield storage.hash_json({n: value for n, value in fields if n not in numbers or value != defaults[n]})
 
-    def _was_corrected(self, attempt: Attempt) -> bool:
-        return bool(
-            self.handle.recipe.corrections_since(attempt.edition, lambda: known_files(self.inputs, self.sources))
-        )
-
-    def _was_disturbed(self, attempt: Attempt) -> bool:
-        """Whether something may have been different while the attempt ran, although it is as it was by now."""
-        if any(_may_have_been_damaged(parent, attempt) for parent in self.inputs):
-            return True
-        was_killed = attempt.status == "started"
-        if attempt.resume_key and not was_killed:
-            return False  # It has checked for itself.
+    def _disturbance(self, attempt: Attempt) -> str | None:
+        """What may have been different while the attempt ran, although it is as it was by now."""
+        for parent in self.inputs:
+            if _may_have_been_damaged(parent, attempt):
+                return f"it may have read damage in {parent.handle}"
+        if attempt.is_checked:
+            return None
         ended = attempt.ended()
-        if any(attempt.started < other.started < ended for each in self.inputs for other in each.folder.attempts()):
-            return True
-        return was_killed and any(time > _timestamp(attempt.started) for time in self._write_times(attempt))
+        for parent in self.inputs:
+            if any(attempt.started < other.started < ended for other in parent.folder.attempts()):
+                return f"{parent.handle} was rebuilt while it ran"
+        if attempt.resume_key is None and attempt.status != "started":
+            return None  # Release 0.1 checked the sources of an attempt that was not killed.
+        started = _timestamp(attempt.started)
+        written = (path for path, time in self._write_times(attempt) if time > started)
+        return next((f"{path} has been written since it started, and it ended unchecked" for path in written), None)
 
-    def _write_times(self, attempt: Attempt) -> Iterator[float]:
+    def _write_times(self, attempt: Attempt) -> Iterator[tuple[str, float]]:
         """When the local files that it reads were last written."""
         adopted = [(p.sources or p.record.sources) for p in self.inputs if p.record and p.record.location]
         for state in (state for states in (self.sources, *adopted) for state in states.values()):
-            if storage.is_local(state.location):
-                yield from (file.moved for file in stamps(state.location, state.files).values())
+            for name, file in stamps(state.location, state.files).items() if storage.is_local(state.location) else ():
+                yield storage.join(state.location, name), file.moved
         for parent in self.inputs if attempt.resume_key else ():
             if parent.record and not parent.record.location and storage.is_local(parent.path):
+                # A record that is newer than the attempt was copied or built since, and so were its files.
                 committed = os.path.getmtime(storage.join(parent.path, RECORD_FILE))
-                times = (os.path.getmtime(storage.join(parent.path, name)) for name in parent.record.files)
-                yield from (time for time in times if time > committed)
+                for name in parent.record.files if committed <= _timestamp(attempt.started) else ():
+                    if (time := os.path.getmtime(path := storage.join(parent.path, name))) > committed:
+                        yield path, time
 
 
 def _may_have_been_damaged(parent: Decision, attempt: Attempt) -> bool:
     """Whether the input's result at the time of the attempt had damage that the attempt could not notice."""
-    unnoticed = ("silent",) if attempt.resume_key and attempt.status != "started" else ("silent", "content")
+    unnoticed = ("silent",) if attempt.is_checked else ("silent", "content")
     damaged = {name for name, kind in read_damage(parent.folder).items() if kind in unnoticed}
     earlier = [other for other in parent.folder.attempts() if other.started < attempt.started] if damaged else []
     return any(other.id in damaged for other in [each for each in earlier if each.status == "succeeded"][-1:])

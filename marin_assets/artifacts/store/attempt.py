@@ -39,6 +39,10 @@ class Attempt:
     error: str | None = None
     is_spoiled: bool = False
     """Whether its work must not be resumed, because it may have read something else than its key says."""
+    is_checked: bool = False
+    """Whether it ended with a look at all of its inputs."""
+    doubts: int = 0
+    """How often something that resuming ignores may have changed under it, or under the attempts that it resumes."""
 
     @property
     def id(self) -> str:
@@ -86,8 +90,8 @@ class Attempt:
         content |= {key: redact(content[key]) for key in ("config", "error")}
         storage.write_json(storage.join(self.folder, "attempt.json"), content)
 
-    def finish(self, status: Status, error: str | None = None, *, is_spoiled: bool = False) -> None:
-        dataclasses.replace(self, status=status, error=error, is_spoiled=is_spoiled, finished=utc_now()).save()
+    def finish(self, status: Status, error: str | None = None) -> None:
+        dataclasses.replace(self, status=status, error=error, finished=utc_now()).save()
 
 
 def read_attempt(folder: str) -> Attempt | None:

@@ -18,7 +18,6 @@ from marin_assets.errors import MarinError
 def begin(folder: Folder, attempt: Attempt, resumed: Attempt | None, live_files: Iterable[str]) -> list[Attempt]:
     """Prepare the folder for an attempt, with the work of the one that it resumes. Returns those newly kept."""
     earlier = {path: read_attempt(path) for path in folder.attempt_folders()}
-    withdraw(folder, attempt.costly_files)
     folder.prepare(live_files)
     _hand_over(resumed, attempt)
     kept = []
@@ -62,11 +61,10 @@ def _keep_work(folder: Folder, attempt: Attempt, costly_files: str) -> bool:
     return True
 
 
-def withdraw(folder: Folder, costly_files: str) -> None:
-    """Withdraw the result. A commit that was cut short may have left the one before it in the way."""
-    if storage.locate(folder.path, RECORD_FILE):
+def finish_commit(folder: Folder, costly_files: str) -> None:
+    """A commit that was cut short may have left the result before it withdrawn."""
+    if folder.has_withdrawn() and storage.locate(folder.path, RECORD_FILE):
         retire_result(folder, costly_files)
-        folder.withdraw()
 
 
 def retire_result(folder: Folder, costly_files: str) -> None:
@@ -74,6 +72,8 @@ def retire_result(folder: Folder, costly_files: str) -> None:
     record = folder.readable_record(withdrawn=True)
     attempt = record and read_attempt(folder.private("attempts", record.attempt))
     if attempt and (attempt.costly_files or costly_files) and attempt.id not in read_damage(folder):
+        if attempt.status != "succeeded":  # It was killed just after its commit.
+            attempt.finish("succeeded")
         _move_folder(folder, folder.withdrawn, attempt.kept)
     folder.remove([folder.withdrawn])
 
@@ -95,7 +95,7 @@ def unused_work(folder: Folder) -> list[tuple[Attempt, str]]:
 def restore(folder: Folder, attempt: Attempt | None, costly_files: str) -> bool:
     """Bring back the result that an attempt keeps, or else the withdrawn one, if every byte of it is intact."""
     if attempt is not None:
-        withdraw(folder, costly_files)
+        folder.withdraw()
         retire_result(folder, costly_files)
         _move_folder(folder, attempt.kept, folder.withdrawn)
     record = folder.readable_record(withdrawn=True)
@@ -109,6 +109,7 @@ def _move_folder(folder: Folder, source: str, target: str) -> None:
         storage.move(source, target)
     else:
         _copy_folder(source, target)
+        folder.remove([storage.join(source, RECORD_FILE)])
         folder.remove([source])
 
 
@@ -117,4 +118,7 @@ def _copy_folder(source: str, target: str) -> None:
         with contextlib.suppress(FileNotFoundError):  # An orphaned worker may still be deleting files.
             storage.copy_file(storage.join(source, name), storage.join(target, name))
 
-    storage.in_parallel(source, copy, storage.list_files(source))
+    # A record stands for all of its files, so it comes last.
+    names = storage.list_files(source)
+    for group in (names.keys() - {RECORD_FILE}, names.keys() & {RECORD_FILE}):
+        storage.in_parallel(source, copy, group)

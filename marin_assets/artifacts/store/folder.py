@@ -23,6 +23,7 @@ from marin_assets.errors import MarinError
 from marin_assets.globs import is_junk_file
 
 PRIVATE = ".marin"
+PLACED_FILE = "placed.json"
 
 
 @dataclass(frozen=True)
@@ -71,14 +72,14 @@ class Folder:
 
     def _placed(self) -> dict[str, Any]:
         try:
-            placed = storage.read_json(self.private("placed.json"))
+            placed = storage.read_json(self.private(PLACED_FILE))
             return {"attempt": placed["attempt"], "files": list(placed["files"])}
         except (FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError):
             return {"attempt": None, "files": []}
 
     def _save_placed(self, attempt: str | None, names: Iterable[str]) -> None:
         self.guard()
-        storage.write_json(self.private("placed.json"), {"attempt": attempt, "files": sorted(names)})
+        storage.write_json(self.private(PLACED_FILE), {"attempt": attempt, "files": sorted(names)})
 
     def attempt_folders(self) -> list[str]:
         return [self.private("attempts", name) for name in storage.children(self.private("attempts"))]
@@ -100,6 +101,7 @@ class Folder:
         """Empty the folder. `coming` names the files that are about to be put there."""
         self.remove(storage.join(folder, RECORD_FILE) for folder in self.attempt_folders())
         self.withdraw()
+        self._finish_withdrawal()
         placed = self._placed()
         if placed["attempt"] and storage.is_local(self.path):  # It was stopped in the middle of its commit.
             self.move_files(placed["files"], self.path, self.private("attempts", placed["attempt"], "work"))
@@ -137,6 +139,13 @@ class Folder:
             self.move_files(group, self.path, self.withdrawn)
         storage.remove_empty_folders(self.path)
 
+    def _finish_withdrawal(self) -> None:
+        """A withdrawal or a restore that was cut short leaves some of the withdrawn files in the folder."""
+        if (record := self.readable_record(withdrawn=True)) and not storage.locate(self.path, RECORD_FILE):
+            placed = self._placed()
+            if placed["attempt"] is None and placed["files"] == sorted(record.files):
+                self.move_files(set(record.files) - set(storage.list_files(self.withdrawn)), self.path, self.withdrawn)
+
     def delete(self) -> None:
         """The record goes first, so that a deletion that is cut short leaves nothing that counts as built."""
         self.withdraw()
@@ -145,6 +154,7 @@ class Folder:
 
     def reinstate(self, record: Record) -> bool:
         """Put the withdrawn artifact back, if every byte of it is intact."""
+        self._finish_withdrawal()
         if record.location or content_mismatches(record.files, self.withdrawn):
             return False
         self.prepare(record.files)

@@ -68,4 +68,6 @@ def dependents_of_damage(name: str, damage: Mapping[str, Damage], folders: Seque
 
 def withdraw_dependent(folder: Folder) -> None:
     with try_lease(folder) as held:
+        if record := held.readable_record():
+            note_damage(held, record.attempt, "size")  # So that it is never restored, whatever becomes of its input.
         held.withdraw()

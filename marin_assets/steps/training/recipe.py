@@ -252,6 +252,7 @@ class TrainLm(TrainingSettings, DataSettings, Recipe):
             tasks_every or self.eval_every,
             tasks_identity(self.evals, job),
             any(first.get(name) != job.config.get(name) for name in ("validation", "max_eval_batches")),
+            job.doubts,
         )
 
 
