@@ -21,8 +21,9 @@ _PARAMETER = re.compile(r"(?:([?&]|\\u0026|(?<=&amp);)|[#;])([\w.%\[\]-]+)=")
 _VALUE = re.compile(r"""(?:[^&"']|["'](?=\w))+""")
 _NAME_PART = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _SECRET_NAME = re.compile(
-    r"secret(?!ar)|passw|passphrase|passcode|credential|signature|authori[sz]ation|authentication|sess(ion)? ?id"
-    r"|(api|access|private)key|(token|key|pwd|auth|jwt)\b|\b(sig|pass|pw|psk|sas|hmac|bearer|creds?|cookie|otp|pat)\b"
+    r"secret(?!ar)|passw|passphrase|passcode|credential|signature|authori[sz]ation|authentication|assertion"
+    r"|sess(ion)? ?id|(api|access|private)key|(token|key|pwd|auth|jwt)\b"
+    r"|\b(sig|pass|pw|psk|sas|hmac|bearer|creds?|cookie|otp|pat)\b"
 )
 # As often a language or a year, so their values count only if they are long.
 _AMBIGUOUS_NAMES, _MIN_AMBIGUOUS_LENGTH = ("code", "session", "sid", "ticket", "tokens", "keys"), 16

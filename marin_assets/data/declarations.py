@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +13,7 @@ from marin_assets.errors import MarinError
 Token = dict[str, Any]
 """The arguments of a `tokenizers.AddedToken`."""
 
+ADDED_TOKENS_FILE = "added_tokens.json"
 SAVED_SETTINGS = {
     "tokenizer_class": "PreTrainedTokenizerFast",
     "model_input_names": ["input_ids", "attention_mask"],
@@ -54,13 +55,18 @@ class Declarations:
     config: dict[str, Any]
     generation_config: dict[str, Any]
     template_file: str | None
+    added_tokens: dict[str, Any] = field(default_factory=dict)
+    """Ids by token. `added_tokens_decoder` has replaced this file, which is read only without that."""
 
     @classmethod
     def load(cls, locate: Callable[[str], str | None], label: str) -> "Declarations":
-        contents = {
-            name: parse_file(locate(f"{name}.json"), label, lambda text: dict(json.loads(text))) or {}
-            for name in ("tokenizer_config", "special_tokens_map", "config", "generation_config")
-        }
+        def read(name: str) -> dict[str, Any]:
+            return parse_file(locate(name), label, lambda text: dict(json.loads(text))) or {}
+
+        names = ("tokenizer_config", "special_tokens_map", "config", "generation_config")
+        contents = {name: read(f"{name}.json") for name in names}
+        if "added_tokens_decoder" not in contents["tokenizer_config"]:
+            contents["added_tokens"] = read(ADDED_TOKENS_FILE)
         return cls(label, **contents, template_file=parse_file(locate("chat_template.jinja"), label, str))
 
     @cached_property
@@ -94,20 +100,33 @@ class Declarations:
         settings = {name: self.named_tokens[name]["content"] for name in names if name in self.named_tokens}
         return settings | ({"chat_template": template} if template else {})
 
-    def tokens_to_add(self, present: Iterable[Mapping[str, Any]]) -> list[Token]:
+    def tokens_to_add(self, present: Sequence[Mapping[str, Any]]) -> list[Token]:
         """The declared tokens that the `added_tokens` of tokenizer.json lack or have with other flags, in order."""
         known = {token["content"]: self._token(token) for token in present}
-        listed = self._listed_tokens() if "added_tokens_decoder" in self._merged else known.values()
+        is_listed = "added_tokens_decoder" in self._merged
+        listed = self._listed_tokens() if is_listed else [*known.values(), *self.older_tokens(present)]
         named = {token["content"]: token for token in self._special_tokens()}
         tokens = {
             token["content"]: token | {"special": token["special"] or token["content"] in named} for token in listed
         }
-        extra = self._merged.get("extra_special_tokens") or self._merged.get("additional_special_tokens")
-        unnamed = [self._token(value, special=True) for value in extra if value] if isinstance(extra, list) else []
-        for token in [*named.values(), *unnamed]:
+        for token in [*named.values(), *self._unnamed_tokens(self._merged)]:
             if token["content"] not in known and token["content"] != self.eos_token:
                 tokens.setdefault(token["content"], token)
         return [token for content, token in tokens.items() if known.get(content) != token]
+
+    def older_tokens(self, present: Sequence[Mapping[str, Any]]) -> list[Token]:
+        """Those of added_tokens.json whose text and id the `added_tokens` of tokenizer.json do not have."""
+        if not all(isinstance(id_, int) for id_ in self.added_tokens.values()):
+            raise MarinError(f"the tokenizer {self.label} has an {ADDED_TOKENS_FILE} that maps no tokens to ids")
+        taken = {token[key] for token in present for key in ("id", "content")}
+        new = sorted((id_, text) for text, id_ in self.added_tokens.items() if taken.isdisjoint((id_, text)))
+        unnamed = self._unnamed_tokens(self.tokenizer_config)
+        special = {token["content"] for token in [*self.named_tokens.values(), *unnamed]}
+        return [self._token(text, special=text in special) for _, text in new]
+
+    def _unnamed_tokens(self, config: Mapping[str, Any]) -> list[Token]:
+        extra = config.get("extra_special_tokens") or config.get("additional_special_tokens")
+        return [self._token(value, special=True) for value in extra if value] if isinstance(extra, list) else []
 
     def _listed_tokens(self) -> list[Token]:
         listed = self._merged["added_tokens_decoder"] or {}

@@ -15,7 +15,8 @@ from marin_assets.data.readers.json_files import is_json_lines
 from marin_assets.errors import MarinError
 
 _PARALLEL_FILES = 8
-_INCOMPLETE = ".incomplete"
+INCOMPLETE, UNCHECKED = ".incomplete", ".unchecked"
+"""What ends the name of a file that is being fetched, and of a copy whose hash is not yet known."""
 _SAMPLE_READ_BYTES = 1 << 17
 
 
@@ -69,7 +70,8 @@ def download(
 
         if not (storage.exists(target) and (count or storage.size(target) == file.size)):
             fetch_once(storage.hash_json([repository.id, repository.revision, file.name, count]), name, from_hub)
-        storage.remove(target + _INCOMPLETE)
+        for ending in (INCOMPLETE, UNCHECKED):  # In a bucket, a move that is killed leaves both names.
+            storage.remove_file(target + ending)
         advance(file.size - counted)
 
     pool = ThreadPoolExecutor(_PARALLEL_FILES)
@@ -87,7 +89,7 @@ def _fetch_whole(repository: Repository, file: HubFile, target: str, advance: Ca
             _fetch_whole(repository, file, copy := storage.join(folder, "file"), advance)
             storage.copy_file(copy, target)
         return
-    partial = target + _INCOMPLETE
+    partial = target + INCOMPLETE
     for _ in range(2):
         start = storage.size(partial) if storage.exists(partial) else 0
         advance(start)

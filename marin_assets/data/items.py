@@ -10,6 +10,10 @@ from marin_assets.errors import MarinError
 
 _CHOICE_FIELDS, _CLOZE_FIELDS = ("query", "choices", "gold"), ("context", "continuation")
 
+_NO_CONTENT = ("tool_calls", "function_call", "refusal", "reasoning_content", "thinking", "reasoning")
+"""A message with one of these fields needs no content."""
+_TOOL_ROLES = ("tool", "function", "ipython")
+
 
 def read_items(path: str) -> list[dict[str, Any]]:
     """Multiple-choice items or cloze items, whichever the first one is."""
@@ -76,17 +80,19 @@ def _messages(messages: list[Any], where: str) -> list[dict[str, Any]]:
 
 
 def _is_message(value: object) -> bool:
-    return isinstance(value, dict) and "role" in value and ("content" in value or "tool_calls" in value)
+    return isinstance(value, dict) and "role" in value and any(map(value.__contains__, ("content", *_NO_CONTENT)))
 
 
 def _message(message: dict[str, Any], where: str) -> dict[str, Any]:
     # A table gives each message the fields of all the others, as nulls.
     kept = {key: value for key, value in message.items() if value is not None}
-    first: dict[str, Any] = {"role": text_of(kept.pop("role", None), where, "role")}
-    content = kept.pop("content", None)
-    if content is not None or not kept.get("tool_calls"):
-        first["content"] = content if isinstance(content, list | dict) else text_of(content, where, "content")
-    return first | kept
+    checked: dict[str, Any] = {"role": text_of(kept.get("role"), where, "role")}
+    content = kept.get("content")
+    if content is not None or not any(map(kept.get, _NO_CONTENT)):
+        is_value = isinstance(content, list | dict) or (content is not None and checked["role"] in _TOOL_ROLES)
+        checked["content"] = content if is_value else text_of(content, where, "content")
+    # A template may print a message whole. A plain one keeps the order that stored datasets were made with.
+    return checked if kept.keys() == checked.keys() else kept
 
 
 def _tools(tools: Any, where: str) -> list[Any] | None:

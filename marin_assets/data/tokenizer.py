@@ -77,7 +77,7 @@ class Tokenizer:
         if (backend := parse_file(locate("tokenizer.json"), label, tokenizers.Tokenizer.from_str)) is None:
             raise MarinError(f"the tokenizer {label} has no tokenizer.json. Save it with `save_pretrained`.")
         declared = Declarations.load(locate, label)
-        present = (token.__getstate__() for token in backend.get_added_tokens_decoder().values())
+        present = [token.__getstate__() | {"id": id_} for id_, token in backend.get_added_tokens_decoder().items()]
         size = backend.get_vocab_size()
         backend.add_tokens([tokenizers.AddedToken(**token) for token in declared.tokens_to_add(present)])
         tokenizer = cls(backend, _find_eos(backend, declared), declared.settings())

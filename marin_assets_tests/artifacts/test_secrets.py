@@ -40,6 +40,7 @@ SPELLINGS = {
     f"https://{'QZ' * 400}@host": "https://[hidden]@host",
     r"https:\/\/me:a\/QZ@host\/a": r"https:\/\/[hidden]@host\/a",
     "zip://*.txt::simplecache::s3://id:a/QZ@bucket/a.zip": "zip://*.txt::simplecache::s3://[hidden]@bucket/a.zip",
+    "https://host/a?client_assertion=QZ": "https://host/a?client_assertion=[hidden]",
     "https://host/a?client_secret=QZ&page=2": "https://host/a?client_secret=[hidden]&page=2",
     "url: /a?pwd=QZ&authHeader=QZ&user[pass]=QZ": "url: /a?pwd=[hidden]&authHeader=[hidden]&user[pass]=[hidden]",
     "https://host/a?api%5Fkey=QZ&%74oken=Q'Z": "https://host/a?api%5Fkey=[hidden]&%74oken=[hidden]",

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from marin_assets import ResourceConfig, TokenizedCache, storage, tokenized
+from marin_assets import ResourceConfig, TokenizedCache, hf_download, storage, tokenized
 from marin_assets.artifacts.store.record import content_mismatches
 from marin_assets.training.metrics import read_metrics
 from marin_assets_tests.cluster.rig import servers
@@ -206,3 +206,15 @@ def test_training_resumes_from_a_bucket_and_ends_as_on_a_disk(project, bucket, s
     assert [each.record().digest for each in in_bucket] == [project.folder(h).record().digest for h in (cache, handle)]
     curves = [[row["loss"] for row in read_metrics(each.path)] for each in (in_bucket[1], project.folder(handle))]
     assert curves[0] == curves[1]
+
+
+def test_two_downloads_fetch_a_file_once_and_commit_nothing_else(project, any_bucket, hub):
+    files = {"train.jsonl": jsonl(sentences(50)), "data/test.jsonl": jsonl(sentences(5))}
+    hub.commit("org/corpus", files)
+    handles = [hf_download(name=f"raw/{name}", hf_id="org/corpus", version=VERSION) for name in "abc"]
+    project.build(handles[0])
+    project.build(*handles[1:])
+    assert +hub.bytes_sent == {name: len(content) for name, content in files.items()}
+    for folder in map(project.folder, handles):
+        names = folder.record().files
+        assert {name: storage.read_bytes(storage.join(folder.path, name)).decode() for name in names} == files

@@ -67,6 +67,16 @@ DECLARED = {
     "own name": {"tokenizer_config": {"image_token": "<x>", "additional_special_tokens": ["<note>"]}},
     "extra": {"tokenizer_config": {"extra_special_tokens": {"note_token": "<note>"}}},
     "in the map": {"special_tokens_map": {"unk_token": {"content": "<x>", "lstrip": True}}},
+    "in the older list": {"added_tokens": {"<x>": 99, "<note>": 98, "</s>": 96}},
+    "special in the older list": {
+        "added_tokens": {"<note>": 98, "<x>": 99},
+        "special_tokens_map": {"additional_special_tokens": ["<x>"], "pad_token": "<note>"},
+    },
+    "extra in the older list": {
+        "added_tokens": {"<note>": 98, "<x>": 99},
+        "tokenizer_config": {"additional_special_tokens": ["<x>"]},
+    },
+    "EOS in the older list": {"added_tokens": {"<note>": 98, "<x>": 99}, "tokenizer_config": {"eos_token": "<x>"}},
     "another EOS in the map": {"special_tokens_map": {"eos_token": "<end>"}},
 }
 HARMLESS = {
@@ -74,6 +84,9 @@ HARMLESS = {
     "repeated": {"tokenizer_config": listed((96, "</s>", {"special": True})) | {"unk_token": "<end>"}},
     "a BOS by a switch": {"tokenizer_config": {"bos_token": "<end>", "add_bos_token": True}},
     "an outdated map": {"tokenizer_config": listed(), "special_tokens_map": {"eos_token": "<end>", "cls_token": "<x>"}},
+    "an older list that repeats": {"added_tokens": {"</s>": 96, "<end>": 97}},
+    "an older list whose id is taken": {"added_tokens": {"<note>": 97}},
+    "an outdated list": {"tokenizer_config": listed(), "added_tokens": {"<note>": 98}},
     "the same EOS": {"config": {"eos_token_id": 96}},
 }
 
@@ -90,6 +103,8 @@ def test_declared_tokens_have_the_ids_of_transformers(tmp_path, case):
         assert (each.eos_id, each.vocab_size, each.identity) == (reference.eos_token_id, len(reference), ours.identity)
     handle = tokenized("a", "a.txt", tmp_path / "a", VERSION)
     assert len(corrections(handle, tmp_path / "a")) == (case in DECLARED)
+    state = handle.recipe.tokenizer_sources()[0].observe(None, False)
+    assert ("added_tokens.json" in state.files) == case.endswith("the older list")
     assert case != "listed" or ours.encode("a<note>b") == [66, 98, 67]
 
 
@@ -259,3 +274,21 @@ def test_only_conversations_that_lost_something_are_outdated(project):
     for prompt, expected in [("hi", 0), ([PLAIN], 1)]:
         project.write(shard, json.dumps({"prompt": prompt}))
         assert count({"prompt": prompt}, "{% if tools is not none %}a{% endif %}", [shard]) == expected
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        {"role": "tool", "tool_call_id": "1", "name": "add", "content": "5"},
+        {"role": "tool", "content": 5},
+        {"role": "assistant", "content": None, "function_call": {"name": "add"}},
+        {"role": "assistant", "reasoning_content": "Two and three."},
+    ],
+)
+def test_a_template_that_prints_whole_messages_agrees_with_transformers(tmp_path, message):
+    ours = saved(tmp_path, tokenizer_config={"chat_template": "{{ messages | tojson }}"})
+    messages = [{"role": "user", "content": "2 + 3"}, message]
+    (tmp_path / "a.jsonl").write_text(json.dumps({"messages": messages}))
+    (prompt,) = read_prompts(str(tmp_path / "a.jsonl"), "prompt")
+    expected = theirs(tmp_path).apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    assert ours.decode(encode_prompt(ours, prompt.content, 1000, chat=False)) == expected

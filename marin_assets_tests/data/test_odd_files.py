@@ -68,6 +68,11 @@ def test_a_row_of_units_is_no_document_and_is_named(tmp_path, capsys, units, del
     assert "a.csv, line 2: this looks like a row of units" in capsys.readouterr().out
 
 
+def test_a_row_of_units_is_found_over_a_column_with_remarks(tmp_path, capsys):
+    assert read(tmp_path, "a.csv", b"text,weight\n,kg\nkite,1.1\nswan,ca. 10\n") == ["kite", "swan"]
+    assert "line 2: this looks like a row of units" in capsys.readouterr().out
+
+
 def test_a_row_of_units_that_has_a_text_stays_and_is_named(tmp_path, capsys):
     assert read(tmp_path, "a.csv", b"text,weight\nunit,kg\nred kite,1.1\n") == ["unit", "red kite"]
     assert "line 2: this looks like a row of units. It is read" in capsys.readouterr().out

@@ -1,4 +1,5 @@
 import gzip
+import random
 import tracemalloc
 import zlib
 
@@ -120,6 +121,22 @@ def test_a_response_that_expands_without_bound_is_refused_in_little_memory(tmp_p
         tracemalloc.stop()
 
 
+def test_a_response_in_several_codings_or_gzip_members_is_read_whole(tmp_path):
+    page = page_of(BODY).encode()
+    assert texts_of(tmp_path, brotli.compress(gzip.compress(page)), "Content-Encoding: gzip, br") == [BODY]
+    assert texts_of(tmp_path, in_chunks(gzip.compress(page)), "Transfer-Encoding: gzip, chunked") == [BODY]
+    members = gzip.compress(page[:40]) + gzip.compress(page[40:]) + b"\r\n"
+    assert texts_of(tmp_path, members, "Content-Encoding: gzip") == [BODY]
+
+
+@pytest.mark.parametrize("frame", [bytes, in_chunks])
+def test_a_response_that_is_damaged_past_its_start_is_a_bad_record(tmp_path, frame):
+    body = gzip.compress(page_of(random.Random(0).randbytes(40_000).hex()).encode())
+    body = frame(body[:30_000] + b"\xff" * 50 + body[30_050:])
+    with pytest.raises(MarinError, match="record 1: its HTTP response cannot be decoded"):
+        texts_of(tmp_path, body, "Content-Encoding: gzip", "Transfer-Encoding: chunked")
+
+
 def test_a_response_that_cannot_be_decompressed_is_a_bad_record(tmp_path):
     body = gzip.compress(page_of(BODY).encode())
     with pytest.raises(MarinError, match="record 1: it is binary"):
@@ -131,6 +148,8 @@ def test_a_response_that_cannot_be_decompressed_is_a_bad_record(tmp_path):
     [
         ("똠얌", "cp949", "euc-kr"),
         ("똠얌", "cp949", "KS_C_5601-1987"),
+        ("똠얌", "cp949", "euc_kr"),
+        ("똠얌", "cp949", "CP949"),
         ("佢嘅", "big5hkscs", "big5"),
         ("繁體", "gbk", "gb2312"),
         ("繁體𠀀", "gb18030", "gbk"),

@@ -9,6 +9,8 @@ import pyarrow.parquet
 import pytest
 
 from marin_assets import TokenizedCache, hf_download, tokenized
+from marin_assets.data.download import download as download_files
+from marin_assets.data.hub import Repository
 from marin_assets_tests.support.project import VERSION
 from marin_assets_tests.support.text import jsonl, sentences
 
@@ -160,6 +162,16 @@ def test_a_subset_from_the_card_and_validation_from_another_dataset(project, hub
     assert sorted(project.build(handle).built) == ["raw/a", "raw/a-validation", "tokenized/a"]
     summary = json.loads((project.path(handle) / "artifact.json").read_text())["summary"]
     assert (summary["train_documents"], summary["validation_documents"]) == (30, 1)
+
+
+def test_a_download_that_was_killed_while_moving_a_copy_leaves_no_second_name(hub, tmp_path):
+    commit, folder = hub.commit("org/corpus", {"a.txt": "text"}), tmp_path / "attempt"
+    folder.mkdir()
+    for name in ("a.txt", "a.txt.unchecked"):
+        (folder / name).write_text("text")
+    repository = Repository("org/corpus", "dataset", commit)
+    download_files(repository, repository.files(), str(folder), None, lambda *done: None, pytest.fail)
+    assert [path.name for path in folder.iterdir()] == ["a.txt"]
 
 
 def test_two_caches_of_one_dataset_fetch_its_files_once(project, hub, small_tokenizer):

@@ -18,6 +18,7 @@ from marin_assets import (
     filter_quality,
     mask_pii,
     normalize_text,
+    storage,
     tokenized,
     train_classifier,
     train_tokenizer,
@@ -124,6 +125,20 @@ def test_a_corrected_reader_concerns_only_the_files_that_it_misread(project, nam
     for content in (wrong, right):
         project.write(name, content)
         assert [words in corrected(handle, name) for handle in handles] == [content == wrong] * 3
+
+
+def test_a_correction_makes_few_requests_and_survives_an_outage(monkeypatch):
+    asked, recipe = [], normalize_text("a", "corpus", "dev").recipe
+    files = KnownFiles([f"/corpus/{number}.parquet" for number in range(10_000)])
+    monkeypatch.setattr(storage, "exists", lambda path: asked.append(path) or True)
+    assert recipe.corrections_since(1, lambda: files) == []
+    assert len(asked) == 1
+
+    def unreachable(path):
+        raise OSError(f"{path}: cannot connect")
+
+    monkeypatch.setattr(storage, "exists", unreachable)
+    assert recipe.corrections_since(1, lambda: files) == []
 
 
 def test_which_saved_datasets_and_dates_are_concerned(project, saved):

@@ -62,6 +62,13 @@ class Correction:
     can_affect: Callable[[Any, KnownFiles], bool] = lambda recipe, files: True
     """Only asked about artifacts of an earlier edition, but then on every run, so it reads small files at most."""
 
+    def concerns(self, recipe: "Recipe", files: KnownFiles) -> bool:
+        """An outage says nothing of the files, and must not stop a cached run. The next run asks again."""
+        try:
+            return self.can_affect(recipe, files)
+        except OSError:
+            return False
+
 
 @dataclass(frozen=True)
 class Job:
@@ -135,7 +142,7 @@ class Recipe:
     def corrections_since(self, edition: int, files: Callable[[], KnownFiles]) -> list[str]:
         """What has been corrected that an artifact of an earlier edition may have wrong."""
         later = [correction for correction in self.corrections if correction.edition > edition]
-        return [correction.description for correction in later if correction.can_affect(self, files())]
+        return [correction.description for correction in later if correction.concerns(self, files())]
 
     @property
     def resumable(self) -> bool:

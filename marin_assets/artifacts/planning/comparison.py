@@ -56,7 +56,7 @@ class Comparer:
             return Comparison(min(forms, key=len))
         comparison = Comparison()
         self._compare_sources(handle, record.sources, comparison)
-        inputs, sources = [self.decisions[parent.name] for parent in handle.inputs], record.sources | comparison.sources
+        inputs, sources = [self.decisions[parent.name] for parent in handle.inputs], comparison.sources
         corrections = handle.recipe.corrections_since(
             record.edition, lambda: known_files(inputs, sources, [storage.join(path, name) for name in record.files])
         )

@@ -16,12 +16,18 @@ _CHARSET = re.compile(r"""charset\s*=\s*["']?([^\s"';]+)""", re.IGNORECASE)
 _XML_DECLARATION = re.compile(r"""<\?xml[^>]*\sencoding\s*=\s*["']([^"']+)""")
 # A label that could be read as ASCII is not in UTF-16. The HTML standard prescribes these.
 _INSIDE_A_PAGE = {"utf-16le": "utf-8", "utf-16be": "utf-8", "x-user-defined": "windows-1252"}
+_OTHER_NAMES = {"cp874": "windows-874", "cp932": "shift_jis", "cp936": "gbk", "cp949": "euc-kr", "cp950": "big5"}
+
+
+def _lookup(label: str) -> webencodings.Encoding | None:
+    """Pages that programs wrote may have a program's name for an encoding of the web, such as `euc_kr`."""
+    return webencodings.lookup(_OTHER_NAMES.get(label.lower(), label)) or webencodings.lookup(label.replace("_", "-"))
 
 
 def charset_of(content_type: str) -> str | None:
-    """The encoding that a Content-Type names, if browsers know it."""
+    """The encoding that a Content-Type names, if browsers have it."""
     found = _CHARSET.search(content_type)
-    return found[1] if found and webencodings.lookup(found[1]) else None
+    return found[1] if found and _lookup(found[1]) else None
 
 
 def _labels_in(content: bytes) -> Iterator[str]:
@@ -34,13 +40,13 @@ def _labels_in(content: bytes) -> Iterator[str]:
 
 
 def _own_label(content: bytes) -> str | None:
-    encoding = next(filter(None, map(webencodings.lookup, _labels_in(content))), None)
+    encoding = next(filter(None, map(_lookup, _labels_in(content))), None)
     return _INSIDE_A_PAGE.get(encoding.name, encoding.name) if encoding else None
 
 
 def _encoding(name: str) -> webencodings.Encoding:
     """The user's `encoding`, and what Resiliparse guesses, may be a name that only Python knows."""
-    known = webencodings.lookup(name) or webencodings.lookup(name.replace("_", "-"))
+    known = _lookup(name)
     if known and known.name == "gbk":  # Browsers decode it as its superset.
         return webencodings.lookup("gb18030")
     return known or webencodings.Encoding(name, codecs.lookup(name))

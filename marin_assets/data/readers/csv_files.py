@@ -46,9 +46,10 @@ def drops_units(file: IO[bytes], path: str, reading: Reading) -> bool:
 def _drops_first(start: list[Record], reading: Reading) -> bool | None:
     """None if the first row is not one of units. One with words in the text's column may be data, and stays."""
     first, others = start[0][1] if start else None, [row for _, row in start[1:] if isinstance(row, dict)]
-    if not isinstance(first, dict) or not units.is_units_row(first, others):
+    if not isinstance(first, dict):
         return None
-    return (text := first.get(reading.text_key.casefold())) is not None and units.has_no_text(text)
+    lacks_text = (text := first.get(reading.text_key.casefold())) is not None and units.has_no_text(text)
+    return lacks_text if units.is_units_row(first, others, lacks_text=lacks_text) else None
 
 
 def _read_rows(file: IO[bytes], path: str, reading: Reading) -> Records:

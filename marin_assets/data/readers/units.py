@@ -11,20 +11,24 @@ _NO_VALUE = re.compile(r"[\W_]*|n/?a|nan|null|none", re.IGNORECASE)
 _TOTAL = re.compile(r"(grand |sub)?(totals?|sum):?", re.IGNORECASE)
 
 
-def is_units_row(first: Mapping[str, Any], others: Sequence[Mapping[str, Any]]) -> bool:
-    """Whether it has no number, and a label over a column of numbers."""
+def is_units_row(first: Mapping[str, Any], others: Sequence[Mapping[str, Any]], *, lacks_text: bool) -> bool:
+    """Whether it has no number, and a label over a column of numbers.
+
+    If it lacks a text, half of that column will do: the rest may be remarks such as `ca. 3`.
+    """
     if any(_NUMBER.fullmatch(cell.strip()) for cell in first.values()):
         return False
-    return any(_is_unit(cell.strip()) and _are_numbers([row[name] for row in others]) for name, cell in first.items())
+    columns = ([row[name] for row in others] for name, cell in first.items() if _is_unit(cell.strip()))
+    return any(_are_numbers(column, 0.5 if lacks_text else 1) for column in columns)
 
 
 def _is_unit(cell: str) -> bool:
     return cell.strip("()[]") not in ("", "-", "?") and not (_NO_VALUE.fullmatch(cell) and cell[0].isalpha())
 
 
-def _are_numbers(cells: list[str]) -> bool:
+def _are_numbers(cells: list[str], share: float = 1) -> bool:
     values = [cell for cell in map(str.strip, cells) if not _NO_VALUE.fullmatch(cell)]
-    return bool(values) and all(map(_NUMBER.fullmatch, values))
+    return bool(values) and sum(1 for cell in values if _NUMBER.fullmatch(cell)) >= share * len(values)
 
 
 def is_totals_row(row: Mapping[str, Any]) -> bool:

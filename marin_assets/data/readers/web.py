@@ -91,7 +91,10 @@ def _warc_record(record: Any, reading: Reading) -> dict[str, Any] | Unreadable |
     content_type = _CONTENT_TYPES.get(kind.partition(";")[0].strip().lower())
     if content_type is None or (response and response.status != "200"):
         return None
-    content = response.body.read(records.MAX_DOCUMENT_CHARACTERS + 1) if response else block
+    try:
+        content = response.read_body() if response else block
+    except RecordError as error:
+        return Unreadable(str(error), block.decode(errors="surrogateescape"))
     fields = {
         "id": record.record_id,
         "url": (record.headers.get("WARC-Target-URI") or "").strip("<>"),

@@ -25,11 +25,21 @@ _FAR_DATE = re.compile(r"(\d{5,}|-\d{4,}|0000)-\d\d-\d\d|<value out of range")
 def _data_files(recipe: Any, files: KnownFiles, *kinds: str) -> list[str]:
     """Those that it read as one of these formats, or as any."""
     found = {path: recipe.format or known_format(path) for path in files.read if may_be_data(path)}
-    return [path for path, kind in found.items() if kind and (kind in kinds or not kinds) and storage.exists(path)]
+    return [path for path, kind in found.items() if kind and (kind in kinds or not kinds)]
 
 
-def _is_small(paths: Sequence[str]) -> bool:
-    return len(paths) <= _MAX_FILES and sum(map(storage.size, paths)) <= _MAX_BYTES
+def _first_present(paths: Sequence[str]) -> Iterator[str]:
+    return filter(storage.exists, paths[:_MAX_FILES])
+
+
+def _searchable(paths: Sequence[str]) -> list[str] | None:
+    """Those that are still there, or None if they are too many or too large. In a bucket, each look is a request."""
+    found, size = [], 0
+    for path in _first_present(paths):
+        if len(paths) > _MAX_FILES or (size := size + storage.size(path)) > _MAX_BYTES:
+            return None
+        found.append(path)
+    return found
 
 
 def _records(recipe: Any, paths: Sequence[str]) -> Iterator[dict[str, Any]]:
@@ -45,16 +55,16 @@ def _records(recipe: Any, paths: Sequence[str]) -> Iterator[dict[str, Any]]:
 
 def may_hold_text(recipe: Any, files: KnownFiles, is_concerned: Callable[[str], bool]) -> bool:
     """Whether a text that the step read passes a test. Of a corpus too large to search, that is assumed."""
-    paths = _data_files(recipe, files)
+    paths = _searchable(_data_files(recipe, files))
     try:
-        return not _is_small(paths) or any(any(map(is_concerned, texts_in(each))) for each in _records(recipe, paths))
+        return paths is None or any(any(map(is_concerned, texts_in(each))) for each in _records(recipe, paths))
     except MarinError:
         return True
 
 
 def _has_other_encodings(recipe: Any, files: KnownFiles) -> bool:
-    if not (paths := _data_files(recipe, files, "html", "warc")) or not _is_small(paths):
-        return bool(paths)
+    if not (paths := _searchable(_data_files(recipe, files, "html", "warc"))):
+        return paths is None
     from marin_assets.data.readers.charsets import may_be_utf8
     from marin_assets.data.readers.decoding import decompressed
 
@@ -89,7 +99,7 @@ def _has_binary_files(recipe: Any, files: KnownFiles) -> bool:
         return False
     from marin_assets.data.readers.decoding import BinaryFile, read_blocks
 
-    for path in _data_files(recipe, KnownFiles([path for path in files.read if not known_format(path)][:_MAX_FILES])):
+    for path in _first_present([path for path in _data_files(recipe, files) if not known_format(path)]):
         with storage.open_file(path) as file, contextlib.closing(read_blocks(file, path, recipe.encoding)) as blocks:
             try:
                 next(blocks, None)
@@ -99,7 +109,7 @@ def _has_binary_files(recipe: Any, files: KnownFiles) -> bool:
 
 
 def _has_units(recipe: Any, files: KnownFiles) -> bool:
-    for path in _data_files(recipe, files, "csv", "tsv")[:_MAX_FILES]:
+    for path in _first_present(_data_files(recipe, files, "csv", "tsv")):
         from marin_assets.data.readers.csv_files import drops_units
 
         with contextlib.suppress(MarinError), storage.open_file(path) as file:
@@ -111,10 +121,10 @@ def _has_units(recipe: Any, files: KnownFiles) -> bool:
 def _has_far_dates(recipe: Any, files: KnownFiles) -> bool:
     """Only the spelling of a field changes, which is not worth rebuilding a corpus that is too large to search."""
     others = KnownFiles([path for path in files.read if not _CURATED_SHARD.search(path)])
-    paths = _data_files(recipe, others, "parquet", "arrow")
+    paths = _searchable(_data_files(recipe, others, "parquet", "arrow")) or []
     values = (value for record in _records(recipe, paths) for value in record.values())
     with contextlib.suppress(MarinError):
-        return _is_small(paths) and any(isinstance(value, str) and _FAR_DATE.match(value) for value in values)
+        return any(isinstance(value, str) and _FAR_DATE.match(value) for value in values)
     return False
 
 

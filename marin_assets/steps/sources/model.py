@@ -1,19 +1,18 @@
 """An argument that names a model: a checkpoint's handle, a Hub id or a folder."""
 
 import os
-import posixpath
 from typing import Any
 
 from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.artifacts.graph.pointers import ArtifactPath, Pointer
 from marin_assets.artifacts.graph.recipe import Job
 from marin_assets.artifacts.graph.sources import FileSource, Source
-from marin_assets.data.formats import TOKENIZER_FILES
 from marin_assets.errors import ConfigError
 from marin_assets.fields import reject
 from marin_assets.inference.model_files import HF_FOLDER, ModelFiles
 from marin_assets.steps.sources.corpus import path_text
 from marin_assets.steps.sources.hub import HubSource, means_hub
+from marin_assets.steps.sources.tokenizer_files import TokenizerFiles
 
 ModelName = str | os.PathLike[str] | Pointer
 
@@ -38,9 +37,8 @@ def checked_model(field: str, value: Any) -> str | Pointer:
     return value
 
 
-def _is_model_file(name: str) -> bool:
-    folder, file = posixpath.split(name)
-    return folder in ("", HF_FOLDER) and (file in TOKENIZER_FILES or ".safetensors" in file)
+def _model_folder(folder: str) -> FileSource:
+    return FileSource(folder, TokenizerFiles(folder, (HF_FOLDER,), with_weights=True), "config.json or safetensors")
 
 
 def model_sources(model: str | Pointer | None) -> list[Source]:
@@ -48,14 +46,14 @@ def model_sources(model: str | Pointer | None) -> list[Source]:
         return []
     if means_hub(model):
         return [HubSource(model, "model")]
-    return [FileSource(model, _is_model_file, "config.json or safetensors")]
+    return [_model_folder(model)]
 
 
 def identity_of(model: str | Pointer, job: Job) -> str:
     """It changes whenever the model's files do."""
     if isinstance(model, str):
         return job.source(model_sources(model)[0]).identity
-    return FileSource(job.path(model), _is_model_file, "config.json or safetensors").observe(None, False).identity
+    return _model_folder(job.path(model)).observe(None, False).identity
 
 
 def open_model(model: str | Pointer, job: Job) -> ModelFiles:

@@ -5,7 +5,6 @@ import glob
 import json
 import os
 import posixpath
-import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -19,9 +18,7 @@ from marin_assets.inference.model_files import ModelFiles
 from marin_assets.lm.config.models import TransformerConfig
 from marin_assets.lm.hf.config import exported_as
 from marin_assets.steps.sources.hub import HubSource
-
-_ADDED_TOKENS = re.compile(r'"added_tokens"\s*:\s*')
-_FIRST_BYTES = 1 << 16
+from marin_assets.steps.sources.tokenizer_files import read_added_tokens
 
 
 def folders_with(name: str, recipe: Recipe, files: KnownFiles) -> Iterator[ModelFiles]:
@@ -47,18 +44,8 @@ def in_any_folder(name: str, is_affected: Callable[[ModelFiles], bool]) -> Calla
     return can_affect
 
 
-def read_added_tokens(folder: ModelFiles) -> list[dict[str, Any]]:
-    """They come before the vocabulary, which may fill tens of megabytes."""
-    if (path := folder.locate("tokenizer.json")) is None:
-        return []
-    size, length = storage.size(path), _FIRST_BYTES
-    while length < size:
-        text = storage.read_bytes(path, 0, length).decode(errors="replace")
-        if found := _ADDED_TOKENS.search(text):
-            with contextlib.suppress(ValueError):
-                return json.JSONDecoder().raw_decode(text, found.end())[0]
-        length *= 8
-    return storage.read_json(path).get("added_tokens", [])
+def added_tokens_of(folder: ModelFiles) -> list[dict[str, Any]]:
+    return read_added_tokens(folder.locate("tokenizer.json"))
 
 
 def _declares_other_tokens(folder: ModelFiles) -> bool:
@@ -69,7 +56,7 @@ def _declares_other_tokens(folder: ModelFiles) -> bool:
     names = [name for name in before if name in settings or name == "eos_token"]
     is_renamed = any(before[name]["content"] != declared.named_tokens[name]["content"] for name in names)
     has_new_names = bool(settings.keys() - {"bos_token", "pad_token", "chat_template"})
-    return is_renamed or has_new_names or bool(declared.tokens_to_add(read_added_tokens(folder)))
+    return is_renamed or has_new_names or bool(declared.tokens_to_add(added_tokens_of(folder)))
 
 
 def _config_has_other_stops(folder: ModelFiles) -> bool:
@@ -78,7 +65,7 @@ def _config_has_other_stops(folder: ModelFiles) -> bool:
         return False
     if len(ids) > 1 or declared.eos_token is None:
         return len(ids) > 1
-    known = {token["content"]: token["id"] for token in read_added_tokens(folder)}
+    known = {token["content"]: token["id"] for token in added_tokens_of(folder)}
     if declared.eos_token in known or (path := folder.locate("tokenizer.json")) is None:
         return known.get(declared.eos_token) not in ids
     from tokenizers import Tokenizer
@@ -87,7 +74,7 @@ def _config_has_other_stops(folder: ModelFiles) -> bool:
 
 
 def _has_misread_tokens(folder: ModelFiles) -> bool:
-    if not any(is_misread(token["content"]) and not token["special"] for token in read_added_tokens(folder)):
+    if not any(is_misread(token["content"]) and not token["special"] for token in added_tokens_of(folder)):
         return False
     return '"ByteLevel"' in json.dumps(storage.read_json(folder.locate("tokenizer.json") or "").get("decoder"))
 
@@ -98,7 +85,7 @@ def _has_parts_of_another_family(recipe: Any, files: KnownFiles) -> bool:
 
 DECLARED_TOKENS = Correction(
     2,
-    "tokens that only tokenizer_config.json or special_tokens_map.json declares are now used",
+    "tokens that only a file beside tokenizer.json declares are now used",
     in_any_folder("tokenizer.json", _declares_other_tokens),
 )
 STOP_IDS = Correction(

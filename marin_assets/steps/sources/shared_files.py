@@ -13,6 +13,7 @@ from marin_assets import storage
 from marin_assets.artifacts.graph.recipe import Job
 from marin_assets.artifacts.store.folder import PRIVATE, Folder
 from marin_assets.artifacts.store.lease import hold_lease
+from marin_assets.data.download import UNCHECKED
 
 _POLL_SECONDS = 0.2
 
@@ -31,14 +32,14 @@ def fetch_once(job: Job, key: str, name: str, fetch: Callable[[], str]) -> None:
 
 
 def _copy_from_others(prefix: str, notes: str, target: str) -> str | None:
-    storage.remove(unchecked := target + ".unchecked")
+    unchecked = target + UNCHECKED
     for name in storage.children(notes):
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
             note = storage.read_json(storage.join(notes, name))
             if any(_copy(storage.join(prefix, path), unchecked, note["sha256"]) for path in note["paths"]):
                 storage.move(unchecked, target)
                 return note["sha256"]
-    storage.remove(unchecked)
+    storage.remove_file(unchecked)
     return None
 
 

@@ -1,6 +1,5 @@
 """What the recipes of token caches share: their tokenizer, their summary and their checks."""
 
-import posixpath
 import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -9,11 +8,11 @@ from marin_assets.artifacts.graph.checks import Check, CheckResults
 from marin_assets.artifacts.graph.pointers import Pointer
 from marin_assets.artifacts.graph.recipe import Correction, Job, Recipe
 from marin_assets.artifacts.graph.sources import FileSource, Source
-from marin_assets.data.formats import TOKENIZER_FILES
 from marin_assets.fields import reject
 from marin_assets.steps.preview import preview
 from marin_assets.steps.sources.hub import HubSource, means_hub
 from marin_assets.steps.sources.model_corrections import DECLARED_TOKENS, STOP_IDS
+from marin_assets.steps.sources.tokenizer_files import TokenizerFiles
 
 if TYPE_CHECKING:
     from marin_assets.data.lost_text import LossCounter
@@ -24,11 +23,6 @@ _PREVIEW_TOKENS = 1 << 15
 
 IDS_IN_RANGE = Check("ids_in_range", "Every token id is within the tokenizer's vocabulary.", blocking=True)
 NO_LEAK = Check("validation_held_out", "No validation document is also in the training split.", blocking=False)
-
-
-def _is_tokenizer_file(name: str) -> bool:
-    folder, file = posixpath.split(name)
-    return folder in ("", "tokenizer", "hf") and file in TOKENIZER_FILES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +46,8 @@ class WritesTokens(Recipe):
             "A tokenizer is a folder with a tokenizer.json, or a Hub id with its owner, such as openai-community/gpt2."
         )
         folder = re.sub(r"(^|(?<=/))tokenizer\.json$", "", self.tokenizer) or "."
-        return [FileSource(folder, _is_tokenizer_file, "tokenizer.json", role="tokenizer", hint=hint)]
+        wanted = TokenizerFiles(folder, ("tokenizer", "hf"))
+        return [FileSource(folder, wanted, "tokenizer.json", role="tokenizer", hint=hint)]
 
     def load_tokenizer(self, job: Job) -> "Tokenizer":
         from marin_assets.data.tokenizer import Tokenizer

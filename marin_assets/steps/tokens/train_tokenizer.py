@@ -17,14 +17,14 @@ from marin_assets.inference.model_files import ModelFiles
 from marin_assets.redaction import redacted_start
 from marin_assets.steps.preview import CHARACTERS, preview, preview_skipped
 from marin_assets.steps.sources import corpus
-from marin_assets.steps.sources.model_corrections import in_any_folder, read_added_tokens
+from marin_assets.steps.sources.model_corrections import added_tokens_of, in_any_folder
 
 EOS_TOKEN = "<|endoftext|>"
 
 
 def _has_misread_tokens(recipe: "TrainTokenizer", files: KnownFiles) -> bool:
     def is_affected(folder: ModelFiles) -> bool:
-        return any(is_misread(token["content"]) for token in read_added_tokens(folder))
+        return any(is_misread(token["content"]) for token in added_tokens_of(folder))
 
     if isinstance(recipe.added_tokens, ArtifactPath):
         return in_any_folder("tokenizer.json", is_affected)(recipe, KnownFiles(files.written))
