@@ -10,6 +10,7 @@ from marin_assets import ResourceConfig, adopt
 from marin_assets.artifacts.graph.recipe import Correction
 from marin_assets.compute.process import run_worker
 from marin_assets.steps.custom import CustomStep
+from marin_assets_tests.support.costly import Costly, costly
 from marin_assets_tests.support.project import VERSION
 from marin_assets_tests.support.steps import count_tries, fail_while, shout, write
 
@@ -327,3 +328,21 @@ def test_urls_that_differ_only_in_a_secret_are_not_taken_for_one(project):
 
     urls = [f"http://127.0.0.1:1/a.txt?token={token}" for token in "ab"]
     assert "differ only in a secret part" in project.error(normalize_text("a", urls, "dev"))
+
+
+def test_a_result_without_a_failed_input_is_provisional_even_under_a_calendar_version(project, monkeypatch):
+    monkeypatch.setattr(Costly, "accepts_missing_inputs", True)
+
+    def table(**fields):
+        points = [write(name="good", version=VERSION), fail_while(name="bad", version=VERSION, flag="flag")]
+        return costly("table", VERSION, validation=points, **fields)
+
+    flag = project.write("flag", "")
+    for rate in (1, 2):
+        run = project.try_build(reader := shout(name="reader", version=VERSION, source=table(rate=rate)))
+        assert (list(run.failed), run.built[-1]) == (["bad"], "table")
+    assert project.folder(table()).record().missing_inputs == ["bad"]
+    flag.unlink()
+    assert project.build(reader).built == ["bad", "table", "reader"]
+    assert project.plan(reader)["table"].warnings == ()
+    assert "built from something else" in project.error(table(rate=3))

@@ -115,7 +115,7 @@ def build(): return uses(name="a", version="dev", given=[tokenized, ResourceConf
 
 def test_code_that_names_checked_functions_has_the_hash_that_release_0_1_gave_it(project):
     handle = import_file(str(project.write("uses_our_names.py", USES_OUR_NAMES))).build()
-    assert handle.fingerprint == "0a8e06e0df60564b738aa982f950d7650e8f333c1de8e4916b38e2a5a10fc830"
+    assert "0a8e06e0df60564b738aa982f950d7650e8f333c1de8e4916b38e2a5a10fc830" in handle.fingerprints()
 
 
 def test_a_step_that_is_called_by_position_is_named_in_the_error():

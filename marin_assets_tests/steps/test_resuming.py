@@ -9,6 +9,7 @@ from marin_assets import CustomModel, tokenized
 from marin_assets.orchestration.events import Failed, Notice, Output
 from marin_assets.steps.training.recipe import TrainLm
 from marin_assets.training.metrics import read_metrics
+from marin_assets.training.validation import Validation
 from marin_assets_tests.lm.examples import Bigram
 from marin_assets_tests.lm.test_saved_states import cut, saved, state_files
 from marin_assets_tests.steps.test_distributed import signal_past
@@ -68,3 +69,9 @@ def test_a_finished_run_says_which_kept_states_it_lacks(cache):
 
     assert "the states of steps 2, 4 do not exist" in warnings("state/6/a", keep_checkpoint_every=2)[0]
     assert warnings("state/step-3/a", "state/step-6/a", keep_checkpoint_every=3) == warnings("state/6/a") == []
+
+
+def test_scores_from_before_a_doubt_are_not_taken_for_those_of_the_same_text():
+    trusted, doubted = (Validation({}, 1, None, 1, "tasks", doubts=doubts).scored() for doubts in (0, 1))
+    assert trusted.keys() == doubted.keys()
+    assert not trusted.items() & doubted.items()
