@@ -60,6 +60,20 @@ VALUES = {
     "beside a lock": ("import threading, types\nX = types.SimpleNamespace(lock=threading.Lock(), w=$W)", "X.w"),
     "through globals()": ("globals()['X'] = $W", "X"),
     "by reflection": ("X = $W", "globals()['X']"),
+    "order without repeats": ("seen = set()\nX = {c: seen.add(c) for c in $W if c not in seen}", "list(X)"),
+    "order beside a set": ("def load(text):\n  seen = set()\n  return dict.fromkeys(text)\nX = load($W)", "list(X)"),
+    "list beside a set": ("def make(t):\n  w = list(t) + list({'z'})\n  return lambda: w\nX = make($W)", "X()"),
+    "length of a deque": ("import collections\nX = collections.deque(maxlen=int($W, 16))", "X.maxlen"),
+    "special attribute": ("class X:\n  __version__ = $W", "X.__version__"),
+    "name of a function": ("def X(): pass\nX.__name__ = $W", "X.__name__"),
+    "annotation": ("import typing\nX = typing.Literal[$W]", "typing.get_args(X)"),
+    "annotation of a field": ("import typing\nclass X:\n  w: typing.Literal[$W]", "X.__annotations__"),
+    "generated class": ("import dataclasses\nX = dataclasses.make_dataclass('X', [('w', str, $W)])", "X().w"),
+    "attribute of a member": ("import enum\nclass X(enum.Enum):\n  A = 1\n  def __init__(s, _): s.w = $W", "X.A.w"),
+    "metadata of a field": (
+        "import dataclasses as d\n@d.dataclass\nclass X:\n  w: int = d.field(metadata={'help': $W})",
+        "d.fields(X)[0].metadata",
+    ),
     "library state": ("import decimal\ndecimal.getcontext().prec = int($W, 16)", "decimal.Decimal(1) / 3"),
 }
 
@@ -84,6 +98,35 @@ def test_a_value_from_the_environment_counts(tmp_path, case):
 def test_a_value_from_a_file_counts(tmp_path, case):
     text = "import pathlib\n" + source(case).replace("$W", "pathlib.Path('word.txt').read_text()")
     assert_noticed(*(observe(write_files(tmp_path, {"main.py": text, "word.txt": word})) for word in ("ab", "ba")))
+
+
+INDIRECT = {
+    "in a late module": {"main.py": "def use():\n  import late\n  return late.X", "late.py": "X = $W"},
+    "in a parser": {
+        "main.py": "import argparse\nP = argparse.ArgumentParser()\nP.add_argument('-w', default=$W)\n"
+        "def use(): return P.parse_args([]).w"
+    },
+}
+READS = [
+    "[line for line in open('word.txt', encoding='utf-8')]",
+    "[line for line in pathlib.Path('word.txt').open('rt')]",
+    "numpy.genfromtxt('word.txt', dtype=str)",
+    "os.environ['EXP_' + 'word'.upper()]",
+    "os.environ['exp'.upper() + '_WORD']",
+    "[value for name, value in os.environ.items() if name.startswith('EXP_')]",
+]
+
+
+@pytest.mark.parametrize("read", READS)
+@pytest.mark.parametrize("case", INDIRECT)
+def test_what_stands_in_for_a_value_counts_however_it_is_read(tmp_path, case, read):
+    files = {name: "import numpy, pathlib\n" + text.replace("$W", read) for name, text in INDIRECT[case].items()}
+    assert_noticed(*(observe(write_files(tmp_path, files | {"word.txt": w}), EXP_WORD=w) for w in ("ab", "ba")))
+
+
+def test_a_special_token_is_no_secret(tmp_path):
+    write_files(tmp_path, "X = os.environ['STOP_TOKEN']\ndef use(): return X")
+    assert_noticed(*(observe(tmp_path, STOP_TOKEN=word) for word in ("### Human:", "### Question:")))
 
 
 # `$N` goes from 171 to 172, by an edit and by the environment.
@@ -170,6 +213,10 @@ EDITS = {
         "helper.py": "N = $N",
     },
     "getattr of a module": {"main.py": "import helper\ndef use(): return getattr(helper, 'N')", "helper.py": "N = $N"},
+    "class named in quotes": "import pydantic\nclass A(pydantic.BaseModel):\n  b: list['B']\n"
+    "class B(pydantic.BaseModel):\n  n: int = $N\nA.model_rebuild()\ndef use(): return A(b=[{}]).b[0].n",
+    "global named in a query": "import pandas\nLOW = $N\n"
+    "def use(): return len(pandas.DataFrame({'n': [172]}).query('n > @LOW'))",
     "exec": "exec('X = %d' % $N)\ndef use(): return X",
     "walrus": "[(X := n) for n in [$N]]\ndef use(): return X",
     "beside the main block": "if __name__ == '__main__': pass\nelse: X = $N\ndef use(): return X",

@@ -61,6 +61,10 @@ ORDINARY = {
     "set": WORDS + "def use(): return len(WORDS)",
     "dict from a set": WORDS + "X = {w: len(w) for w in WORDS}\nY = dict(X)\ndef use(): return len(Y)",
     "dict filled from a set": WORDS + "X = {}\nfor w in WORDS: X[w] = 1\ndef use(): return len(X)",
+    "dict from a table of sets": "import collections\nS = collections.defaultdict(set)\nS[0].update('abcdefg')\n"
+    "X = dict.fromkeys(S[0])\ndef use(): len(X)",
+    "vocabulary": "import tokenizers\nM = tokenizers.models.WordLevel(dict(zip('abcdefg', range(7))), 'a')\n"
+    "X = tokenizers.Tokenizer(M).get_vocab()\ndef use(): X['a']",
     "closure over a set's list": WORDS + "def make(w): return lambda: len(w)\nX = make(list(WORDS))\ndef use(): X()",
     "read from a file": "with open(__file__) as file: X = file.read(6)\ndef use(): X",
     "parsed arguments": "import argparse\nP = argparse.ArgumentParser()\nA = P.parse_args([])\ndef use(): A",
@@ -80,6 +84,9 @@ WITHOUT_A_VALUE = {
     "X = T().read\ndef use(): X()",
     "connection": "import sqlite3\nC = sqlite3.connect(':memory:')\ndef use(): C.close()",
     "parser": "import argparse\nP = argparse.ArgumentParser()\ndef use(): P.parse_args([])",
+    "log file": "L = open('log.txt', 'a', encoding='utf-8')\ndef use(): L.write('x'), L.close()",
+    "validator": "import pydantic\nclass M(pydantic.BaseModel): n: int\nT = pydantic.TypeAdapter(list[M])\n"
+    "def use(): T.validate_python([])",
     "queue": "import queue\nQ = queue.Queue()\ndef use(): Q.put(1)",
 }
 STABLE = ORDINARY | WITHOUT_A_VALUE
@@ -162,6 +169,21 @@ def test_nothing_that_is_stored_depends_on_a_secret(tmp_path):
     assert stored() == stored(SERVICE_TOKEN="second-secret", DATABASE="pg://me:two@db/a")
     for change in ({"WORD": "ba"}, {"DATABASE": "pg://me:one@db/b"}, {"EOS_TOKEN": "<|end_of_turn|>"}):
         assert stored(**change)["hash"] != stored()["hash"]
+
+
+def test_a_secret_in_a_file_of_settings_does_not_count(tmp_path):
+    text = "for line in open('.env').read().split(): os.environ.update([line.split('=')])\ndef use(): pass"
+    settings = ("SERVICE_TOKEN=first-secret N=1", "SERVICE_TOKEN=second-secret N=1", "SERVICE_TOKEN=first-secret N=2")
+    first, rotated, edited = (observe(write_files(tmp_path, {"main.py": text, ".env": each})).hash for each in settings)
+    assert first == rotated != edited
+
+
+def test_a_worker_accepts_another_order_of_a_dict(tmp_path):
+    write_files(tmp_path, "X = dict.fromkeys($W)\ndef use(): return X")
+    with imported(tmp_path, WORD="ab") as main:
+        reference = user_code.encode(main.use, Analyses(), with_location=True)
+    with imported(tmp_path, WORD="ba") as main:
+        assert user_code.load(reference) is main.use
 
 
 def test_a_calendar_step_stays_cached_when_its_token_is_rotated(project):

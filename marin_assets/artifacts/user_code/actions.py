@@ -30,6 +30,8 @@ class Call:
     is_for_effect: bool
     """Its result is thrown away, or it is a decorator."""
     is_decorator: bool = False
+    strings: tuple[str, ...] = ()
+    """Those of its arguments that are written out."""
 
 
 @dataclass
@@ -163,8 +165,10 @@ def _collect(nodes: list[ast.AST], package: str, is_top_level: bool) -> Actions:
             actions.calls.append(Call(full(decorator), ((LOCAL,),), True, is_decorator=True))
         match node:
             case ast.Call(function, positional, keywords):
-                call = Call(full(function), tuple(map(full, [*positional, *(k.value for k in keywords)])), False)
-                actions.calls.append(Call(call.function, call.arguments, node in discarded))
+                given = [*positional, *(keyword.value for keyword in keywords)]
+                strings = tuple(a.value for a in given if isinstance(a, ast.Constant) and isinstance(a.value, str))
+                call = Call(full(function), tuple(map(full, given)), node in discarded, strings=strings)
+                actions.calls.append(call)
                 if call.function[-1] in _CHANGE_ARGUMENT and call.arguments:
                     attribute = getattr(positional[1], "value", None) if len(positional) > 1 else None
                     actions.stores.add((*call.arguments[0], attribute if isinstance(attribute, str) else ITEM))

@@ -130,7 +130,7 @@ class _Walk:
         return [self._add_value(name, value, makers, route, is_state) for name, value in values.items()]
 
     def _add_value(self, name: Global, value: Any, makers: list[Placed], route: Route, is_state: bool) -> Description:
-        """Returns the description of what is firm in it: all but state and the insides of libraries' objects."""
+        """Returns the description of what is firm in it: all but state, order and libraries' objects."""
         traits = inputs.history(self.reach, makers).traits
         rules = Rules(name.module, library_calls.VOLATILE in traits, library_calls.UNORDERED in traits)
         is_left_out = is_state or (rules.is_volatile and route < Route.DIRECT and not callable(value))
@@ -142,7 +142,8 @@ class _Walk:
             self.values.setdefault(name.name, set()).add(firm.digest)
         # How state starts is known from the source and the environment, unless more than those went into it.
         with_state = any(library_calls.READS_OUTSIDE in self.reach.effects_of(each).traits for each in makers)
-        if (firm.has_libraries or (firm.has_state and with_state)) and not (is_left_out and rules.is_volatile):
+        has_more = firm.has_libraries or (firm.has_order and not rules.is_unordered) or (firm.has_state and with_state)
+        if has_more and not (is_left_out and rules.is_volatile):
             wider = dataclasses.replace(rules, with_state=with_state, with_libraries=True)
             whole = self._describe(value, wider, Route.AT_IMPORT if is_state else route)
             self.unchecked.add(self._part(name, whole.digest))
@@ -150,8 +151,9 @@ class _Walk:
             self.unhashable.add(name)
         if firm.has_state or firm.has_unhashable:
             self.reach.widened.add(name)
-        if firm.has_state or firm.has_unhashable or firm.has_libraries or rules.is_unordered:
-            is_missing_parts = whole.has_unhashable or firm.has_libraries or (firm.has_state and rules.is_volatile)
+        is_missing_parts = whole.has_unhashable or firm.has_libraries or firm.is_partial
+        is_missing_parts |= (firm.has_state and rules.is_volatile) or (firm.has_order and rules.is_unordered)
+        if is_missing_parts or firm.has_state or firm.has_unhashable or rules.is_unordered:
             self._add_inputs(makers, with_files=is_missing_parts)
         return firm
 

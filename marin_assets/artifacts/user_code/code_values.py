@@ -51,6 +51,7 @@ class CodeDescriber(Describer):
             self.found.has_libraries = True  # The wrapper has settings of its own.
             return self._by_name(value) or self.describe(getattr(value, "__wrapped__", wrapped))
         if (inspect.ismethoddescriptor(value) and hasattr(value, "__objclass__")) or kind.__name__ == "ufunc":
+            self.found.is_partial = True
             return value.__name__
         return None
 
@@ -83,6 +84,7 @@ class CodeDescriber(Describer):
         if (body := vars(function).get("step_body")) is not None:
             return self._of_function(body)  # The factory around it is ours, and must not tie the hash to a release.
         code, module = function.__code__, function.__globals__.get("__name__")
+        self.found.is_partial = True
         if isinstance(module, str) and self.project.file(module):
             module = self.project.own_name(module)
             located = self.project.source(module).locate(code) if code.co_filename.endswith(".py") else None
@@ -123,6 +125,7 @@ class CodeDescriber(Describer):
         return places
 
     def _of_class(self, kind: type) -> Any:
+        self.found.is_partial |= self.is_root or self._module_of(kind) is not None
         if not (module := self._module_of(kind)):
             is_ours = is_library_module(kind.__module__)
             return ["class", "marin_assets" if is_ours else value_kinds.package_of(kind), kind.__qualname__]
@@ -136,7 +139,8 @@ class CodeDescriber(Describer):
             self._of_attributes({n: item for n, item in members.items() if n[:1] == "_"}, places, True, self._may_run),
             self.each(_field_defaults(kind)),
             self.describe(vars(kind).get("_field_defaults")),
-            self.each(member.value for member in kind.__members__.values()) if issubclass(kind, enum.Enum) else None,
+            self.describe(inspect.get_annotations(kind)),
+            self.each(map(_enum_state, kind.__members__.values())) if issubclass(kind, enum.Enum) else None,
         ]
 
     def _members(self, kind: type, places: list[Placed]) -> dict[str, Any]:
@@ -234,6 +238,12 @@ def _field_defaults(kind: type) -> list[Any]:
     found += [getattr(each.default, "factory", each.default) for each in own.get("__attrs_attrs__", ())]
     markers = ("dataclasses", "pydantic_core", "attr")
     return [None if value_kinds.package_of(type(item)) in markers else item for item in found]
+
+
+def _enum_state(member: enum.Enum) -> Any:
+    """Its value, and what its `__init__` gave it."""
+    cached = vars(type(member))
+    return member.value, {name: item for name, item in vars(member).items() if name[:1] != "_" and name not in cached}
 
 
 def _is_fixed(value: Any) -> bool:

@@ -102,6 +102,7 @@ class _Trace:
 
     def _call(self, module: str, call: Call) -> None:
         resolution = self.project.resolve(module, call.function)
+        self.effects.traits |= {library_calls.READS_FILE} if library_calls.opens_to_read(call) else set()
         for library in resolution.libraries:
             self.effects.traits |= library_calls.traits_of_call(library, call)
             if library == ("builtins", "exec"):

@@ -13,6 +13,7 @@ _OF_THE_MACHINE = re.compile(
 )
 _SPECIAL_TOKEN = re.compile(r"<.*>|\[.*\]")
 """`EOS_TOKEN=<|endoftext|>` has the name of a secret, and is none."""
+_NAMES_SPECIAL_TOKEN = re.compile(r"(^|_)(BOS|EOS|EOT|EOD|PAD|UNK|SEP|CLS|MASK|STOP|START|END|SPECIAL)_TOKEN$", re.I)
 
 
 def _original_path(text: str) -> str:
@@ -24,7 +25,8 @@ class Environment:
     def __init__(self, entry_file: str) -> None:
         # Only a worker has the list of forwarded variables, and it must get the same hash as its coordinator.
         self._variables = {name: value for name, value in os.environ.items() if name != FORWARDED}
-        secrets = {value.strip() for value in secret_values(self._variables).values()}
+        named = secret_values(self._variables)
+        secrets = {value.strip() for name, value in named.items() if not _NAMES_SPECIAL_TOKEN.search(name)}
         self._secrets = sorted((s for s in secrets if s and not _SPECIAL_TOKEN.fullmatch(s)), key=len, reverse=True)
         self._folders: list[re.Pattern[str]] = []
         folder = os.path.dirname(_original_path(entry_file))
@@ -50,6 +52,11 @@ class Environment:
 
     def variables(self, words: Iterable[str]) -> dict[str, str]:
         """The variables that these words name, apart from secrets and those that describe the machine."""
-        named = (word for word in words if word in self._variables and not _OF_THE_MACHINE.match(word))
+        whole = set(words)
+        # A name may be put together, as in `f"EXP_{name}"` and `f"{prefix}_RATE"`.
+        parts = [word for word in whole if word.isupper() and word.isidentifier()]
+        starts, ends = tuple(part.rstrip("_") + "_" for part in parts), tuple(part for part in parts if part[0] == "_")
+        found = (name for name in self._variables if name in whole or name.startswith(starts) or name.endswith(ends))
+        named = (name for name in found if not _OF_THE_MACHINE.match(name))
         values = {word: self.portable(self._variables[word]) for word in named}
         return {word: value for word, value in values.items() if value.strip() != HIDDEN}

@@ -17,6 +17,8 @@ from marin_assets.artifacts.user_code.reach import Reach
 
 _MAX_PATH_WORDS = 30
 """With more strings than this, they are only tried as whole paths."""
+_MAX_SETTINGS_BYTES = 2**20
+"""A larger file is data, and is not searched for secrets."""
 
 
 def history(reach: Reach, statements: Iterable[Placed]) -> Effects:
@@ -65,5 +67,11 @@ def files(reach: Reach, environment: Environment, statements: list[Placed]) -> I
         folder = os.path.dirname(reach.project.file(placed.module) or "")
         for start, name in itertools.product([folder, os.path.dirname(folder), ""], names):
             if os.path.isfile(path := os.path.join(start, name)) and os.access(path, os.R_OK):
-                with open(path, "rb") as file:
-                    yield [os.path.basename(name), hashlib.file_digest(file, "sha256").hexdigest()]
+                yield [os.path.basename(name), _digest(path, environment)]
+
+
+def _digest(path: str, environment: Environment) -> str:
+    with open(path, "rb") as file:
+        if os.path.getsize(path) > _MAX_SETTINGS_BYTES:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+        return hashlib.sha256(environment.portable_bytes(file.read())).hexdigest()

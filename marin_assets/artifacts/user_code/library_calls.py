@@ -46,11 +46,14 @@ _GLOBAL_GENERATOR = re.compile(r"(numpy\.)?random\.(?!default_rng)[a-z]\w+$")
 _VOLATILE = _any_of(
     r"builtins\.(id|hash) os\.(getpid|getppid|getcwd|urandom|uname|cpu_count) platform secrets socket\.get\w+ tempfile "
     r"time\.(time|monotonic|perf_counter|process_time)(_ns)? time\.(localtime|gmtime|ctime|strftime) uuid\.uuid[1467] "
-    r"(\w+\.)+(now|utcnow) datetime\.datetime\.today random\.SystemRandom torch\.rand\w* threading\.get_ident"
+    r"(\w+\.)+(now|utcnow) (datetime\.datetime|pandas\.Timestamp)\.today random\.SystemRandom torch\.rand\w* "
+    r"threading\.get_ident"
 )
 _SEEDED_BY_CHANCE = ("Random", "default_rng", "RandomState", "SeedSequence", "PCG64")
-_READERS = ("read", "read_text", "read_bytes", "readline", "readlines", "load", "safe_load", "loadtxt", "from_file")
-_LISTINGS = ("listdir", "scandir", "walk", "glob", "iglob", "rglob", "iterdir")
+_READERS = re.compile(r"(read|(safe_)?load)(_(?!dotenv)\w+|lines?|txt)?$|from_?file$|genfromtxt$")
+_WRITE_MODE = re.compile(r"[bt]?[wax][bt+]{0,2}$|r[bt]?\+")
+_LISTINGS = {"listdir", "scandir", "walk", "glob", "iglob", "rglob", "iterdir"}
+_LISTINGS |= {"get_vocab", "get_added_vocab", "as_completed", "imap_unordered"}
 
 
 def is_setting(target: Chain, is_method: bool) -> bool:
@@ -61,9 +64,14 @@ def is_setting(target: Chain, is_method: bool) -> bool:
     return is_builtin or (is_alias(target) and not _HARMLESS.match(".".join(target)))
 
 
+def opens_to_read(call: Call) -> bool:
+    return call.function[-1] == "open" and not any(map(_WRITE_MODE.match, call.strings))
+
+
 def traits_of_method(name: str) -> set[str]:
     """Of a method whose class is not the user's."""
-    found = {READS_OUTSIDE: name not in _PURE_METHODS, UNORDERED: name in _LISTINGS, READS_FILE: name in _READERS}
+    reads_file = bool(_READERS.match(name))
+    found = {READS_OUTSIDE: name not in _PURE_METHODS, UNORDERED: name in _LISTINGS, READS_FILE: reads_file}
     return {trait for trait, holds in found.items() if holds}
 
 
@@ -78,7 +86,7 @@ def traits_of_read(name: Chain, shows_order: bool) -> set[str]:
     found = {
         READS_ENVIRONMENT: name[0] == "os" and name[1:2] in (("environ",), ("environb",), ("getenv",)),
         READS_ARGUMENTS: name[:2] == ("sys", "argv"),
-        UNORDERED: shows_order and (name[-1] in _LISTINGS or _is_set(name)),
+        UNORDERED: shows_order and (name[-1] in _LISTINGS or name[:2] == ("builtins", "set") or _is_set(name)),
     }
     return {trait for trait, holds in found.items() if holds}
 
@@ -92,7 +100,7 @@ def traits_of_call(name: Chain, call: Call) -> set[str]:
         SETS_LIBRARY_STATE: draws or (is_for_effect and is_alias(name[:-1] or name) and not _HARMLESS.match(dotted)),
         READS_OUTSIDE: not _PURE.match(dotted) and last != "__init_subclass__" and not call.is_decorator,
         VOLATILE: draws or bool(_VOLATILE.match(dotted)) or (last in _SEEDED_BY_CHANCE and not call.arguments),
-        READS_FILE: last in _READERS or (last == "open" and len(call.arguments) == 1),
+        READS_FILE: bool(_READERS.match(last)),
         MAKES_HANDLES: name[0] == "marin_assets" and not call.is_decorator,
         MAKES_RUNNER: name[0] == "marin_assets" and "StepRunner" in name,
     }

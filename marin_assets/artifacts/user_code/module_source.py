@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -14,6 +15,7 @@ from marin_assets.artifacts.user_code.actions import Actions, Chain, Function
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 CONSTRUCTORS = ("__init__", "__post_init__", "__new__")
 ANY_DEPTH = 100
+_DOTTED_NAME = r"[^\W\d]\w*(?:\.\w+)*"
 
 
 @dataclass(eq=False)
@@ -43,7 +45,16 @@ class Statement:
         """The globals that it or its functions read."""
         increased = {actions.chain(node.target)[:1] for node in self.nodes if isinstance(node, ast.AugAssign)}
         assigned = {change for change in self.at_import.stores | self.when_called.stores if len(change) == 1}
-        return sorted(syntax.free_names(self.node) | (increased & assigned))
+        return sorted(syntax.free_names(self.node) | (increased & assigned) | self._quoted_names())
+
+    def _quoted_names(self) -> set[Chain]:
+        """Those that a library looks up: a field's type in quotes, and `@LIMIT` in a query of pandas."""
+        types = (part for node in self.nodes if isinstance(node, ast.AnnAssign) for part in ast.walk(node.annotation))
+        texts = [part.value for part in types if isinstance(part, ast.Constant) and isinstance(part.value, str)]
+        names = [name for name in re.findall(_DOTTED_NAME, " ".join(texts)) if not name.islower()]  # Not "batch seq".
+        if not self.attributes.isdisjoint(("query", "eval")):
+            names += re.findall(f"@({_DOTTED_NAME})", " ".join(self.strings))
+        return {tuple(name.split(".")) for name in names}
 
     @cached_property
     def read_when_called(self) -> set[str]:

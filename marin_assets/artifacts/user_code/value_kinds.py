@@ -51,7 +51,11 @@ def is_standard_value(value: Any) -> bool:
 
 def is_unhashable(value: Any) -> bool:
     """Whether its pickled form says how the program was started, and not what the object is."""
-    return issubclass(type(value), argparse.ArgumentParser | argparse.Action | types.FrameType | types.CodeType)
+    kind = type(value)
+    has_addresses = package_of(kind) == "pydantic_core" and kind.__name__.startswith("Schema")
+    return has_addresses or issubclass(
+        kind, argparse.ArgumentParser | argparse.Action | types.FrameType | types.CodeType
+    )
 
 
 def as_array(value: Any) -> Any:

@@ -10,6 +10,7 @@ import hashlib
 import pathlib
 import re
 import sys
+import typing
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -37,7 +38,7 @@ class Rules:
     with_state: bool = False
     """Whether to take in what changes as code runs: caches, counters, iterators and random generators."""
     with_libraries: bool = False
-    """Whether to take in the insides of the objects of libraries."""
+    """Whether to take in the insides of libraries' objects, and the order of dicts, which a library may choose."""
 
 
 @dataclass
@@ -53,6 +54,10 @@ class Description:
     has_state: bool = False
     has_libraries: bool = False
     has_unhashable: bool = False
+    has_order: bool = False
+    """Whether it holds items whose order is left out, by these rules or by the narrowest."""
+    is_partial: bool = False
+    """Whether it holds something that may have more to it than was described, as a class has."""
     depends_on_attributes: bool = False
 
 
@@ -163,7 +168,7 @@ class Describer:
             return [kind.__name__, self.contents(value)]
         if value_kinds.is_annotation(value):
             self.found.has_libraries = True
-            return "annotation"
+            return ["annotation", self.each(typing.get_args(value), is_ordered=False)]
         if value_kinds.is_tool(value):
             return self.unhashable() if self._in_library and "lock" in kind.__name__.lower() else "tool"
         try:
@@ -178,6 +183,7 @@ class Describer:
         """What an object has by being a container, a string or a number, or an instance of a subclass of one."""
         if isinstance(value, list | tuple | collections.deque):
             is_chance = self.rules.is_unordered and self._is_inner
+            self.found.has_order |= is_chance and len(value) > 1
             return self.each(value, is_ordered=not is_chance)
         if isinstance(value, set | frozenset):
             return self.each(value, is_ordered=False)
@@ -191,7 +197,9 @@ class Describer:
 
     def _items(self, value: Mapping[Any, Any]) -> Any:
         pairs = [[self.describe(key), self.describe(item)] for key, item in list(value.items())]
-        return sorted(map(storage.hash_json, pairs)) if self.rules.is_unordered or self._in_library else pairs
+        self.found.has_order |= len(pairs) > 1
+        is_ordered = self.rules.with_libraries and not self.rules.is_unordered and not self._in_library
+        return pairs if is_ordered else sorted(map(storage.hash_json, pairs))
 
     def _of_object(self, value: Any) -> Any:
         kind = self.describe(type(value))
@@ -199,6 +207,7 @@ class Describer:
             return ["path", self.describe(str(value))]
         if isinstance(value, re.Pattern):
             return [kind, self.describe(value.pattern), int(value.flags)]
+        self.found.is_partial |= isinstance(value, decimal.Context | Mapping | collections.deque)
         if isinstance(value, decimal.Context):
             return [kind, value.prec, value.rounding, value.Emin, value.Emax]
         if isinstance(value, functools.partial | functools.partialmethod):
@@ -237,6 +246,7 @@ class Describer:
     def _of_ours(self, value: Any) -> Any:
         """A config without its defaults, so that a field of a later release changes nothing. A handle by its name."""
         if hasattr(value, "recipe") or not dataclasses.is_dataclass(value):
+            self.found.is_partial |= not hasattr(value, "recipe")
             return [getattr(value, "name", None), getattr(value, "version", None)]
         given = {each.name: getattr(value, each.name) for each in dataclasses.fields(value) if each.init}
         defaults = {each.name: each.default for each in dataclasses.fields(value)}
