@@ -16,7 +16,7 @@ from marin_assets import storage
 from marin_assets.artifacts.graph.handle import lineage
 from marin_assets.artifacts.planning.planner import Planner
 from marin_assets.artifacts.store import Store
-from marin_assets.orchestration.coordinator import Coordinator
+from marin_assets.orchestration.building.coordinator import Coordinator
 from marin_assets.orchestration.experiments import load_experiments
 
 REPEATS = 3

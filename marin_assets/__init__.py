@@ -35,9 +35,9 @@ if TYPE_CHECKING:
     from marin_assets.lm.families.qwen2 import Qwen2Config as Qwen2Config
     from marin_assets.lm.families.qwen3 import Qwen3Config as Qwen3Config
     from marin_assets.lm.families.qwen3_moe import Qwen3MoeConfig as Qwen3MoeConfig
-    from marin_assets.orchestration.launcher import TpuVmRunLauncher as TpuVmRunLauncher
-    from marin_assets.orchestration.runner import StepRunner as StepRunner
-    from marin_assets.orchestration.runner import lower as lower
+    from marin_assets.orchestration.deployment.launcher import TpuVmRunLauncher as TpuVmRunLauncher
+    from marin_assets.orchestration.step_runner import StepRunner as StepRunner
+    from marin_assets.orchestration.step_runner import lower as lower
     from marin_assets.steps.curation.classifier import score_documents as score_documents
     from marin_assets.steps.curation.classifier import train_classifier as train_classifier
     from marin_assets.steps.curation.cleaning import extract_text as extract_text
@@ -105,8 +105,8 @@ _EXPORTS = {
     "lm.families.qwen2": ["Qwen2Config"],
     "lm.families.qwen3": ["Qwen3Config"],
     "lm.families.qwen3_moe": ["Qwen3MoeConfig"],
-    "orchestration.launcher": ["TpuVmRunLauncher"],
-    "orchestration.runner": ["StepRunner", "lower"],
+    "orchestration.deployment.launcher": ["TpuVmRunLauncher"],
+    "orchestration.step_runner": ["StepRunner", "lower"],
     "steps.curation.classifier": ["score_documents", "train_classifier"],
     "steps.curation.cleaning": ["extract_text", "mask_pii", "normalize_text"],
     "steps.curation.deduplication": ["decontaminate", "deduplicate"],

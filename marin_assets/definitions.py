@@ -2,13 +2,13 @@
 
 import dagster as dg
 
-from marin_assets.orchestration.assets import build_assets
-from marin_assets.orchestration.automation import schedules_and_sensors, store_sensor
+from marin_assets.orchestration.assets.definitions import build_assets
+from marin_assets.orchestration.assets.folder_globs import accept_folder_globs
+from marin_assets.orchestration.automation.orphan_sensor import orphan_sensor
+from marin_assets.orchestration.automation.schedules import schedules_and_sensors, store_sensor
+from marin_assets.orchestration.deployment.job import clean_up_sensors, submitted_job
 from marin_assets.orchestration.experiments import load_declarations, named_experiments
-from marin_assets.orchestration.selection import accept_folder_globs
 from marin_assets.orchestration.settings import open_settings
-from marin_assets.orchestration.submitted import clean_up_sensors, submitted_job
-from marin_assets.orchestration.sweeping import orphan_sensor
 
 accept_folder_globs()
 

@@ -12,8 +12,8 @@ from marin_assets.cli.options import options_for, variables_option
 from marin_assets.cli.output import json_option, print_json
 from marin_assets.compute.variables import command_line_names
 from marin_assets.errors import MarinError, Unavailable
-from marin_assets.orchestration import submission
-from marin_assets.orchestration.deployment import Deployment, Entry
+from marin_assets.orchestration.deployment.client import Deployment, Entry
+from marin_assets.orchestration.deployment.submit import submit_experiments
 from marin_assets.orchestration.display import format_duration, format_table, printable
 from marin_assets.orchestration.experiments import load_experiments
 from marin_assets.orchestration.plans import plan_on
@@ -44,7 +44,7 @@ def submit(experiment: Sequence[str]) -> None:
             raise MarinError(f"{decision.handle}: {decision.reason}")
         for warning in decision.warnings:
             _note(f"warning: {decision.handle}: {warning}")
-    run_id = submission.submit(experiment, targets, store, compute, _note)
+    run_id = submit_experiments(experiment, targets, store, compute, _note)
     click.echo(run_id)
     _note(f"Follow it with `{shlex.join(['marin-assets', 'job', 'logs', '-f', run_id[:8], *options_for(compute)])}`.")
 

@@ -22,8 +22,8 @@ from marin_assets.errors import MarinError
 from marin_assets.orchestration.display import format_table, printable
 from marin_assets.orchestration.experiments import load_experiments, named_experiments
 from marin_assets.orchestration.plans import estimates, format_plan, plan_on
-from marin_assets.orchestration.runner import StepRunner
 from marin_assets.orchestration.settings import dagster_home, open_settings, open_store
+from marin_assets.orchestration.step_runner import StepRunner
 
 _INTERRUPTED_STATUS = 130
 

@@ -57,7 +57,7 @@ def reproduce(artifact: str, into: str | None, as_json: bool) -> None:
             click.echo(printable(line), err=True)
         # Keep the copy out of the UI's history and out of W&B.
         os.environ.update(DAGSTER_HOME=storage.join(folder, ".dagster"), WANDB_MODE="disabled")
-        from marin_assets.orchestration.execution import execute
+        from marin_assets.orchestration.assets.script_run import execute
 
         try:
             execute(handles, scratch, Compute(), retry_failed=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from marin_assets.cli.gc import gc
-from marin_assets.orchestration.events import Notice
+from marin_assets.orchestration.building.events import Notice
 from marin_assets_tests.support.costly import costly
 from marin_assets_tests.support.kills import killed_after
 from marin_assets_tests.support.project import VERSION

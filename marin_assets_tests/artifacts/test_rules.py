@@ -222,7 +222,7 @@ def test_work_is_not_resumed_if_a_source_changed_meanwhile_and_changed_back(proj
     handle = count_tries(name="a", version=VERSION, flag="flag", note=adopt("raw", "in.txt", VERSION), spoil="in.txt")
     with monkeypatch.context() as patch:
         if ending == "killed":
-            patch.setattr("marin_assets.orchestration.attempt_run.AttemptRun._record_failure", lambda *_: None)
+            patch.setattr("marin_assets.orchestration.building.attempt.AttemptRun._record_failure", lambda *_: None)
         project.error(handle)
     source.write_text("one")
     flag.unlink()

@@ -18,7 +18,7 @@ from marin_assets.cli.report import render
 from marin_assets.compute import process
 from marin_assets.compute.tpu import startup
 from marin_assets.data.readers.records import describe_fields
-from marin_assets.orchestration.console import Console
+from marin_assets.orchestration.building.console import Console
 from marin_assets.orchestration.display import format_table, printable
 from marin_assets.redaction import redactor
 from marin_assets.steps.preview import excerpt

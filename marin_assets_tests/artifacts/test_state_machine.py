@@ -12,7 +12,7 @@ import pytest
 from marin_assets import adopt
 from marin_assets.cli.gc import gc
 from marin_assets.cli.verify import verify
-from marin_assets.orchestration.events import Finished
+from marin_assets.orchestration.building.events import Finished
 from marin_assets_tests.support.costly import costly
 from marin_assets_tests.support.kills import killed_after
 from marin_assets_tests.support.project import VERSION

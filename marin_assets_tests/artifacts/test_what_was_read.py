@@ -12,7 +12,7 @@ from marin_assets import adopt, storage
 from marin_assets.artifacts.graph.sources import FileSource
 from marin_assets.cli.browse import ls, show
 from marin_assets.cli.verify import verify
-from marin_assets.orchestration import confirmation
+from marin_assets.orchestration.building import input_watch
 from marin_assets.steps.sources.adopt import Adopt
 from marin_assets_tests.support.project import VERSION, wait_until
 from marin_assets_tests.support.steps import count_tries, execute, execute_on, meet, shout, write
@@ -207,13 +207,13 @@ def test_repair_follows_damage_into_dependents(project, command, monkeypatch, ve
         time.sleep(0.06)
         store = project.store
         store.hashes.remember(
-            path, confirmation.stamps(path, record.files), {"data.txt": record.files["data.txt"]["sha256"]}
+            path, input_watch.stamps(path, record.files), {"data.txt": record.files["data.txt"]["sha256"]}
         )
         store.hashes.save()
         project.build(last)
     else:
         with monkeypatch.context() as patch:
-            patch.setattr(confirmation, "stamped_problems", lambda *arguments: [])
+            patch.setattr(input_watch, "stamped_problems", lambda *arguments: [])
             project.build(last)
         for handle in (middle, last):
             provenance = project.folder(handle).record().provenance

@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from marin_assets.cli import commands
-from marin_assets.orchestration import execution
+from marin_assets.orchestration.assets import script_run
 
 RELEASE = Path(__file__).parents[1] / "releases" / "0.1-unfinished"
 TRAP = "open('ran', 'w').close()\n"
@@ -50,7 +50,7 @@ def test_sample_runs_no_code_for_a_subclass_of_a_family(project, record):
 def test_reproduce_names_the_code_before_it_builds(record, monkeypatch):
     for name in ("DAGSTER_HOME", "WANDB_MODE"):
         monkeypatch.setenv(name, "disabled")  # The command sets them, and this has them restored.
-    monkeypatch.setattr(execution, "execute", lambda *arguments, **options: print("building"))
+    monkeypatch.setattr(script_run, "execute", lambda *arguments, **options: print("building"))
     output = CliRunner().invoke(commands, ["reproduce", "whole/custom"], catch_exceptions=False).output
     whose, _, model = announcement(record).partition(": ")
     (line,) = (line for line in output.partition("building")[0].splitlines() if line.startswith(whose))

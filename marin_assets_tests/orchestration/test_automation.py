@@ -7,9 +7,9 @@ import pytest
 
 from marin_assets import MarinError, adopt, automate, hf_download
 from marin_assets.artifacts.planning.new_versions import with_versions
-from marin_assets.orchestration.assets import build_assets
-from marin_assets.orchestration.automation import schedules_and_sensors, store_sensor
-from marin_assets.orchestration.triggers import evaluate_tick
+from marin_assets.orchestration.assets.definitions import build_assets
+from marin_assets.orchestration.automation.schedules import schedules_and_sensors, store_sensor
+from marin_assets.orchestration.automation.triggers import evaluate_tick
 from marin_assets_tests.support.project import CHECKOUT, VERSION, wait_until
 from marin_assets_tests.support.steps import fail_while, shout, write
 from marin_assets_tests.support.text import sentences

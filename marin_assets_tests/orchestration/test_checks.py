@@ -3,8 +3,8 @@ import pytest
 
 from marin_assets import MarinError, StepRunner, tokenized
 from marin_assets.artifacts.graph.recipe import Job
-from marin_assets.orchestration.assets import build_assets
-from marin_assets.orchestration.metadata import as_markdown_text
+from marin_assets.orchestration.assets.definitions import build_assets
+from marin_assets.orchestration.assets.metadata import as_markdown_text
 from marin_assets_tests.orchestration.test_dagster import latest
 from marin_assets_tests.steps.test_train import checkpoint
 from marin_assets_tests.support.project import VERSION

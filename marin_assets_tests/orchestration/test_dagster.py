@@ -5,8 +5,8 @@ import dagster as dg
 import pytest
 
 from marin_assets import MarinError, StepRunner, lower
-from marin_assets.orchestration.assets import build_assets
-from marin_assets.orchestration.selection import translate
+from marin_assets.orchestration.assets.definitions import build_assets
+from marin_assets.orchestration.assets.folder_globs import translate
 from marin_assets_tests.support.project import BIN, CHECKOUT, VERSION
 from marin_assets_tests.support.steps import execute, shout, write
 

@@ -8,8 +8,8 @@ import pytest
 
 from marin_assets import MeshConfig, ResourceConfig
 from marin_assets.lm.hf.weights import load_hf
-from marin_assets.orchestration.coordinator import Coordinator
-from marin_assets.orchestration.events import Failed, ProgressReport
+from marin_assets.orchestration.building.coordinator import Coordinator
+from marin_assets.orchestration.building.events import Failed, ProgressReport
 from marin_assets.training.metrics import read_metrics
 from marin_assets_tests.lm.examples import assert_trees_close
 from marin_assets_tests.steps.test_train import checkpoint

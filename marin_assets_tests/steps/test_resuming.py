@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from marin_assets import CustomModel, tokenized
-from marin_assets.orchestration.events import Failed, Notice, Output
+from marin_assets.orchestration.building.events import Failed, Notice, Output
 from marin_assets.steps.training.recipe import TrainLm
 from marin_assets.training.metrics import read_metrics
 from marin_assets.training.validation import Validation

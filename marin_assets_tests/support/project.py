@@ -15,8 +15,8 @@ from pathlib import Path
 
 from marin_assets.artifacts.planning.planner import Planner
 from marin_assets.artifacts.store import Store
-from marin_assets.orchestration.coordinator import Coordinator
-from marin_assets.orchestration.events import Failed, Finished
+from marin_assets.orchestration.building.coordinator import Coordinator
+from marin_assets.orchestration.building.events import Failed, Finished
 
 VERSION = "2026.06.28"
 CHECKOUT = Path(__file__).parents[2]

@@ -19,6 +19,9 @@ class Progress:
     total: int
     unit: str
     metrics: dict[str, str] = field(default_factory=dict)
+    """Short texts for a progress bar."""
+    values: dict[str, float] = field(default_factory=dict)
+    """The latest value of each metric, for the UI to show and to plot while the step runs."""
 
 
 @dataclass(frozen=True)

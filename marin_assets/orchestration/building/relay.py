@@ -10,7 +10,7 @@ from marin_assets.artifacts.store.attempt import Attempt
 from marin_assets.artifacts.store.folder import Folder
 from marin_assets.artifacts.store.lease import LeaseLost
 from marin_assets.compute.protocol import parse_line
-from marin_assets.orchestration.events import Event, Notice, Output, ProgressReport
+from marin_assets.orchestration.building.events import Event, Notice, Output, ProgressReport
 from marin_assets.redaction import redactor
 from marin_assets.storage.growing import GrowingFile, flush_interval
 

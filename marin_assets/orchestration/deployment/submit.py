@@ -22,14 +22,14 @@ from marin_assets.compute.placement import Compute
 from marin_assets.compute.requirements import Dependencies
 from marin_assets.compute.variables import forwarded_variables
 from marin_assets.errors import MarinError
-from marin_assets.orchestration.deployment import EXPERIMENTS_TAG, SECRET_TAG, USER_TAG, Deployment
+from marin_assets.orchestration.deployment.client import EXPERIMENTS_TAG, SECRET_TAG, USER_TAG, Deployment
 from marin_assets.orchestration.experiments import experiment_module, shipped_experiments
 from marin_assets.redaction import FORWARDED, secret_values
 
 SUBMITTED_FOLDER = ".submitted"
 
 
-def submit(
+def submit_experiments(
     names: Sequence[str], targets: Sequence[ArtifactStep], store: Store, compute: Compute, notify: Callable[[str], None]
 ) -> str:
     """Returns the run's id."""

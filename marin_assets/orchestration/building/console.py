@@ -8,8 +8,8 @@ from typing import Any
 from tqdm import tqdm
 
 from marin_assets.artifacts.graph.recipe import Progress
+from marin_assets.orchestration.building.events import Event, Failed, Finished, Notice, Output, ProgressReport
 from marin_assets.orchestration.display import format_duration, format_size, printable
-from marin_assets.orchestration.events import Event, Failed, Finished, Notice, Output, ProgressReport
 
 _LINE_SECONDS = 5
 

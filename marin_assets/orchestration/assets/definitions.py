@@ -24,12 +24,12 @@ from marin_assets.artifacts.store import Store
 from marin_assets.artifacts.store.record import content_mismatches
 from marin_assets.compute.placement import Compute
 from marin_assets.errors import Interrupted, shorten_list
-from marin_assets.orchestration.console import Console
-from marin_assets.orchestration.coordinator import Coordinator
-from marin_assets.orchestration.events import Failed, Finished
-from marin_assets.orchestration.metadata import as_markdown_text
-from marin_assets.orchestration.results import asset_key, check_events, check_specs, materialization
-from marin_assets.orchestration.run_log import Context, RunLog
+from marin_assets.orchestration.assets.metadata import as_markdown_text
+from marin_assets.orchestration.assets.results import asset_key, check_events, check_specs, materialization
+from marin_assets.orchestration.assets.run_log import Context, RunLog
+from marin_assets.orchestration.building.console import Console
+from marin_assets.orchestration.building.coordinator import Coordinator
+from marin_assets.orchestration.building.events import Failed, Finished
 
 VERSIONS_TAG = "marin/versions"
 """A run with this tag builds the artifacts that it names at other versions than the experiment gives."""

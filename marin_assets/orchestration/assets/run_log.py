@@ -4,8 +4,8 @@ import time
 
 import dagster as dg
 
-from marin_assets.orchestration.console import ProgressLog
-from marin_assets.orchestration.events import Event, Finished, Notice, Output, ProgressReport
+from marin_assets.orchestration.building.console import ProgressLog
+from marin_assets.orchestration.building.events import Event, Finished, Notice, Output, ProgressReport
 
 Context = dg.AssetExecutionContext | dg.OpExecutionContext
 

@@ -9,7 +9,7 @@ from marin_assets import storage
 from marin_assets.artifacts.graph.checks import FILES_INTACT, Check, CheckResults
 from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.artifacts.planning.decision import Decision
-from marin_assets.orchestration.metadata import materialization_metadata
+from marin_assets.orchestration.assets.metadata import materialization_metadata
 from marin_assets.redaction import redact
 
 

@@ -13,7 +13,7 @@ from marin_assets.compute.job_request import JobRequest, result_path
 from marin_assets.compute.placement import Compute
 from marin_assets.compute.protocol import WorkerRequest, WorkerResult
 from marin_assets.errors import Interrupted, MarinError
-from marin_assets.orchestration.relay import Relay
+from marin_assets.orchestration.building.relay import Relay
 
 
 def make_request(

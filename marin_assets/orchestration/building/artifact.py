@@ -16,8 +16,8 @@ from marin_assets.artifacts.store.lease import Lease, hold_lease
 from marin_assets.artifacts.store.record import Record
 from marin_assets.compute.job_request import WorkerKilled, WorkerLost
 from marin_assets.errors import Interrupted, MarinError
-from marin_assets.orchestration.attempt_run import AttemptRun, BuildContext, Disturbed
-from marin_assets.orchestration.events import Finished, Notice
+from marin_assets.orchestration.building.attempt import AttemptRun, BuildContext, Disturbed
+from marin_assets.orchestration.building.events import Finished, Notice
 
 _LEASE_POLL_SECONDS = 0.1
 _LOCAL_RESTARTS = 3

@@ -17,8 +17,8 @@ from marin_assets.artifacts.user_code.tracebacks import describe_error
 from marin_assets.compute.job_request import STOP_GRACE_SECONDS, StopSignal
 from marin_assets.compute.placement import Compute
 from marin_assets.errors import Interrupted
-from marin_assets.orchestration.builder import Builder
-from marin_assets.orchestration.events import Event, Failed, Finished, Idle
+from marin_assets.orchestration.building.artifact import Builder
+from marin_assets.orchestration.building.events import Event, Failed, Finished, Idle
 
 _POLL_SECONDS = 1
 _CLEAN_UP_SECONDS = 25

@@ -26,10 +26,10 @@ from marin_assets.compute.job_request import JobRequest, StopSignal, WorkerLost
 from marin_assets.compute.placement import Compute
 from marin_assets.compute.protocol import WorkerResult
 from marin_assets.errors import Interrupted, MarinError, shorten_list
-from marin_assets.orchestration.confirmation import Change, Imports, InputWatch
-from marin_assets.orchestration.events import Event, Notice
-from marin_assets.orchestration.relay import Relay
-from marin_assets.orchestration.workers import make_request, run_workers
+from marin_assets.orchestration.building.events import Event, Notice
+from marin_assets.orchestration.building.input_watch import Change, Imports, InputWatch
+from marin_assets.orchestration.building.relay import Relay
+from marin_assets.orchestration.building.workers import make_request, run_workers
 from marin_assets.storage.stamps import WORTH_REMEMBERING_BYTES, settle, stamps
 
 

@@ -74,7 +74,7 @@ class StepRunner:
             paths = {decision.handle.name: decision.path for decision in plan}
         elif targets:
             with gc_paused():
-                from marin_assets.orchestration.execution import execute
+                from marin_assets.orchestration.assets.script_run import execute
 
             paths = execute(targets, self._store, self._compute, retry_failed=force_run_failed)
         return [paths[handle.name] for handle in targets]

@@ -16,10 +16,10 @@ from marin_assets.artifacts.graph.handle import ArtifactStep, lineage
 from marin_assets.artifacts.planning.planner import Planner
 from marin_assets.artifacts.store import Store
 from marin_assets.errors import ConfigError, MarinError
-from marin_assets.orchestration.assets import VERSIONS_TAG, code_versions
-from marin_assets.orchestration.metadata import as_markdown_text
-from marin_assets.orchestration.results import asset_key, check_events, materialization
-from marin_assets.orchestration.triggers import evaluate_tick
+from marin_assets.orchestration.assets.definitions import VERSIONS_TAG, code_versions
+from marin_assets.orchestration.assets.metadata import as_markdown_text
+from marin_assets.orchestration.assets.results import asset_key, check_events, materialization
+from marin_assets.orchestration.automation.triggers import evaluate_tick
 
 AUTOMATION_TAG, STATE_TAG = "marin/automation", "marin/state"
 

@@ -24,11 +24,11 @@ from marin_assets.compute.placement import Compute
 from marin_assets.compute.requirements import Dependencies
 from marin_assets.compute.variables import set_command_line_variables
 from marin_assets.errors import Interrupted, MarinError, shorten_list
-from marin_assets.orchestration.assets import Outcome, cancel_poll, code_versions, report
-from marin_assets.orchestration.coordinator import Coordinator
-from marin_assets.orchestration.deployment import SECRET_TAG, SUBMITTED_JOB
+from marin_assets.orchestration.assets.definitions import Outcome, cancel_poll, code_versions, report
+from marin_assets.orchestration.building.coordinator import Coordinator
+from marin_assets.orchestration.deployment.client import SECRET_TAG, SUBMITTED_JOB
+from marin_assets.orchestration.deployment.submit import SUBMITTED_FOLDER, graph_hashes
 from marin_assets.orchestration.experiments import load_experiments
-from marin_assets.orchestration.submission import SUBMITTED_FOLDER, graph_hashes
 from marin_assets.redaction import FORWARDED, redact
 
 _CONFIG = dict.fromkeys(("bundle", "sha256", "prefix", "user", "backend", "region"), str)

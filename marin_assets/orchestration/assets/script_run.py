@@ -13,8 +13,8 @@ from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.artifacts.store import Store
 from marin_assets.compute.placement import Compute
 from marin_assets.errors import MarinError
-from marin_assets.orchestration.assets import Outcome, build_assets
-from marin_assets.orchestration.results import asset_key
+from marin_assets.orchestration.assets.definitions import Outcome, build_assets
+from marin_assets.orchestration.assets.results import asset_key
 from marin_assets.orchestration.settings import dagster_home, gc_paused
 
 # The console shows the run in a few lines. Dagster's own events still go to its database.

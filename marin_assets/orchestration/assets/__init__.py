@@ -1,0 +1,1 @@
+"""Handles as Dagster's assets, steps and events."""

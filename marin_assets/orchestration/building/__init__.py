@@ -1,0 +1,1 @@
+"""Building a graph, an artifact, an attempt and its workers. This knows nothing of Dagster."""

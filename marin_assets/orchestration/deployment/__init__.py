@@ -1,0 +1,1 @@
+"""A deployed Dagster: submitting to it, following its runs, and launching them."""
