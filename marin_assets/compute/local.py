@@ -14,6 +14,7 @@ import psutil
 
 from marin_assets import storage
 from marin_assets.artifacts.graph.resources import ResourceConfig, count_processes, machine_cores
+from marin_assets.compute.gpus import Gpus
 from marin_assets.compute.job_request import JobRequest, WorkerKilled, result_path
 from marin_assets.compute.process import free_address, run_worker
 from marin_assets.errors import MarinError
@@ -27,11 +28,19 @@ def machine_capacity() -> tuple[int, int]:
     return machine_cores(), psutil.virtual_memory().total
 
 
+def machine_gpus() -> Gpus:
+    return Gpus.from_device_files(_device_files("gpu"))
+
+
+def _device_files(platform: str) -> list[str]:
+    return [path for pattern in _DEVICE_FILES[platform] for path in glob.glob(pattern)]
+
+
 def check_accelerators(resources: ResourceConfig) -> None:
     """Refuse a request for a device that this machine lacks, before any of its inputs are built."""
     if resources.platform == "cpu":
         return
-    if not any(glob.glob(pattern) for pattern in _DEVICE_FILES[resources.platform]):
+    if not _device_files(resources.platform):
         raise MarinError(
             f"it asks for a {resources.platform.upper()}, and this machine has none. Run it on one that does, "
             "pick a cluster with --cluster, or set resources=ResourceConfig.with_cpu()."

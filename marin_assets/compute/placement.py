@@ -1,5 +1,6 @@
 """The compute setting: which cluster and region a command works with, and which steps go there."""
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,8 +12,9 @@ from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.artifacts.graph.resources import count_processes, size_bytes
 from marin_assets.compute.clusters import BACKENDS, Cluster
 from marin_assets.compute.config_file import FILE_NAME, ConfigFile
+from marin_assets.compute.gpus import Gpus
 from marin_assets.compute.job_request import JobRequest
-from marin_assets.compute.local import check_accelerators, check_extras, machine_capacity, run_locally
+from marin_assets.compute.local import check_accelerators, check_extras, machine_capacity, machine_gpus, run_locally
 from marin_assets.errors import MarinError
 from marin_assets.fields import reject
 from marin_assets.storage import buckets
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
     from marin_assets.compute.backend import Backend
 
 THIS_MACHINE = Cluster(name="local", backend="local")
+_CORE_PARTS = 1024
+"""A share of the cores is a whole number of these parts of a core, so that shares add up without rounding."""
 
 
 @dataclass(frozen=True)
@@ -68,17 +72,38 @@ class Compute:
             return False
         return self.cluster.backend == "kubernetes" or handle.resources.platform != "cpu"
 
-    def capacity(self) -> tuple[float, int]:
+    @cached_property
+    def _gpus(self) -> Gpus:
+        return machine_gpus()
+
+    @cached_property
+    def _capacity(self) -> tuple[float, int]:
         """The cores and bytes that steps beside the coordinator share. A pod has fewer than its machine."""
         (cores, memory), size = machine_capacity(), self.cluster.coordinator
         return min(cores, size.cpu or cores), min(memory, size_bytes(size.memory) or memory)
 
+    def limits(self) -> tuple[float, ...]:
+        """The cores, bytes, accelerators and slots on the cluster that steps share."""
+        return (*self._capacity, len(self._gpus.usable) or 1, self.cluster.max_steps_at_once)
+
+    def demand(self, handle: ArtifactStep) -> tuple[float, ...]:
+        """What a step takes of each of the `limits`. One that asks for more than there is gets all of it."""
+        if self.is_remote(handle):
+            return (0, 0, 0, 1)
+        resources, copies, limits = handle.resources, self.workers(handle), self.limits()
+        accelerators = min({"cpu": 0, "gpu": copies * resources.count, "tpu": math.inf}[resources.platform], limits[2])
+        cores = copies * (resources.cpu or handle.recipe.cores)
+        if resources.platform == "gpu" and math.isinf(cores):
+            cores = limits[0] * accelerators * _CORE_PARTS // (self._gpus.installed or 1) / _CORE_PARTS
+        return (min(cores, limits[0]), min(copies * size_bytes(resources.ram), limits[1]), accelerators, 0)
+
     def workers(self, handle: ArtifactStep) -> int:
         """Shards can be shared among any number, so here only as many start as their stated sizes allow."""
-        count, resources, (cores, memory) = count_workers(handle), handle.resources, self.capacity()
+        count, resources, (cores, memory, accelerators, _) = count_workers(handle), handle.resources, self.limits()
         if self.is_remote(handle) or not handle.recipe.is_sharded:
             return count
-        sizes = ((cores, resources.cpu), (memory, size_bytes(resources.ram)))
+        gpus = resources.count if resources.platform == "gpu" else 0
+        sizes = ((cores, resources.cpu), (memory, size_bytes(resources.ram)), (accelerators, gpus))
         return max(1, min([count, *(int(whole // each) for whole, each in sizes if each)]))
 
     def check(self, handle: ArtifactStep, prefix: str) -> None:

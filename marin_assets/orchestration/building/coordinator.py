@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 
 from marin_assets.artifacts.graph.handle import ArtifactStep, lineage
-from marin_assets.artifacts.graph.resources import size_bytes
 from marin_assets.artifacts.planning.decision import BUILDS
 from marin_assets.artifacts.planning.planner import Planner
 from marin_assets.artifacts.store import Store
@@ -43,7 +42,7 @@ class Coordinator:
         self._stop = StopSignal()
         self._running: dict[str, tuple[ArtifactStep, threading.Thread]] = {}
         self._ended: set[str] = set()
-        self._capacity = (*compute.capacity(), 1, compute.cluster.max_steps_at_once)
+        self._capacity = compute.limits()
 
     def run(self) -> Generator[Event]:
         """Yields one `Finished` or `Failed` for each artifact that it reaches, inputs first.
@@ -85,21 +84,10 @@ class Coordinator:
                 if decision.action in BUILDS and not must_wait and self._can_start(handle):
                     self._start(handle)
 
-    def _demand(self, handle: ArtifactStep) -> list[float]:
-        """Cores, memory, the accelerators as a whole, and slots on the cluster.
-
-        A step that asks for more than there is gets all of it.
-        """
-        if self._compute.is_remote(handle):
-            return [0, 0, 0, 1]
-        resources, copies = handle.resources, self._compute.workers(handle)
-        wanted = (resources.cpu or handle.recipe.cores, size_bytes(resources.ram), resources.platform != "cpu", 0)
-        return [min(copies * amount, limit) for amount, limit in zip(wanted, self._capacity, strict=True)]
-
     def _can_start(self, handle: ArtifactStep) -> bool:
         if handle.name in self._running:
             return False
-        demands = [self._demand(other) for other, _ in self._running.values()] + [self._demand(handle)]
+        demands = [self._compute.demand(other) for other, _ in self._running.values()] + [self._compute.demand(handle)]
         return all(sum(used) <= limit for used, limit in zip(zip(*demands, strict=True), self._capacity, strict=True))
 
     def _start(self, handle: ArtifactStep) -> None:
