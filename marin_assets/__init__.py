@@ -36,6 +36,8 @@ if TYPE_CHECKING:
     from marin_assets.lm.families.qwen3 import Qwen3Config as Qwen3Config
     from marin_assets.lm.families.qwen3_moe import Qwen3MoeConfig as Qwen3MoeConfig
     from marin_assets.orchestration.deployment.launcher import TpuVmRunLauncher as TpuVmRunLauncher
+    from marin_assets.orchestration.project.api import dagster_definitions as dagster_definitions
+    from marin_assets.orchestration.project.component import ExperimentComponent as ExperimentComponent
     from marin_assets.orchestration.step_runner import StepRunner as StepRunner
     from marin_assets.orchestration.step_runner import lower as lower
     from marin_assets.steps.curation.classifier import score_documents as score_documents
@@ -106,6 +108,8 @@ _EXPORTS = {
     "lm.families.qwen3": ["Qwen3Config"],
     "lm.families.qwen3_moe": ["Qwen3MoeConfig"],
     "orchestration.deployment.launcher": ["TpuVmRunLauncher"],
+    "orchestration.project.api": ["dagster_definitions"],
+    "orchestration.project.component": ["ExperimentComponent"],
     "orchestration.step_runner": ["StepRunner", "lower"],
     "steps.curation.classifier": ["score_documents", "train_classifier"],
     "steps.curation.cleaning": ["extract_text", "mask_pii", "normalize_text"],
@@ -133,8 +137,8 @@ _EXPORTS = {
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
 
-# The launcher is named in dagster.yaml. `import *` leaves it out, because it would import Dagster.
-__all__ = sorted(_MODULES.keys() - {"TpuVmRunLauncher"})
+# These two are named in YAML files. `import *` leaves them out, because they would import Dagster.
+__all__ = sorted(_MODULES.keys() - {"ExperimentComponent", "TpuVmRunLauncher"})
 
 
 def __getattr__(name: str) -> Any:

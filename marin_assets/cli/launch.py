@@ -23,7 +23,7 @@ from marin_assets.orchestration.display import format_table, printable
 from marin_assets.orchestration.experiments import load_experiments, named_experiments
 from marin_assets.orchestration.plans import estimates, format_plan, plan_on
 from marin_assets.orchestration.settings import dagster_home, open_settings, open_store
-from marin_assets.orchestration.step_runner import StepRunner
+from marin_assets.orchestration.step_runner import run_experiment
 
 _INTERRUPTED_STATUS = 130
 
@@ -71,7 +71,7 @@ def run(experiment: Sequence[str]) -> None:
     store, compute = open_settings()
     targets = load_experiments(experiment)
     try:
-        StepRunner().run(targets)
+        run_experiment(targets, store, compute, experiment)
     except KeyboardInterrupt:
         click.echo("Stopped. Run the same command to resume.", err=True)
         sys.exit(_INTERRUPTED_STATUS)

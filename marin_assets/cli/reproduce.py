@@ -60,7 +60,7 @@ def reproduce(artifact: str, into: str | None, as_json: bool) -> None:
         from marin_assets.orchestration.assets.script_run import execute
 
         try:
-            execute(handles, scratch, Compute(), retry_failed=True)
+            execute(handles, scratch, Compute(), retry_failed=True, name="reproduce")
         except MarinError as error:
             click.echo(printable(f"error: {error}"), err=True)
         results = [

@@ -13,6 +13,7 @@ from marin_assets.artifacts.store import Store
 from marin_assets.compute.config_file import find_config
 from marin_assets.compute.placement import Compute
 from marin_assets.compute.variables import load_variables
+from marin_assets.fields import reject
 
 
 def load_dotenv() -> None:
@@ -21,12 +22,20 @@ def load_dotenv() -> None:
         dotenv.load_dotenv(".env", encoding="utf-8-sig")
 
 
-def open_settings() -> tuple[Store, Compute]:
-    """The store and the compute that the environment and `.marin.yaml` name."""
+def open_settings(prefix: str | os.PathLike[str] | None = None, cluster: str | None = None) -> tuple[Store, Compute]:
+    """The store and the compute that the arguments name, or else the environment and `.marin.yaml`."""
+    if not isinstance(prefix, str | os.PathLike | None):
+        reject("prefix", prefix, "a folder or a bucket's URL")
+    if not isinstance(cluster, str | None):
+        reject("cluster", cluster, "the name of a cluster of .marin.yaml")
     load_dotenv()
-    compute = Compute.from_environment(find_config())
+    environment = dict(os.environ)
+    if cluster and cluster != environment.get("MARIN_CLUSTER"):
+        # The back end and the region in the environment are those of another cluster.
+        environment |= {"MARIN_CLUSTER": cluster, "MARIN_COMPUTE": "", "MARIN_REGION": ""}
+    compute = Compute.from_environment(find_config(), environment)
     load_variables(compute.env)
-    return Store.from_environment(compute.cluster.prefix_in(compute.region)), compute
+    return Store.from_environment(os.fspath(prefix) if prefix else compute.cluster.prefix_in(compute.region)), compute
 
 
 def open_store() -> Store:

@@ -1,10 +1,14 @@
 """`StepRunner`: running handles from a script. It goes through Dagster, so every run shows in the UI."""
 
-from collections.abc import Iterable
+import os
+import sys
+from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from marin_assets.artifacts.graph.handle import ArtifactStep, as_handles
+from marin_assets.artifacts.store import Store
 from marin_assets.artifacts.user_code.modules import StopImport, is_importing
+from marin_assets.compute.placement import Compute
 from marin_assets.fields import suggests_keywords
 from marin_assets.orchestration.plans import format_plan, plan_on
 from marin_assets.orchestration.settings import gc_paused, open_settings
@@ -73,8 +77,17 @@ class StepRunner:
             print(format_plan(plan))
             paths = {decision.handle.name: decision.path for decision in plan}
         elif targets:
-            with gc_paused():
-                from marin_assets.orchestration.assets.script_run import execute
-
-            paths = execute(targets, self._store, self._compute, retry_failed=force_run_failed)
+            script = getattr(sys.modules.get("__main__"), "__file__", None)
+            paths = run_experiment(targets, self._store, self._compute, [script or ""], retry_failed=force_run_failed)
         return [paths[handle.name] for handle in targets]
+
+
+def run_experiment(
+    targets: Sequence[ArtifactStep], store: Store, compute: Compute, names: Sequence[str], *, retry_failed: bool = True
+) -> dict[str, str]:
+    """Build in a Dagster run that is called after the experiments or scripts in `names`. Returns the paths by name."""
+    with gc_paused():
+        from marin_assets.orchestration.assets.script_run import execute
+
+    name = " ".join(os.path.basename(name).removesuffix(".py") for name in names)
+    return execute(targets, store, compute, retry_failed=retry_failed, name=name)

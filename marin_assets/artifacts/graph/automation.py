@@ -4,7 +4,8 @@ import zoneinfo
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from marin_assets.artifacts.graph.handle import ArtifactStep, as_handles
+from marin_assets.artifacts.graph.handle import ArtifactStep, as_handles, lineage
+from marin_assets.artifacts.graph.sources import FileSource
 from marin_assets.errors import ConfigError
 from marin_assets.fields import check_choice, check_numbers, check_texts, reject, suggests_keywords
 
@@ -38,6 +39,12 @@ class Automation:
 
     def __iter__(self) -> Iterator[ArtifactStep]:
         return iter(self.targets)
+
+
+def unsettled_source(targets: Iterable[ArtifactStep], quiet_seconds: float, now: float) -> str | None:
+    """The label of a source that has changed so lately that it may still be being copied."""
+    files = {source for handle in lineage(targets) for source in handle.sources if isinstance(source, FileSource)}
+    return min((source.label for source in files if now - source.last_change() < quiet_seconds), default=None)
 
 
 @suggests_keywords

@@ -20,7 +20,7 @@ from marin_assets.artifacts.planning.observer import Observer
 from marin_assets.artifacts.planning.resuming import Build
 from marin_assets.artifacts.store import Store
 from marin_assets.artifacts.store.attempt import Attempt
-from marin_assets.artifacts.store.damage import content_problems, edited_files, read_damage
+from marin_assets.artifacts.store.damage import content_problems, edited_files, known_problems, read_damage
 from marin_assets.artifacts.store.earlier_work import kept_result
 from marin_assets.artifacts.store.folder import Folder
 from marin_assets.artifacts.store.record import (
@@ -74,15 +74,6 @@ class Planner:
                 decision = dataclasses.replace(decision, action="skip", reason="nothing that can run needs it")
             plan.append(decision)
         return plan[::-1]
-
-    def update(self, decision: Decision, handles: Sequence[ArtifactStep]) -> None:
-        """Note how a build ended, and forget the decisions that depended on the earlier one."""
-        outdated = {decision.handle.name}
-        for handle in handles:
-            if any(parent.name in outdated for parent in handle.inputs):
-                outdated.add(handle.name)
-                self.decisions.pop(handle.name, None)
-        self.decisions[decision.handle.name] = decision
 
     def decide(self, handle: ArtifactStep, *, raise_outages: bool = False) -> Decision:
         """Decide on one artifact, whose inputs have their decisions already."""
@@ -211,7 +202,8 @@ def _inspect(handle: ArtifactStep, folder: Folder, hashes: FileHashes) -> tuple[
     """The folder's record and what is wrong with its files. Raises if it holds anything that is not ours."""
     for _ in range(5):
         record, problems = _read(folder)
-        sizes = folder.sizes()
+        listing = storage.list_files(folder.path)
+        sizes = folder.sizes(listing)
         foreign = folder.foreign_files(sizes, record)
         if (record and (record.name, record.version) != (folder.name, folder.version)) or (
             problems and not folder.was_started()
@@ -219,6 +211,7 @@ def _inspect(handle: ArtifactStep, folder: Folder, hashes: FileHashes) -> tuple[
             foreign.insert(0, RECORD_FILE)
         if record and not record.location:
             problems = size_mismatches(record.files, sizes) or content_problems(edited_files(folder, record, hashes))
+            problems = problems or known_problems(folder, record, listing)
         if record and record.fingerprint in handle.fingerprints():
             problems += record_mismatches(record, handle.recipe.payload)
         # Without the lease, a listing can catch another builder halfway. Report a problem only if it persists.

@@ -10,14 +10,14 @@ from collections.abc import Collection, Mapping
 from typing import Literal
 
 from marin_assets import storage
-from marin_assets.artifacts.store.folder import Folder
-from marin_assets.artifacts.store.record import RECORD_FILE, Record, size_mismatches
+from marin_assets.artifacts.store.folder import PRIVATE, Folder
+from marin_assets.artifacts.store.record import RECORD_FILE, Record, content_mismatches, size_mismatches
 from marin_assets.storage.stamps import FileHashes, Stamp, stamps
 
 Damage = Literal["size", "content", "silent"]
 """What it takes to notice: a listing, a look at the stamps, or reading every byte."""
 
-_DAMAGE_FILE = "damage.json"
+_DAMAGE_FILE, _SUSPECTS_FILE = "damage.json", "suspects.json"
 _MAX_BYTES_WHILE_PLANNING = 256 << 20
 
 
@@ -47,6 +47,27 @@ def edited_files(folder: Folder, record: Record, hashes: FileHashes) -> list[str
             # In a copy of a store, any file may be newer.
             if sum(record.files[name]["size"] for name in newer) <= _MAX_BYTES_WHILE_PLANNING:
                 return changed_files(record, folder.path, stamps(folder.path, newer), hashes)
+    return []
+
+
+def check_every_byte(folder: Folder, record: Record) -> list[str]:
+    """All that is wrong with an artifact's files. It is remembered, since a plan does not read every byte."""
+    root = record.location or folder.path
+    problems = {name: found for name, file in record.files.items() if (found := content_mismatches({name: file}, root))}
+    with contextlib.suppress(OSError):  # The store may be read-only.
+        if problems and not record.location and folder.readable_record() == record:
+            storage.write_json(folder.private(_SUSPECTS_FILE), {record.attempt: sorted(problems)})
+        elif storage.exists(folder.private(_SUSPECTS_FILE)):
+            storage.remove_file(folder.private(_SUSPECTS_FILE))
+    return [problem for found in problems.values() for problem in found]
+
+
+def known_problems(folder: Folder, record: Record, listing: Collection[str]) -> list[str]:
+    """What is still wrong with the files in which `check_every_byte` last found damage."""
+    if f"{PRIVATE}/{_SUSPECTS_FILE}" in listing:
+        with contextlib.suppress(FileNotFoundError, ValueError, TypeError, KeyError):
+            names = set(storage.read_json(folder.private(_SUSPECTS_FILE))[record.attempt])
+            return content_mismatches({name: file for name, file in record.files.items() if name in names}, folder.path)
     return []
 
 

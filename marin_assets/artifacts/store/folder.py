@@ -61,9 +61,9 @@ class Folder:
     def was_started(self) -> bool:
         return storage.exists(self.private())
 
-    def sizes(self) -> dict[str, int]:
-        """The files in the folder, apart from the record and our private ones."""
-        listing = storage.list_files(self.path)
+    def sizes(self, listing: dict[str, int] | None = None) -> dict[str, int]:
+        """The files in the folder, or in a listing of it, apart from the record and our private ones."""
+        listing = storage.list_files(self.path) if listing is None else listing
         return {name: size for name, size in listing.items() if name != RECORD_FILE and name.split("/")[0] != PRIVATE}
 
     def foreign_files(self, names: Iterable[str], record: Record | None) -> list[str]:

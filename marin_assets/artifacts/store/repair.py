@@ -4,14 +4,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from marin_assets.artifacts.store import Store
-from marin_assets.artifacts.store.damage import Damage, kind_of_damage, may_have_read, note_damage
+from marin_assets.artifacts.store.damage import Damage, check_every_byte, kind_of_damage, may_have_read, note_damage
 from marin_assets.artifacts.store.folder import Folder
 from marin_assets.artifacts.store.lease import try_lease
 from marin_assets.artifacts.store.record import (
     RECORD_FILE,
     Record,
     UnreadableRecord,
-    content_mismatches,
     recipe_mismatches,
     record_mismatches,
 )
@@ -37,7 +36,7 @@ def examine(folder: Folder, payload_of: PayloadOf) -> Findings:
         return Findings()
     payload = payload_of(record)
     damage = [
-        *content_mismatches(record.files, record.location or folder.path),
+        *check_every_byte(folder, record),
         *([] if payload is None else record_mismatches(record, payload)),
         *recipe_mismatches(record),
     ]

@@ -9,6 +9,12 @@ from typing import Any
 
 import dagster as dg
 
+from marin_assets.errors import MarinError
+
+_CHANGED = (
+    f"Dagster {dg.__version__} reads selections in another way, so `--select checkpoints/*` would not work. "
+    "Install a version of Dagster that marin-assets allows."
+)
 _FOLDER_GLOB = re.compile(r"\s*([\w.-]+(?:/[\w.-]+)*/\*)\s*")
 
 
@@ -18,11 +24,20 @@ def translate(selection: str) -> str:
 
 
 def accept_folder_globs() -> None:
-    parse = dg.AssetSelection.from_string
-    if parse.__module__ == __name__:
+    """Raises if Dagster no longer reads a selection in the place that this patches."""
+    parse: Any = getattr(dg.AssetSelection, "from_string", None)
+    if getattr(parse, "__module__", None) == __name__:
         return
 
     def from_string(cls: type, string: str, *arguments: Any, **options: Any) -> dg.AssetSelection:
         return parse(translate(string), *arguments, **options)
 
     dg.AssetSelection.from_string = classmethod(from_string)  # type: ignore[method-assign,assignment]
+    inside, outside = dg.AssetSpec(["folder", "inside"]), dg.AssetSpec("outside")
+    try:
+        # This is how the command line reads its `--select`.
+        selected = dg.AssetSelection.from_coercible(["folder/*"]).resolve([inside, outside], allow_missing=False)
+    except Exception as error:
+        raise MarinError(_CHANGED) from error
+    if selected != {inside.key}:
+        raise MarinError(_CHANGED)

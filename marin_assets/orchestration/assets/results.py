@@ -1,30 +1,26 @@
 """Artifacts and their checks as Dagster's events."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import dagster as dg
 
-from marin_assets import storage
 from marin_assets.artifacts.graph.checks import FILES_INTACT, Check, CheckResults
 from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.artifacts.planning.decision import Decision
+from marin_assets.orchestration.assets.graph import Graph, asset_key
 from marin_assets.orchestration.assets.metadata import materialization_metadata
 from marin_assets.redaction import redact
 
+BUILD_SUCCEEDED = Check("build_succeeded", "It did not fail and was not refused when a run last needed it.", False)
+"""Dagster colours an asset by its whole run. A check shows a failure at once, with its cause, and outlasts a cancel."""
 
-def asset_key(handle: ArtifactStep) -> dg.AssetKey:
-    return dg.AssetKey(handle.name.split("/"))
+SUCCESS = BUILD_SUCCEEDED.result(True, "it is in the store")
+DATA_VERSION_TAG, CODE_VERSION_TAG = "dagster/data_version", "dagster/code_version"
 
 
 def checks_of(handle: ArtifactStep) -> tuple[Check, ...]:
-    return FILES_INTACT, *handle.recipe.checks()
-
-
-class _CheckSpec(dg.AssetCheckSpec):
-    def get_python_identifier(self) -> str:
-        """Dagster's own would be the same for `lr-0.1` and `lr_0_1`."""
-        return f"{super().get_python_identifier()}_{storage.hash_json(self.asset_key.path)[:6]}"
+    return BUILD_SUCCEEDED, FILES_INTACT, *handle.recipe.checks()
 
 
 def check_specs(handle: ArtifactStep) -> list[dg.AssetCheckSpec]:
@@ -32,39 +28,65 @@ def check_specs(handle: ArtifactStep) -> list[dg.AssetCheckSpec]:
     return [_CheckSpec(c.name, asset=key, description=c.description, blocking=c.blocking) for c in checks_of(handle)]
 
 
-def check_events(handle: ArtifactStep, results: CheckResults, selected: Any = ()) -> Iterator[Any]:
-    """A result for each check that the run selected, and a plain evaluation for each of the others."""
-    for check in checks_of(handle):
-        if (result := results.get(check.name)) is not None:
-            is_selected = dg.AssetCheckKey(asset_key(handle), check.name) in selected
-            yield (dg.AssetCheckResult if is_selected else dg.AssetCheckEvaluation)(
-                asset_key=asset_key(handle),
-                check_name=check.name,
-                passed=result["passed"],
-                metadata={},
-                description=redact(result["message"]),
-                severity=dg.AssetCheckSeverity.ERROR if check.blocking else dg.AssetCheckSeverity.WARN,
-            )
+class _CheckSpec(dg.AssetCheckSpec):
+    def get_python_identifier(self) -> str:
+        """It names an output of the op, and Dagster's own would keep characters that it does not allow there."""
+        return f"check_{self.name}"
+
+
+def check_events(
+    handle: ArtifactStep, results: CheckResults, selected: Collection[dg.AssetCheckKey] = ()
+) -> Iterator[Any]:
+    """A result for each check that the step has selected, and a plain evaluation for each of the others."""
+    errors = {check.name for check in checks_of(handle) if check.blocking or check is BUILD_SUCCEEDED}
+    for name, result in results.items():
+        is_selected = dg.AssetCheckKey(asset_key(handle), name) in selected
+        is_error = name in errors and not result.get("is_warning")
+        yield (dg.AssetCheckResult if is_selected else dg.AssetCheckEvaluation)(
+            asset_key=asset_key(handle),
+            check_name=name,
+            passed=result["passed"],
+            metadata={},
+            description=redact(result["message"]),
+            severity=dg.AssetCheckSeverity.ERROR if is_error else dg.AssetCheckSeverity.WARN,
+        )
+
+
+def _input_versions(handle: ArtifactStep, digests: Mapping[str, str]) -> dict[str, str]:
+    return {f"dagster/input_data_version/{p.name}": digests[p.name] for p in handle.inputs if p.name in digests}
+
+
+def step_result(
+    decision: Decision, digests: Mapping[str, str], seconds: float | None, gives_path: bool
+) -> dg.MaterializeResult:
+    """`digests` has the inputs' data versions: Dagster read them when the step began, before it built any."""
+    assert decision.record is not None
+    return dg.MaterializeResult(
+        asset_key=asset_key(decision.handle),
+        metadata=materialization_metadata(decision, seconds),
+        data_version=dg.DataVersion(decision.record.digest),
+        tags=_input_versions(decision.handle, digests),
+        **({"value": decision.path} if gives_path else dict[str, Any]()),
+    )
 
 
 def materialization(
-    decision: Decision, code_version: str, digests: Mapping[str, str], *, seconds: float | None, is_selected: bool
-) -> Any:
-    """`digests` has the inputs' data versions: Dagster read them when the step began, before any was built here."""
+    graph: Graph, instance: dg.DagsterInstance, decision: Decision, digests: Mapping[str, str], seconds: float | None
+) -> dg.AssetMaterialization:
+    """For an artifact without a step of its own. It has the tags by which Dagster tells what is out of date."""
     handle, record = decision.handle, decision.record
     assert record is not None
-    parents = [parent.name for parent in handle.inputs]
-    tags = {f"dagster/input_data_version/{name}": digests[name] for name in parents if name in digests}
-    metadata = materialization_metadata(decision, seconds)
-    if is_selected:
-        version = dg.DataVersion(record.digest)
-        return dg.MaterializeResult(asset_key=asset_key(handle), metadata=metadata, data_version=version, tags=tags)
-    for name in parents:
-        tags.setdefault(f"dagster/input_data_version/{name}", "INITIAL")
-        tags[f"dagster/input_event_pointer/{name}"] = "NULL"
-    tags |= {
-        "dagster/code_version": code_version,
-        "dagster/data_version": record.digest,
+    versions = dict.fromkeys((parent.name for parent in handle.inputs), "INITIAL")
+    for key in graph.upstream.get(handle.name, ()):
+        latest = instance.get_latest_data_version_record(key)
+        event = latest and (latest.asset_materialization or latest.asset_observation)
+        versions[key.to_user_string()] = ((event and event.tags) or {}).get(DATA_VERSION_TAG, "INITIAL")
+    tags = {
+        **{f"dagster/input_data_version/{name}": version for name, version in versions.items()},
+        **{f"dagster/input_event_pointer/{name}": "NULL" for name in versions},
+        **_input_versions(handle, digests),
+        CODE_VERSION_TAG: graph.code_versions[handle.name],
+        DATA_VERSION_TAG: record.digest,
         "dagster/data_version_is_user_provided": "true",
     }
-    return dg.AssetMaterialization(asset_key(handle), metadata=metadata, tags=tags)
+    return dg.AssetMaterialization(asset_key(handle), metadata=materialization_metadata(decision, seconds), tags=tags)

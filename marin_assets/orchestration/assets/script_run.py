@@ -1,20 +1,27 @@
-"""Starting a Dagster run in this process."""
+"""Starting a Dagster run in this process, for a script or the command line."""
 
 import contextlib
 import fcntl
 import os
+import re
 import signal
 import threading
 from collections.abc import Iterator, Sequence
 
 import dagster as dg
+from dagster._core.definitions.job_base import InMemoryJob
+from dagster._core.definitions.utils import is_valid_name
+from dagster._core.execution.execute_in_process import core_execute_in_process
 
 from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.artifacts.store import Store
 from marin_assets.compute.placement import Compute
 from marin_assets.errors import MarinError
-from marin_assets.orchestration.assets.definitions import Outcome, build_assets
-from marin_assets.orchestration.assets.results import asset_key
+from marin_assets.orchestration.assets.definitions import define_assets
+from marin_assets.orchestration.assets.executor import thread_executor
+from marin_assets.orchestration.assets.graph import Graph, identifier
+from marin_assets.orchestration.assets.reporter import Reporter
+from marin_assets.orchestration.assets.run_state import run_resource
 from marin_assets.orchestration.settings import dagster_home, gc_paused
 
 # The console shows the run in a few lines. Dagster's own events still go to its database.
@@ -22,25 +29,38 @@ _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 _INTERRUPTIONS = ("DagsterExecutionInterruptedError", "KeyboardInterrupt")
 
 
-def execute(targets: Sequence[ArtifactStep], store: Store, compute: Compute, *, retry_failed: bool) -> dict[str, str]:
-    """Materialize the targets, and return the path of each artifact that the run reached."""
-    outcome = Outcome()
-    assets = build_assets(targets, store, compute, retry_failed=retry_failed, outcome=outcome)
+def execute(
+    targets: Sequence[ArtifactStep], store: Store, compute: Compute, *, retry_failed: bool, name: str
+) -> dict[str, str]:
+    """Materialize the targets in a run that the UI lists as `name`. Returns the path of each artifact that it reached."""
+    graph = Graph(targets, store, compute, retry_failed=retry_failed, has_own_executor=True)
+    reporter = Reporter(graph)
+    with gc_paused():
+        job = _define_job(graph, reporter, name)
     with _open_instance() as instance, _keeping_signal_handlers():
-        result = dg.materialize(
-            [assets],
-            selection=list({asset_key(handle) for handle in targets}),
-            instance=instance,
-            run_config=_QUIET,
-            raise_on_error=False,
-        )
+        # `dg.materialize` would put its own executor in the place of ours.
+        result = core_execute_in_process(_QUIET, InMemoryJob(job), instance, False, raise_on_error=False)
     if result.success:
-        return outcome.paths
+        return reporter.paths
     failures = [event.event_specific_data for event in result.all_events if event.is_failure]
     errors = [error for failure in failures if (error := getattr(failure, "error", None))]
     if not errors or any(error.cls_name in _INTERRUPTIONS for error in errors):
         raise KeyboardInterrupt
-    raise MarinError("\n\n".join(outcome.failures or [error.to_string() for error in errors]))
+    raise MarinError("\n\n".join(dict.fromkeys(reporter.errors or [error.to_string() for error in errors])))
+
+
+def _define_job(graph: Graph, reporter: Reporter, name: str) -> dg.JobDefinition:
+    selected = {handle.name: graph.handles[handle.name] for handle in graph.targets}
+    name = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_") or "script"
+    if not is_valid_name(name) or name in map(identifier, selected):
+        name += "_run"
+    definitions = dg.Definitions(
+        assets=define_assets(graph, selected.values(), gives_paths=False),
+        jobs=[dg.define_asset_job(name)],
+        resources={graph.run_key: run_resource(graph, reporter)},
+        executor=thread_executor(graph, interrupt_cancels=True),
+    )
+    return definitions.resolve_job_def(name)
 
 
 def _open_instance() -> dg.DagsterInstance:

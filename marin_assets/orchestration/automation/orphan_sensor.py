@@ -4,15 +4,16 @@ import json
 
 import dagster as dg
 
-from marin_assets.artifacts.store import Store
 from marin_assets.artifacts.store.lease import lease_seconds
 from marin_assets.compute.orphans import delete_orphans, prefixes_of
-from marin_assets.compute.placement import Compute
+from marin_assets.orchestration.assets.graph import Graph
 
 
-def orphan_sensor(store: Store, compute: Compute) -> dg.SensorDefinition:
+def orphan_sensor(graph: Graph) -> dg.SensorDefinition:
+    store, compute = graph.store, graph.compute
+
     @dg.sensor(
-        name="sweeper",
+        name=graph.own_name("sweeper"),
         minimum_interval_seconds=int(lease_seconds()),
         default_status=dg.DefaultSensorStatus.RUNNING,
         description="Deletes Jobs and TPU slices whose coordinator is gone. It starts no run.",

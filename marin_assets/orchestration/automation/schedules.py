@@ -1,4 +1,4 @@
-"""Automations as Dagster's schedules and sensors, and the sensor that follows a shared store."""
+"""Automations as Dagster's schedules and sensors."""
 
 import datetime
 import json
@@ -6,24 +6,21 @@ import re
 import zoneinfo
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import dagster as dg
 
-from marin_assets import storage
 from marin_assets.artifacts.graph.automation import Automation
-from marin_assets.artifacts.graph.handle import ArtifactStep, lineage
-from marin_assets.artifacts.planning.planner import Planner
 from marin_assets.artifacts.store import Store
-from marin_assets.errors import ConfigError, MarinError
-from marin_assets.orchestration.assets.definitions import VERSIONS_TAG, code_versions
+from marin_assets.errors import ConfigError
+from marin_assets.orchestration.assets.graph import asset_key
 from marin_assets.orchestration.assets.metadata import as_markdown_text
-from marin_assets.orchestration.assets.results import asset_key, check_events, materialization
+from marin_assets.orchestration.assets.run_state import SETTLE_TAG, VERSIONS_TAG
 from marin_assets.orchestration.automation.triggers import evaluate_tick
 
 AUTOMATION_TAG, STATE_TAG = "marin/automation", "marin/state"
 
-_SENSOR_SECONDS, _HUB_SECONDS, _STORE_SECONDS = 30, 600, 60
+_SENSOR_SECONDS, _HUB_SECONDS = 30, 600
 _WHEN = {"files": "its files change", "hub": "a Hub repository has a new commit", "inputs": "any of its inputs changes"}
 
 
@@ -33,7 +30,13 @@ def _tick(
     last = next(iter(instance.get_runs(dg.RunsFilter(tags={AUTOMATION_TAG: name}), limit=1)), None)
     if last is not None and not last.is_finished:
         return dg.SkipReason(f"its run {last.run_id[:8]} has not ended")
-    tick_result = evaluate_tick(automation, store, datetime.datetime.now(zoneinfo.ZoneInfo(automation.timezone)))
+    now = datetime.datetime.now(zoneinfo.ZoneInfo(automation.timezone))
+    tick_result = evaluate_tick(automation, store, now)
+    if tick_result.is_unsettled and automation.cron:
+        # A sensor looks again in a moment. A schedule would lose its turn, so its run does the waiting.
+        day = now.date().isoformat() if automation.new_versions else None
+        settle = json.dumps({"quiet_seconds": automation.quiet_seconds, "day": day})
+        return dg.RunRequest(tags={AUTOMATION_TAG: name, SETTLE_TAG: settle})
     if tick_result.state is None:
         return dg.SkipReason(tick_result.reason)
     if last is not None and not last.is_success and last.tags.get(STATE_TAG) == tick_result.state:
@@ -80,43 +83,3 @@ def schedules_and_sensors(automations: Sequence[Automation], store: Store) -> tu
         definition = _definition(automation, name if taken[name] == 1 else f"{name}_{taken[name]}", store)
         (schedules if automation.cron else sensors).append(definition)
     return schedules, sensors
-
-
-def _never_build(_: object) -> NoReturn:
-    raise MarinError("not in the store")
-
-
-def store_sensor(targets: Sequence[ArtifactStep], store: Store) -> dg.SensorDefinition:
-    versions = code_versions(lineage(targets))
-
-    @dg.sensor(
-        name="shared_store",
-        minimum_interval_seconds=_STORE_SECONDS,
-        default_status=dg.DefaultSensorStatus.RUNNING,
-        description="Reports artifacts that others committed to the store. It starts no run.",
-    )
-    def report(context: dg.SensorEvaluationContext) -> dg.SensorResult:
-        # Refusing every build keeps the planner from asking the Hub about what nobody has built.
-        built = [(d, d.record) for d in Planner(store, check=_never_build).plan(targets) if d.record]
-        digests = {record.name: record.digest for _, record in built}
-        marks = {record.name: storage.hash_json([record.attempt, versions[record.name]])[:8] for _, record in built}
-        seen = json.loads(context.cursor or "{}")
-        new = [(decision, record) for decision, record in built if seen.get(record.name) != marks[record.name]]
-        latest = (
-            context.instance.get_latest_materialization_events([asset_key(d.handle) for d, _ in new]) if new else {}
-        )
-        events = []
-        for decision, record in new:
-            entry = latest.get(asset_key(decision.handle))
-            tags = (entry and entry.asset_materialization and entry.asset_materialization.tags) or {}
-            if (tags.get("dagster/data_version"), tags.get("dagster/code_version")) != (
-                record.digest,
-                versions[record.name],
-            ):
-                events.append(
-                    materialization(decision, versions[record.name], digests, seconds=None, is_selected=False)
-                )
-                events += check_events(decision.handle, record.checks)
-        return dg.SensorResult(asset_events=events, cursor=json.dumps(marks))
-
-    return report

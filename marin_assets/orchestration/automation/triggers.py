@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from marin_assets import storage
-from marin_assets.artifacts.graph.automation import Automation
+from marin_assets.artifacts.graph.automation import Automation, unsettled_source
 from marin_assets.artifacts.graph.handle import ArtifactStep, lineage
 from marin_assets.artifacts.graph.names import version_order
 from marin_assets.artifacts.graph.sources import FileSource, identities
@@ -23,6 +23,8 @@ class TickResult:
     state: str | None = None
     """A hash of the recipes and sources that a run would build from. None if there should be no run."""
     versions: dict[str, str] = field(default_factory=dict)
+    is_unsettled: bool = False
+    """Whether it is too early to tell, because a file has only just changed."""
 
 
 def evaluate_tick(automation: Automation, store: Store, now: datetime.datetime) -> TickResult:
@@ -30,9 +32,9 @@ def evaluate_tick(automation: Automation, store: Store, now: datetime.datetime) 
     if not automation.new_versions and not os.environ.get("MARIN_USER"):
         return TickResult("dev versions belong to someone: set MARIN_USER where the daemon runs")
     # Before anything is hashed: a file that is still being copied would be read in vain.
-    for source in {source for handle in declared for source in handle.sources if isinstance(source, FileSource)}:
-        if now.timestamp() - source.last_change() < automation.quiet_seconds:
-            return TickResult(f"waiting until {source.label} has been unchanged for {automation.quiet_seconds:g} s")
+    if label := unsettled_source(targets, automation.quiet_seconds, now.timestamp()):
+        reason = f"waiting until {label} has been unchanged for {automation.quiet_seconds:g} s"
+        return TickResult(reason, is_unsettled=True)
     if automation.new_versions:
         targets = with_new_versions(targets, store, now.date())
     plan = Planner(store).plan(targets)

@@ -1,6 +1,7 @@
 """A run on the terminal: a line for each artifact, and a progress bar while it is built."""
 
 import sys
+import threading
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from tqdm import tqdm
 
 from marin_assets.artifacts.graph.recipe import Progress
-from marin_assets.orchestration.building.events import Event, Failed, Finished, Notice, Output, ProgressReport
+from marin_assets.orchestration.building.events import Event, Failed, Finished, Notice, Output, ProgressReport, Stopped
 from marin_assets.orchestration.display import format_duration, format_size, printable
 
 _LINE_SECONDS = 5
@@ -21,17 +22,20 @@ class ProgressLog:
     first: tuple[float, int] | None = None
     last_line: float = field(default_factory=time.monotonic)
 
-    def text(self, progress: Progress) -> str:
+    def time_left(self, progress: Progress) -> str | None:
         now = time.monotonic()
         began, done_then = self.first = self.first or (now, progress.done)
-        done, total = progress.done, progress.total
-        parts = [
+        if done_then < progress.done < progress.total:
+            return format_duration((progress.total - progress.done) * (now - began) / (progress.done - done_then))
+        return None
+
+    def text(self, progress: Progress) -> str:
+        done, total, left = progress.done, progress.total, self.time_left(progress)
+        counts = (
             f"{format_size(done)}/{format_size(total)}" if progress.unit == "B" else f"{done}/{total} {progress.unit}"
-        ]
-        parts += [f"{name} {value}" for name, value in progress.metrics.items()]
-        if done_then < done < total:
-            parts.append(format_duration((total - done) * (now - began) / (done - done_then)) + " left")
-        return ", ".join(parts)
+        )
+        parts = [counts.strip() if total else "", *(f"{name} {value}" for name, value in progress.metrics.items())]
+        return ", ".join(filter(None, [*parts, left and f"{left} left"]))
 
     def line(self, progress: Progress) -> str | None:
         text, now = self.text(progress), time.monotonic()
@@ -46,10 +50,15 @@ class ProgressLog:
 
 class Console:
     def __init__(self) -> None:
+        self._lock = threading.Lock()
         self._bars: dict[str, Any] = {}
         self._logs: dict[str, ProgressLog] = {}
 
     def show(self, event: Event) -> None:
+        with self._lock:
+            self._show(event)
+
+    def _show(self, event: Event) -> None:
         match event:
             case ProgressReport(handle, progress):
                 self._advance(handle.name, progress)
@@ -64,6 +73,9 @@ class Console:
             case Failed(handle):
                 self._close_bar(handle.name)
                 self._write(f"{'failed':<8} {handle}")
+            case Stopped(handle, message):
+                self._close_bar(handle.name)
+                self._write(f"{'stopped':<8} {handle}" + (f": {message}" if message else ""))
 
     def _advance(self, name: str, progress: Progress) -> None:
         log = self._logs.setdefault(name, ProgressLog())

@@ -9,6 +9,11 @@ from marin_assets.artifacts.planning.decision import Decision
 
 
 @dataclass(frozen=True)
+class Started:
+    handle: ArtifactStep
+
+
+@dataclass(frozen=True)
 class Notice:
     handle: ArtifactStep
     text: str
@@ -44,8 +49,21 @@ class Failed:
 
 
 @dataclass(frozen=True)
+class Stopped:
+    """A build that ended because its run was cancelled."""
+
+    handle: ArtifactStep
+    message: str
+    """Where it got to, such as "saved at step 20". It may be empty."""
+
+    @property
+    def text(self) -> str:
+        return f"stopped ({self.message})" if self.message else "stopped"
+
+
+@dataclass(frozen=True)
 class Idle:
     """Nothing has happened for a moment, so buffered output can be written."""
 
 
-Event = Notice | Output | ProgressReport | Finished | Failed | Idle
+Event = Started | Notice | Output | ProgressReport | Finished | Failed | Stopped | Idle

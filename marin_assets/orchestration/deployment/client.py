@@ -11,6 +11,8 @@ from marin_assets.errors import MarinError, Unavailable
 from marin_assets.url_credentials import redact_url
 
 SUBMITTED_JOB = "submitted"
+HIDDEN_SUBMITTED_JOB = "__anonymous_asset_job_submitted"
+"""Its name without a cluster, where few would use it. Dagster's UI lists no job whose name starts like this."""
 EXPERIMENTS_TAG, USER_TAG, SECRET_TAG = "marin/experiments", "marin/user", "marin/secret"
 
 _ERROR = "__typename ... on Error { message }"
@@ -88,11 +90,11 @@ class Deployment:
 
     def location(self) -> dict[str, str]:
         """Selects the job that takes submitted experiments."""
-        fields = _ERROR + " ... on RepositoryConnection { nodes { name location { name } jobs { name } } }"
+        fields = _ERROR + " ... on RepositoryConnection { nodes { name location { name } pipelines { name } } }"
         for repository in self._query(f"{{ repositoriesOrError {{ {fields} }} }}")["nodes"]:
-            if {"name": SUBMITTED_JOB} in repository["jobs"]:
+            for job in {SUBMITTED_JOB, HIDDEN_SUBMITTED_JOB} & {job["name"] for job in repository["pipelines"]}:
                 names = {"repositoryName": repository["name"], "repositoryLocationName": repository["location"]["name"]}
-                return names | {"jobName": SUBMITTED_JOB}
+                return names | {"jobName": job}
         raise MarinError(f"Dagster at {self.address} has not loaded the code location marin_assets.definitions")
 
     def submit(self, location: Mapping[str, str], config: Mapping[str, Any], tags: Mapping[str, str]) -> str:

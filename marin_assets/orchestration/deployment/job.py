@@ -12,7 +12,6 @@ from typing import Any
 import dagster as dg
 
 from marin_assets import storage
-from marin_assets.artifacts.graph.handle import lineage
 from marin_assets.artifacts.store import Store
 from marin_assets.artifacts.user_code.modules import project_modules
 from marin_assets.compute.archive import mirror, mirror_root
@@ -24,9 +23,10 @@ from marin_assets.compute.placement import Compute
 from marin_assets.compute.requirements import Dependencies
 from marin_assets.compute.variables import set_command_line_variables
 from marin_assets.errors import Interrupted, MarinError, shorten_list
-from marin_assets.orchestration.assets.definitions import Outcome, cancel_poll, code_versions, report
+from marin_assets.orchestration.assets.graph import Graph
+from marin_assets.orchestration.assets.reporter import Reporter, cancel_poll
 from marin_assets.orchestration.building.coordinator import Coordinator
-from marin_assets.orchestration.deployment.client import SECRET_TAG, SUBMITTED_JOB
+from marin_assets.orchestration.deployment.client import HIDDEN_SUBMITTED_JOB, SECRET_TAG, SUBMITTED_JOB
 from marin_assets.orchestration.deployment.submit import SUBMITTED_FOLDER, graph_hashes
 from marin_assets.orchestration.experiments import load_experiments
 from marin_assets.redaction import FORWARDED, redact
@@ -34,7 +34,12 @@ from marin_assets.redaction import FORWARDED, redact
 _CONFIG = dict.fromkeys(("bundle", "sha256", "prefix", "user", "backend", "region"), str)
 
 
-def submitted_job(compute: Compute) -> dg.JobDefinition:
+def submission_definitions(compute: Compute) -> dg.Definitions:
+    job = _submitted_job(compute)
+    return dg.Definitions(jobs=[job], sensors=_clean_up_sensors(job, compute) if compute.has_backend else [])
+
+
+def _submitted_job(compute: Compute) -> dg.JobDefinition:
     @dg.op(config_schema=_CONFIG, out=dg.Out(dg.Nothing))
     def build_submitted(context: dg.OpExecutionContext) -> None:
         try:
@@ -50,7 +55,11 @@ def submitted_job(compute: Compute) -> dg.JobDefinition:
             if not was_evicted:  # Dagster tries such a run again, as it does one that crashed.
                 _clean_up(context.run, compute)
 
-    @dg.job(name=SUBMITTED_JOB, description="Runs the experiments that `marin-assets submit` hands in.")
+    @dg.job(
+        name=SUBMITTED_JOB if compute.has_backend else HIDDEN_SUBMITTED_JOB,
+        description="Runs the experiments that `marin-assets submit` hands in.",
+        executor_def=dg.in_process_executor,
+    )
     def job() -> None:
         build_submitted()
 
@@ -75,15 +84,14 @@ def _build(context: dg.OpExecutionContext, compute: Compute, folder: str) -> Non
         raise dg.DagsterExecutionInterruptedError from None
     targets = load_experiments(manifest["experiments"])
     _check_same(manifest["expected"], graph_hashes(targets))
+    graph = Graph(targets, Store(config["prefix"], config["user"]), compute)
     coordinator = Coordinator(
-        Store(config["prefix"], config["user"]),
-        targets,
-        compute=compute,
-        dagster_run=context.run.run_id,
-        is_cancelled=cancel_poll(context),
+        graph.store, targets, compute=compute, dagster_run=context.run.run_id, is_cancelled=cancel_poll(context)
     )
-    for event in report(context, coordinator, code_versions(lineage(targets)), Outcome()):
-        context.log_event(event)
+    with contextlib.closing(Reporter(graph)) as reporter:
+        reporter.follow(context, coordinator.run())
+    if reporter.errors:
+        raise MarinError("\n\n".join(reporter.errors))
 
 
 def _clean_up(run: dg.DagsterRun, compute: Compute) -> None:
@@ -142,7 +150,7 @@ def _check_same(expected: Mapping[str, str], found: Mapping[str, str]) -> None:
         )
 
 
-def clean_up_sensors(job: dg.JobDefinition, compute: Compute) -> list[dg.SensorDefinition]:
+def _clean_up_sensors(job: dg.JobDefinition, compute: Compute) -> list[dg.SensorDefinition]:
     """For a run that never got as far as cleaning up after itself."""
 
     def clean_up(context: dg.RunStatusSensorContext) -> None:
