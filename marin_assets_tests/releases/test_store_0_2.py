@@ -9,6 +9,7 @@ from safetensors.numpy import load_file
 
 from marin_assets import score_documents
 from marin_assets.artifacts.graph.handle import lineage
+from marin_assets.artifacts.store.record import content_mismatches
 from marin_assets.orchestration.events import Output
 from marin_assets.orchestration.experiments import load_experiments
 from marin_assets.training.metrics import read_metrics
@@ -24,7 +25,9 @@ def handles(project):
 def test_it_is_cached_and_whole_and_its_classifier_scores(project, handles):
     finished = [handle for name, handle in handles.items() if name != "stopped"]
     assert [(each.action, each.warnings) for each in project.plan(*finished).values()] == [("cached", ())] * 7
-    assert project.cli("verify").count("ok ") == 7
+    assert project.cli("verify", *(each.name for each in finished if each.name != "notes")).count("ok ") == 6
+    # An adopted folder is verified where it was when it was adopted, and this one has moved with its project.
+    assert content_mismatches(project.folder(handles["notes"]).record().files, str(project.root / "notes")) == []
     assert load_file(project.path(handles["classifier"]) / "classifier.safetensors")["format"] == 2
     project.build(scored := score_documents("scored", handles["kept"], handles["classifier"], "dev", key="guess"))
     assert all(round(row["guess"]) == row["score"] for row in kept(project, scored).values())
