@@ -13,7 +13,11 @@ from typing import Any
 
 import psutil
 
+_RESERVATIONS = tempfile.TemporaryDirectory(prefix="benchmark-reservations-")
+"""A wait for another run on this machine must not be measured."""
+
 QUIET_ENVIRONMENT = {
+    "MARIN_RESERVATIONS": _RESERVATIONS.name,
     "NO_GCE_CHECK": "true",
     "TPU_SKIP_MDS_QUERY": "1",
     "DAGSTER_DISABLE_TELEMETRY": "1",

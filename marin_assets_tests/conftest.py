@@ -1,6 +1,7 @@
 import importlib.metadata
 import os
 import shutil
+import uuid
 from pathlib import Path
 
 # Before any client is imported: no telemetry, no metadata probes, and none of the developer's own settings.
@@ -42,6 +43,23 @@ import pytest  # noqa: E402
 from marin_assets_tests.support.hub import LoopbackHub  # noqa: E402
 from marin_assets_tests.support.project import Project  # noqa: E402
 from marin_assets_tests.support.text import sentences  # noqa: E402
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _reservations_of_wider_fixtures(tmp_path_factory):
+    """What module and session fixtures build must not wait for another test process either."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MARIN_RESERVATIONS", str(tmp_path_factory.mktemp("reservations")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def reservations(_reservations_of_wider_fixtures):
+    """Each test has the machine to itself. The folder is made by the first build, and is outside of `tmp_path`."""
+    folder = Path(os.environ["MARIN_RESERVATIONS"], uuid.uuid4().hex)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MARIN_RESERVATIONS", str(folder))
+        yield folder
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.artifacts.store.lease import Lease
 from marin_assets.compute.process import Flag
 from marin_assets.compute.protocol import WorkerRequest
+from marin_assets.compute.reservations import Reservation
 from marin_assets.errors import MarinError
 
 STOP_GRACE_SECONDS = 300
@@ -41,6 +42,8 @@ class JobRequest:
     folder: str
     """The job's own folder within its attempt."""
     lease: Lease
+    reservation: Reservation | None
+    """Its share of this machine. Light steps and those on a cluster have none."""
     dagster_run: str | None
     on_line: Callable[[str], None]
     notify: Callable[[str], None]

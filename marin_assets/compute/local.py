@@ -14,7 +14,7 @@ import psutil
 
 from marin_assets import storage
 from marin_assets.artifacts.graph.resources import ResourceConfig, count_processes, machine_cores
-from marin_assets.compute.gpus import Gpus
+from marin_assets.compute.gpus import ALL_ACCELERATORS, VISIBLE_GPUS, Gpus
 from marin_assets.compute.job_request import JobRequest, WorkerKilled, result_path
 from marin_assets.compute.process import free_address, run_worker
 from marin_assets.errors import MarinError
@@ -63,6 +63,18 @@ def check_extras(extras: Sequence[str]) -> None:
             ) from None
 
 
+def _worker_variables(request: JobRequest, index: int) -> dict[str, str]:
+    """Ranks that train together see all of their job's GPUs, and pick by `on_machine`. A shard sees only its own."""
+    reservation, resources = request.reservation, request.handle.resources
+    variables = reservation.variables if reservation else {}
+    gpus = reservation.accelerators if reservation and resources.platform == "gpu" else ()
+    if ALL_ACCELERATORS in gpus or not _device_files("gpu"):
+        return variables
+    if request.handle.recipe.is_sharded:
+        gpus = gpus[index * resources.count : (index + 1) * resources.count]
+    return variables | {VISIBLE_GPUS: ",".join(gpus)}
+
+
 def run_locally(request: JobRequest) -> list[int]:
     """Run the ranks of one job to their end, and return their exit statuses. If one dies, the others are killed."""
     address = free_address("127.0.0.1") if request.count > 1 else ""
@@ -78,7 +90,8 @@ def run_locally(request: JobRequest) -> list[int]:
     def run_rank(index: int) -> int:
         rank = {"index": index, "count": request.count, "address": address, "on_machine": index}
         worker = dataclasses.replace(request.worker, rank=rank, result=result_path(request.folder, index))
-        status = run_worker(worker, forward_line, request.should_stop, should_kill)
+        variables = _worker_variables(request, index)
+        status = run_worker(worker, forward_line, request.should_stop, should_kill, variables=variables)
         if status == -signal.SIGKILL and not should_kill() and not storage.exists(worker.result):
             was_killed.set()
         if status:

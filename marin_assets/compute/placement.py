@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -12,9 +12,10 @@ from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.artifacts.graph.resources import count_processes, size_bytes
 from marin_assets.compute.clusters import BACKENDS, Cluster
 from marin_assets.compute.config_file import FILE_NAME, ConfigFile
-from marin_assets.compute.gpus import Gpus
+from marin_assets.compute.gpus import ALL_ACCELERATORS, Gpus
 from marin_assets.compute.job_request import JobRequest
 from marin_assets.compute.local import check_accelerators, check_extras, machine_capacity, machine_gpus, run_locally
+from marin_assets.compute.reservations import Claim, Reservation, own_affinity
 from marin_assets.errors import MarinError
 from marin_assets.fields import reject
 from marin_assets.storage import buckets
@@ -96,6 +97,22 @@ class Compute:
         if resources.platform == "gpu" and math.isinf(cores):
             cores = limits[0] * accelerators * _CORE_PARTS // (self._gpus.installed or 1) / _CORE_PARTS
         return (min(cores, limits[0]), min(copies * size_bytes(resources.ram), limits[1]), accelerators, 0)
+
+    def reservation(self, handle: ArtifactStep, warn: Callable[[str], None]) -> Reservation | None:
+        """The step's share of this machine, not yet acquired. None if it needs none."""
+        if self.is_remote(handle) or handle.recipe.is_light:
+            return None
+        cores, memory, count, _ = self.demand(handle)
+        choice = {"cpu": (), "gpu": self._gpus.usable, "tpu": (ALL_ACCELERATORS,)}[handle.resources.platform]
+        claim = Claim(
+            step=handle.name,
+            process=os.getpid(),
+            cores=cores,
+            affinity=own_affinity(),
+            memory=memory,
+            accelerators=list(choice),
+        )
+        return Reservation(claim, min(int(count), len(choice)), *self._capacity, warn)
 
     def workers(self, handle: ArtifactStep) -> int:
         """Shards can be shared among any number, so here only as many start as their stated sizes allow."""

@@ -12,7 +12,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from marin_assets.compute.protocol import WorkerRequest
 from marin_assets.redaction import redactor
@@ -37,8 +37,9 @@ def run_worker(
     should_stop: Flag,
     should_kill: Flag,
     python: str = sys.executable,
+    variables: Mapping[str, str] | None = None,
 ) -> int:
-    environment = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_VERBOSITY": "error", **os.environ}
+    environment = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_VERBOSITY": "error", **os.environ, **(variables or {})}
     package_parent = str(pathlib.Path(__file__).parents[2])
     # -P keeps a `random.py` in the working directory from hiding the real one before the request sets the path.
     start = (

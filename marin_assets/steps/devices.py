@@ -10,6 +10,7 @@ from marin_assets.lm.devices import find_devices, start_jax, stop_jax
 def claim_devices(job: Job) -> list[Any]:
     """This must be the worker's first use of JAX."""
     resources, rank = job.resources, job.rank
+    # These count within CUDA_VISIBLE_DEVICES, which has the GPUs of all the job's ranks on this machine.
     gpus = list(range(rank.on_machine * resources.count, (rank.on_machine + 1) * resources.count))
     start_jax(resources.platform, rank.address, rank.count, rank.index, gpus if resources.platform == "gpu" else None)
     return find_devices(resources.platform, resources.variant, *requested_devices(resources))

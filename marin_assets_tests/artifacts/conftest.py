@@ -13,7 +13,7 @@ from marin_assets.steps.stored_types import STORED_TYPES
 from marin_assets_tests.support.costly import Costly
 
 
-def run_in_thread(request, on_line, should_stop, should_kill):
+def run_in_thread(request, on_line, should_stop, should_kill, variables):
     began = time.time()
     time.sleep(0.01)
     try:

@@ -25,6 +25,7 @@ from marin_assets.artifacts.user_code.tracebacks import describe_error
 from marin_assets.compute.job_request import JobRequest, StopSignal, WorkerLost
 from marin_assets.compute.placement import Compute
 from marin_assets.compute.protocol import WorkerResult
+from marin_assets.compute.reservations import Reservation
 from marin_assets.errors import Interrupted, MarinError, shorten_list
 from marin_assets.orchestration.building.events import Event, Notice
 from marin_assets.orchestration.building.input_watch import Change, Imports, InputWatch
@@ -56,10 +57,17 @@ class Disturbed(MarinError):
 
 class AttemptRun:
     def __init__(
-        self, context: BuildContext, folder: Folder, lease: Lease, decision: Decision, tolerated: frozenset[str]
+        self,
+        context: BuildContext,
+        folder: Folder,
+        lease: Lease,
+        reservation: Reservation | None,
+        decision: Decision,
+        tolerated: frozenset[str],
     ) -> None:
         """`tolerated` has changes that disturbed an attempt before. If they recur, the step makes them itself."""
         self._context, self._folder, self._lease, self._decision = context, folder, lease, decision
+        self._reservation = reservation
         self._handle, self._recipe, self._tolerated = context.handle, context.handle.recipe, tolerated
         inputs = [context.ancestors[name] for name in dict.fromkeys(parent.name for parent in self._handle.inputs)]
         self._missing = {parent.handle.name: parent.reason for parent in inputs if not parent.is_usable}
@@ -124,6 +132,7 @@ class AttemptRun:
                 count=context.compute.workers(self._handle),
                 folder=attempt.results,
                 lease=self._lease,
+                reservation=self._reservation,
                 dagster_run=context.dagster_run,
                 on_line=relay.on_line,
                 notify=relay.notify,

@@ -62,7 +62,7 @@ class EncodeAudio(Curate):
         from marin_assets.data.speech.mimi import Mimi
 
         files, scratch = open_model(self.model, job), cleanup.enter_context(tempfile.TemporaryDirectory())
-        device = f"cuda:{job.rank.on_machine}" if job.resources.platform == "gpu" else "cpu"
+        device = "cuda:0" if job.resources.platform == "gpu" else "cpu"
         # Files are read only from inside an artifact, so that a change to one is noticed.
         paths, part = list(corpus.resolve_files(self.source, job, self)), self.source[0]
         table = (job.path(as_path(part).artifact), paths[0]) if len(paths) == 1 and isinstance(part, Pointer) else None

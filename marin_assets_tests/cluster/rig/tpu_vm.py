@@ -41,6 +41,7 @@ class Vm:
             "PYTHONPATH": str(Path(__file__).with_name("vm_site")),
             "HOME": str(Path.home()),
             "TMPDIR": str(folder),
+            "MARIN_RESERVATIONS": str(folder / "reservations"),
             "UV_CACHE_DIR": os.environ.get("UV_CACHE_DIR") or str(Path.home() / ".cache" / "uv"),
             "XDG_CACHE_HOME": str(cache),
             "WANDB_MODE": "disabled",
