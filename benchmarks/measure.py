@@ -1,5 +1,6 @@
 """Running a command, and measuring its time and the memory of all its processes together."""
 
+import atexit
 import contextlib
 import json
 import os
@@ -15,6 +16,7 @@ import psutil
 
 _RESERVATIONS = tempfile.TemporaryDirectory(prefix="benchmark-reservations-")
 """A wait for another run on this machine must not be measured."""
+atexit.register(_RESERVATIONS.cleanup)
 
 QUIET_ENVIRONMENT = {
     "MARIN_RESERVATIONS": _RESERVATIONS.name,
