@@ -1,5 +1,6 @@
 """Running a command, and measuring its time and the memory of all its processes together."""
 
+import atexit
 import contextlib
 import json
 import os
@@ -13,7 +14,12 @@ from typing import Any
 
 import psutil
 
+_RESERVATIONS = tempfile.TemporaryDirectory(prefix="benchmark-reservations-")
+"""A wait for another run on this machine must not be measured."""
+atexit.register(_RESERVATIONS.cleanup)
+
 QUIET_ENVIRONMENT = {
+    "MARIN_RESERVATIONS": _RESERVATIONS.name,
     "NO_GCE_CHECK": "true",
     "TPU_SKIP_MDS_QUERY": "1",
     "DAGSTER_DISABLE_TELEMETRY": "1",
