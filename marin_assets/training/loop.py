@@ -104,6 +104,7 @@ def _starting_point(
     if (resumed := states.resume()) is None:
         return trainer.initial_state(shapes, hooks.starting_weights(shapes.model)), History(b"", hooks.scored)
     state, saved = resumed
+    hooks.log(f"resuming from step {int(state.step)}")
     history = history_to_resume(folder, saved, hooks.scored, hooks.rescored_since_0_1, hooks.log)
     if int(state.step) == trainer.config.num_train_steps and saved.scored != hooks.scored:
         # No step is left to take, and the summary has the last step's evaluations.

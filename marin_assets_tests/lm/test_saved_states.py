@@ -118,6 +118,7 @@ def test_a_damaged_state_is_reported_and_the_one_before_it_is_used(folder, unbro
     last = attempt(folder)
     assert "the saved state of step 5 is damaged" in last.log
     assert "going on from the state of step 4" in last.log
+    assert last.log.count("resuming from step") == last.log.count("resuming from step 4") == 1
     assert (last.steps, saved(folder)) == ([5, 6, 7, 8], [8])
     assert_unbroken(folder, last, unbroken)
 
@@ -160,7 +161,7 @@ def test_a_finished_run_holds_no_damaged_state_or_metrics(folder, unbroken):
 
 def test_a_kept_state_outlasts_any_later_keep_checkpoint_every(folder, unbroken):
     attempt(folder, stop_at=2, keep=2)
-    assert attempt(folder, stop_at=5, every=1).log == ""
+    assert attempt(folder, stop_at=5, every=1).log == "resuming from step 2"
     last = attempt(folder, keep=3)
     assert "keep_checkpoint_every=3, but the state of step 3 does not exist" in last.log
     assert saved(folder) == [2, 6, 8]
@@ -170,7 +171,7 @@ def test_a_kept_state_outlasts_any_later_keep_checkpoint_every(folder, unbroken)
 def test_scores_stay_while_the_text_does_and_the_last_step_always_has_those_of_now(tmp_path, unbroken):
     folder = str(tmp_path)
     attempt(folder, stop_at=2)
-    assert attempt(folder, stop_at=4, eval_every=3).log == ""
+    assert attempt(folder, stop_at=4, eval_every=3).log == "resuming from step 2"
     assert evaluations(folder) == {2: "a", 3: "a"}
     assert "earlier scores are left out" in attempt(folder, text="b").log
     assert evaluations(folder) == {6: "b", 8: "b"}

@@ -8,6 +8,7 @@ import pytest
 
 from marin_assets import AdamConfig, LlamaConfig, TokenizedCache, tokenized, train_lm
 from marin_assets.lm.hf.weights import load_hf
+from marin_assets.orchestration.building.events import ProgressReport
 from marin_assets.training.metrics import read_metrics
 from marin_assets_tests.support.project import VERSION, wait_until
 from marin_assets_tests.support.steps import shout
@@ -25,13 +26,19 @@ def test_a_checkpoint_learns_and_transformers_agrees_with_its_logits_and_metrics
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    project.build(handle := checkpoint({cache: 1.0}, z_loss_weight=1e-4))
+    run = project.build(handle := checkpoint({cache: 1.0}, z_loss_weight=1e-4, eval_every=5))
     folder = project.path(handle)
     assert sorted(os.listdir(folder)) == [".marin", "artifact.json", "hf", "metrics.jsonl", "state"]
     rows, summary = read_metrics(str(folder)), project.folder(handle).record().summary
     assert [row["step"] for row in rows] == list(range(1, 41))
     assert all(row["tokens_per_second"] > 0 for row in rows)
     assert summary["final_loss"] < summary["first_loss"] - 2
+    reports = [event.progress for event in run.events if isinstance(event, ProgressReport) and event.handle is handle]
+    assert reports[-1].done == 40
+    for report in reports:
+        latest = {name: value for row in rows[: report.done] for name, value in row.items()}
+        live = ("loss", "learning_rate", "tokens_per_second", "validation_loss", "bits_per_byte")
+        assert report.values == {name: latest[name] for name in live if name in latest}
 
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder / "hf"), AutoTokenizer.from_pretrained(folder / "hf")
     text = "The cat sees 🙂 一."
@@ -49,7 +56,7 @@ def test_a_checkpoint_learns_and_transformers_agrees_with_its_logits_and_metrics
     )
     options = ["--prompt", tokenizer.decode(ids[0, 1:3]), "--temperature", 0, "--max-tokens", 6]
     assert project.cli("sample", "checkpoints/a", *options) == greedy + "\n"
-    message = project.error(checkpoint({cache: 1.0}, z_loss_weight=1e-4, optimizer=AdamConfig()))
+    message = project.error(checkpoint({cache: 1.0}, z_loss_weight=1e-4, eval_every=5, optimizer=AdamConfig()))
     assert "optimizer.learning_rate: 0.01 -> 0.0006" in message
 
 

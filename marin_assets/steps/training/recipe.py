@@ -38,7 +38,7 @@ from marin_assets.steps.training.validation import ValidationText, tasks_identit
 from marin_assets.training.config import CustomObjective, TrainerConfig, TrainingSettings
 from marin_assets.training.data_schedule import DataSettings
 from marin_assets.training.leaks import describe_leaks, read_leaks
-from marin_assets.training.metrics import METRICS_FILE, Row, read_metrics
+from marin_assets.training.metrics import METRICS_FILE, TEXT_PREFIXES, Row, read_metrics
 from marin_assets.training.state_names import STATE_FOLDER, describe_missing_states, steps_with_states
 from marin_assets.training.tracking import WandbRun
 
@@ -50,6 +50,7 @@ if TYPE_CHECKING:
 LOSS_FINITE = Check("loss_finite", "The loss is a finite number at every step.", blocking=True)
 LOSS_FALLING = Check("loss_falling", "The loss is lower over the run's last tenth than over its first.", blocking=False)
 CAUSAL = Check("model_is_causal", "Each position sees only earlier tokens of its own document.", blocking=False)
+_LIVE_METRICS = ("loss", "learning_rate", "tokens_per_second")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -185,8 +186,12 @@ class TrainLm(TrainingSettings, DataSettings, Recipe):
             if shown := [f"{name} {value:.4g}" for name, value in evaluations.items() if not name.endswith("_stderr")]:
                 log(f"step {row['step']}: {shorten_list(shown, 12)}")
             metrics = {"loss": f"{row['loss']:.3f}", "tokens/s": f"{row['tokens_per_second']:,.0f}"}
-            job.report(Progress(row["step"], steps, "steps", metrics))
+            latest.update({name: row[name] for name in _LIVE_METRICS})
+            latest.update({name: value for name, value in evaluations.items() if name.startswith(TEXT_PREFIXES)})
+            values = {name: value for name, value in latest.items() if math.isfinite(value)}
+            job.report(Progress(row["step"], steps, "steps", metrics, values))
 
+        latest: Row = {}  # Not every report is passed on, so each carries the last validation.
         for warning in self.optimizer.warnings:
             log(f"warning: {warning}")
         tokenizer = shared_tokenizer([*self.caches, *(self.validation or ())], job.path)
