@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from marin_assets.orchestration.deployment.launcher import TpuVmRunLauncher as TpuVmRunLauncher
     from marin_assets.orchestration.step_runner import StepRunner as StepRunner
     from marin_assets.orchestration.step_runner import lower as lower
+    from marin_assets.steps.context import StepContext as StepContext
     from marin_assets.steps.curation.classifier import score_documents as score_documents
     from marin_assets.steps.curation.classifier import train_classifier as train_classifier
     from marin_assets.steps.curation.cleaning import extract_text as extract_text
@@ -113,6 +114,7 @@ _EXPORTS = {
     "steps.curation.filters": ["filter_language", "filter_quality", "keep_top", "split_documents"],
     "steps.curation.labels": ["label_documents"],
     "steps.curation.user_functions": ["filter_documents", "map_documents"],
+    "steps.context": ["StepContext"],
     "steps.custom": ["step"],
     "steps.evaluation.evaluate": ["evaluate"],
     "steps.evaluation.generate": ["generate"],

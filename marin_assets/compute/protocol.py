@@ -36,6 +36,7 @@ class WorkerRequest:
     is_share: bool = False
     """Whether to do only the rank's share of a sharded step."""
     round: int = 0
+    first_share: int = 0
     rank: dict[str, Any] = field(default_factory=dict)
 
 

@@ -8,7 +8,6 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
 from typing import BinaryIO
 
 from marin_assets import storage
@@ -30,19 +29,35 @@ _CLOCK_LAG_SECONDS = 0.01
 """File times come from a clock that lags by up to this. A file that the step writes must be newer than its start."""
 
 
-def _reporter(is_first: bool) -> Callable[[Progress], None]:
-    last = 0.0
+class _ProgressWriter:
+    """Writes a report at once, or, if one has just been written, the latest a moment later."""
 
-    def report(progress: Progress) -> None:
-        nonlocal last
-        if is_first and (progress.done == progress.total or time.monotonic() - last >= _REPORT_SECONDS):
-            last = time.monotonic()
-            os.write(1, progress_line(progress).encode())
+    def __init__(self, is_first: bool) -> None:
+        self._is_first, self._lock = is_first, threading.RLock()
+        self._held: Progress | None = None
+        self._last: Progress | None = None
+        self._next_time = 0.0
 
-    return report
+    def report(self, progress: Progress) -> None:
+        if not self._is_first and progress.share is None:
+            return
+        with self._lock:
+            was_holding, self._held = self._held is not None, progress
+            was_complete = self._last is not None and self._last.done == self._last.total
+            if time.monotonic() >= self._next_time or (progress.done == progress.total and not was_complete):
+                self.flush()
+            elif not was_holding:
+                threading.Timer(_REPORT_SECONDS, self.flush).start()
+
+    def flush(self) -> None:
+        with self._lock:
+            if self._held is not None:
+                self._last, self._held, self._next_time = self._held, None, time.monotonic() + _REPORT_SECONDS
+                os.write(1, progress_line(self._last).encode())
 
 
 def _build(request: WorkerRequest, recipe: Recipe) -> WorkerResult:
+    progress = _ProgressWriter(not request.rank.get("index"))
     job = Job(
         name=request.name,
         version=request.version,
@@ -50,28 +65,32 @@ def _build(request: WorkerRequest, recipe: Recipe) -> WorkerResult:
         inputs=request.inputs,
         sources={label: SourceState(**state) for label, state in request.sources.items()},
         resources=codec.decode(request.resources, STORED_TYPES),
-        report=_reporter(not request.rank.get("index")),
+        report=progress.report,
         rank=Rank(**request.rank),
         config=request.config,
         cache=request.cache,
         round=request.round,
+        first_share=request.first_share,
         config_in_0_1=request.config_in_0_1,
         missing=request.missing,
         doubts=request.doubts,
     )
-    if request.is_share:
-        recipe.build_share(job)
-        return WorkerResult(status="succeeded")
-    summary = recipe.build(job)
+    try:
+        if request.is_share:
+            recipe.build_share(job)
+            return WorkerResult(status="succeeded")
+        summary = recipe.build(job)
+    finally:
+        progress.flush()
     close_files_under(request.output)
     if job.rank.index:
         return WorkerResult(status="succeeded")
+    files, checks = hash_files(request.output), recipe.run_checks(job)
+    if scratch := recipe.scratch_folder:
+        files = {name: file for name, file in files.items() if not name.startswith(f"{scratch}/")}
+        storage.remove(storage.join(request.output, scratch))
     return WorkerResult(
-        status="succeeded",
-        files=hash_files(request.output),
-        summary=redact(summary),
-        checks=recipe.run_checks(job),
-        machine=describe_machine(),
+        status="succeeded", files=files, summary=redact(summary), checks=checks, machine=describe_machine()
     )
 
 

@@ -10,6 +10,7 @@ from typing import Any, overload
 
 from marin_assets.artifacts import user_code
 from marin_assets.artifacts.graph import codec
+from marin_assets.artifacts.graph.checks import Check, CheckResults
 from marin_assets.artifacts.graph.handle import ArtifactStep, make_handle
 from marin_assets.artifacts.graph.recipe import Job, Recipe
 from marin_assets.artifacts.graph.resources import ResourceConfig
@@ -22,8 +23,13 @@ from marin_assets.fields import (
     suggests_keywords,
     with_keyword_check,
 )
+from marin_assets.steps import context_parameter
+from marin_assets.steps.context import StepContext
+from marin_assets.steps.context_checks import combine_checks, declared_checks
+from marin_assets.steps.context_metrics import summarize
 from marin_assets.steps.local_copies import local_inputs, local_output
 from marin_assets.steps.preview import preview_folder
+from marin_assets.steps.shards import SHARDS_FOLDER, Shards
 
 _RESERVED = ("name", "version", "resources")
 
@@ -39,6 +45,16 @@ class CustomStep(Recipe):
     arguments: dict[str, Any]
     resume: bool = False
     urls: bool = operational(False)
+    takes_context: bool = False
+    """Stored, because a handle that is made from a record has no function to look at."""
+
+    @property
+    def has_fixed_shares(self) -> bool:
+        return self.takes_context
+
+    @property
+    def scratch_folder(self) -> str | None:
+        return SHARDS_FOLDER if self.takes_context else None
 
     @property
     def resumable(self) -> bool:
@@ -51,13 +67,43 @@ class CustomStep(Recipe):
         summary = (inspect.getdoc(self.function) or "").partition("\n\n")[0].replace("\n", " ")
         return summary or f"Written by the function {self.function.__name__}."
 
+    def resource_warnings(self, resources: ResourceConfig) -> list[str]:
+        if self.takes_context or resources.replicas == 1:
+            return []
+        return [
+            f"it asks for replicas={resources.replicas}, but runs once. "
+            "To divide its work, give its function a parameter `context: StepContext` and use `context.shard`."
+        ]
+
+    def checks(self) -> tuple[Check, ...]:
+        return declared_checks(self._body) if self.takes_context else ()
+
+    def run_checks(self, job: Job) -> CheckResults:
+        return combine_checks([report.checks for report in Shards(job).reports()]) if self.takes_context else {}
+
+    def build_share(self, job: Job) -> None:
+        Shards(job).run(job.first_share + job.rank.index, self._call)
+
     def build(self, job: Job) -> dict[str, Any]:
+        if not self.takes_context:
+            self._call(job)
+            return preview_folder(job.output)
+        shards = Shards(job)
+        if shards.count == 1:
+            self.build_share(job)
+        shards.merge()
+        return summarize(shards.reports()) | preview_folder(job.output, without=SHARDS_FOLDER)
+
+    @property
+    def _body(self) -> Callable[..., Any]:
+        return getattr(self.function, "step_body", self.function)
+
+    def _call(self, job: Job, context: StepContext | None = None) -> None:
         with contextlib.ExitStack() as stack:
             path = job.path if self.urls else stack.enter_context(local_inputs(job))
             arguments = codec.snapshot(self.arguments, "arguments", replace=path)
             output = job.output if self.urls else stack.enter_context(local_output(job, self.resume))
-            getattr(self.function, "step_body", self.function)(output, **arguments)
-        return preview_folder(job.output)
+            self._body(output, **arguments, **({"context": context} if context else {}))
 
 
 @overload
@@ -76,6 +122,9 @@ def step(function: Callable[..., Any] | None = None, /, *, resume: bool = False,
     Arguments may be numbers, strings, paths, lists, dicts, dataclasses, top-level functions and handles. A handle
     arrives as a path. Pass input files as handles from `adopt`: a change to a file that a plain string names goes
     unnoticed.
+
+    A parameter `context: StepContext` is filled in for you. It takes metrics, progress and checks, and makes the
+    function run once for each of its resources' `replicas`.
 
     Args:
         function: The function to decorate. It cannot have a parameter called `name`, `version` or `resources`.
@@ -107,14 +156,16 @@ def step(function: Callable[..., Any] | None = None, /, *, resume: bool = False,
         is_plain = getattr(sys.modules.get(function.__module__), function.__qualname__, None) is function
         code = function if is_plain else factory
         user_code.check(code, "a step")
-        checked_call("a step", function, arguments, positional=1)
+        takes_context = context_parameter.takes_context(function)
+        if takes_context and "context" in arguments:
+            raise ConfigError(f"{function.__name__}: leave out `context`. The step gets its StepContext when it runs.")
+        checked_call("a step", function, arguments, positional=1, supplied="context" if takes_context else None)
         copies = {key: codec.snapshot(value, f"{function.__name__}({key}=...)") for key, value in arguments.items()}
         for key, parameter in signature.parameters.items():
             if key in copies and _is_same_scalar(copies[key], parameter.default):
                 del copies[key]
-        return make_handle(
-            name, version, CustomStep(function=code, arguments=copies, resume=resume, urls=urls), resources
-        )
+        recipe = CustomStep(function=code, arguments=copies, resume=resume, urls=urls, takes_context=takes_context)
+        return make_handle(name, version, recipe, resources)
 
     make.__qualname__ = function.__qualname__  # For Python's own complaints about arguments.
     keywords = keywords_of(function, positional=1)

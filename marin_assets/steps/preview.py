@@ -43,5 +43,6 @@ def preview_files(paths: Iterable[str]) -> dict[str, Any]:
     return {}
 
 
-def preview_folder(folder: str) -> dict[str, Any]:
-    return preview_files(storage.join(folder, name) for name in storage.list_files(folder))
+def preview_folder(folder: str, without: str | None = None) -> dict[str, Any]:
+    names = (name for name in storage.list_files(folder) if name.split("/")[0] != without)
+    return preview_files(storage.join(folder, name) for name in names)

@@ -22,6 +22,8 @@ class Progress:
     """Short texts for a progress bar."""
     values: dict[str, float] = field(default_factory=dict)
     """The latest value of each metric, for the UI to show and to plot while the step runs."""
+    share: int | None = None
+    """Which one it is about, in a step with `has_fixed_shares`. The coordinator adds those up."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,8 @@ class Job:
     cache: str
     """A folder of the store for what is costly to get again, and is named by a hash of all that it depends on."""
     round: int = 0
+    first_share: int = 0
+    """With `Recipe.has_fixed_shares`, the share of rank 0. The other ranks have those after it."""
     missing: Mapping[str, str] = field(default_factory=dict)
     """Why each input that could not be built is not in `inputs`. See `Recipe.accepts_missing_inputs`."""
     doubts: int = 0
@@ -123,10 +127,8 @@ class Recipe:
     """The cores to reserve when the resources name no number."""
     is_distributed: ClassVar[bool] = False
     """Whether `build` runs in all the processes of its resources at once."""
-    is_sharded: ClassVar[bool] = False
-    """Whether those processes each run `build_share`, before one runs `build`."""
     rounds: ClassVar[int] = 1
-    """How many times they run `build_share`. All have finished one round before any starts the next."""
+    """How many times sharded workers run `build_share`. All have finished one round before any starts the next."""
     is_light: ClassVar[bool] = False
     """Whether it is too little work for a cluster, and runs beside the coordinator."""
     adopts: ClassVar[bool] = False
@@ -146,6 +148,21 @@ class Recipe:
         """What has been corrected that an artifact of an earlier edition may have wrong."""
         later = [correction for correction in self.corrections if correction.edition > edition]
         return [correction.description for correction in later if correction.concerns(self, files())]
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether the processes of its resources each run `build_share`, before one runs `build`."""
+        return self.has_fixed_shares
+
+    @property
+    def has_fixed_shares(self) -> bool:
+        """Whether each of those processes must run. Where they do not all fit at once, they then take turns."""
+        return False
+
+    @property
+    def scratch_folder(self) -> str | None:
+        """A folder in `Job.output` that is resumed with the rest, and deleted after `run_checks`."""
+        return None
 
     @property
     def resumable(self) -> bool:
@@ -173,6 +190,10 @@ class Recipe:
         """What its operational fields ask for that the built artifact, which has these files, does not hold."""
         return []
 
+    def resource_warnings(self, resources: ResourceConfig) -> list[str]:
+        """What the resources ask for that the step will not use."""
+        return []
+
     def check_ancestors(self, locate: Callable[[ArtifactRef], str | None]) -> None:
         """Raise if those that are built, whose paths `locate` gives, show that building the others would be in vain."""
 
@@ -193,7 +214,7 @@ class Recipe:
 
     def estimate(self, resources: ResourceConfig, inputs: Mapping[str, str]) -> Estimate:
         """`inputs` has the paths of the inputs that are built already."""
-        return Estimate()
+        return Estimate(warnings=tuple(self.resource_warnings(resources)))
 
     def describe(self) -> str:
         """One sentence for the UI."""

@@ -1,19 +1,24 @@
 """An attempt's workers: running its jobs one after another, and reading their results."""
 
 import dataclasses
+import itertools
 import os
 import signal
 import sys
+from collections.abc import Callable
 
 from marin_assets import storage
 from marin_assets.artifacts.graph import codec
+from marin_assets.artifacts.graph.recipe import Progress
+from marin_assets.artifacts.graph.resources import count_processes
 from marin_assets.artifacts.planning.resuming import Build
 from marin_assets.artifacts.store.attempt import Attempt
 from marin_assets.compute.job_request import JobRequest, result_path
 from marin_assets.compute.placement import Compute
-from marin_assets.compute.protocol import WorkerRequest, WorkerResult
+from marin_assets.compute.protocol import WorkerRequest, WorkerResult, parse_line, progress_line
 from marin_assets.errors import Interrupted, MarinError
 from marin_assets.orchestration.building.relay import Relay
+from marin_assets.steps.context_metrics import combine_progress
 
 
 def make_request(
@@ -39,13 +44,34 @@ def make_request(
 
 def run_workers(request: JobRequest, compute: Compute, relay: Relay) -> WorkerResult:
     """In a sharded step, all workers write their shares, and then one puts them together."""
-    if request.handle.recipe.is_sharded and request.count > 1:
-        for number in range(request.handle.recipe.rounds):
-            share = dataclasses.replace(request.worker, is_share=True, round=number)
-            folder = storage.join(request.folder, f"shares-{number}")
-            _run_job(dataclasses.replace(request, worker=share, folder=folder), compute, relay)
+    recipe, resources = request.handle.recipe, request.handle.resources
+    for warning in recipe.resource_warnings(resources):
+        relay.notify(f"warning: {warning}")
+    shares = count_processes(resources) if recipe.has_fixed_shares else request.count
+    if recipe.has_fixed_shares:
+        request = dataclasses.replace(request, on_line=_adding_up_progress(request.on_line, shares))
+    if recipe.is_sharded and shares > 1:
+        # No process does two fixed shares: what one left in memory would make the result depend on the machine.
+        turns = itertools.product(range(recipe.rounds), range(0, shares, request.count))
+        for turn, (number, first) in enumerate(turns):
+            share = dataclasses.replace(request.worker, is_share=True, round=number, first_share=first)
+            folder, count = storage.join(request.folder, f"shares-{turn}"), min(request.count, shares - first)
+            _run_job(dataclasses.replace(request, worker=share, folder=folder, count=count), compute, relay)
         request = dataclasses.replace(request, count=1)
     return _run_job(request, compute, relay)
+
+
+def _adding_up_progress(on_line: Callable[[str], None], shares: int) -> Callable[[str], None]:
+    latest: dict[int, Progress] = {}
+
+    def forward(line: str) -> None:
+        text, progress = parse_line(line)
+        if progress is not None and progress.share is not None:
+            latest[progress.share] = progress
+            line = text + progress_line(combine_progress(latest.values(), shares)).removesuffix("\n")
+        on_line(line)
+
+    return forward
 
 
 def _run_job(request: JobRequest, compute: Compute, relay: Relay) -> WorkerResult:
@@ -68,7 +94,9 @@ def _run_job(request: JobRequest, compute: Compute, relay: Relay) -> WorkerResul
     if result.status == "interrupted":
         raise Interrupted(result.error)
     if result.status == "failed":
-        raise MarinError(result.error)
+        is_shard = request.worker.is_share and request.handle.recipe.has_fixed_shares and result in written
+        where = f"shard {request.worker.first_share + written.index(result)}: " if is_shard else ""
+        raise MarinError(where + result.error)
     return result
 
 
