@@ -14,6 +14,7 @@ from marin_assets import storage
 from marin_assets.data.cache_files import SHARD_TOKENS, Documents, finalize_cache, id_type, write_shard
 from marin_assets.data.fast_encoder import EncoderMismatch, FastEncoder
 from marin_assets.data.lost_text import LossCounter
+from marin_assets.data.readers.records import shown_cause
 from marin_assets.data.reading import Reading
 from marin_assets.data.skipped import read_texts, skipped_records
 from marin_assets.data.tasks import PROGRESS_FOLDER, Shard, TaskLog, group_files, in_order
@@ -72,7 +73,7 @@ class CacheWriter:
             if not any(shard["bytes"] for shard in shards[split]):
                 others = f" and {len(files) - 1} more files" if len(files) > 1 else ""
                 skipped = "".join(
-                    f". The first record that was skipped, {bad['place']} of {bad['file']}: {bad['cause']}"
+                    f". The first record that was skipped, {bad['place']} of {bad['file']}: {shown_cause(bad['cause'])}"
                     for bad in itertools.islice(skipped_records(self.folder), 1)
                 )
                 first = next(iter(files))

@@ -24,10 +24,13 @@ def excerpt(text: str) -> str:
 
 
 def preview_skipped(folder: str) -> dict[str, Any]:
+    from marin_assets.data.readers.records import shown_cause
     from marin_assets.data.skipped import skipped_records
 
     records = skipped_records(folder)
-    rows = [[f"{bad['file']}, {bad['place']}", bad["cause"]] for bad in itertools.islice(records, DOCUMENTS)]
+    rows = [
+        [f"{bad['file']}, {bad['place']}", shown_cause(bad["cause"])] for bad in itertools.islice(records, DOCUMENTS)
+    ]
     if count := len(rows) + sum(1 for _ in records):
         print(f"skipped {count:,} bad records, and saved them in skipped/. The first is {': '.join(rows[0])}")
     return {"skipped_records": count, "skipped": visuals.table(["place", "cause"], rows)} if count else {}

@@ -23,6 +23,7 @@ from marin_assets.data.curation.documents import (
 )
 from marin_assets.data.readers import BadRecord, scan
 from marin_assets.data.readers.columnar import CURATED_FORMAT, CURATED_KEY, open_parquet
+from marin_assets.data.readers.records import shown_cause
 from marin_assets.data.reading import Reading
 from marin_assets.data.skipped import skipped_writer
 from marin_assets.data.tasks import Shard
@@ -131,5 +132,6 @@ def _with_reason(batch: Any, reason: str, count: int) -> list[dict[str, Any]]:
 
 
 def _cause(row: dict[str, Any]) -> str:
-    is_bad = row["reason"] == BAD_RECORD
-    return "{file}, {place}: {cause}".format_map(json.loads(row["metadata"])) if is_bad else row["match"] or ""
+    if row["reason"] != BAD_RECORD:
+        return row["match"] or ""
+    return shown_cause("{file}, {place}: {cause}".format_map(json.loads(row["metadata"])))

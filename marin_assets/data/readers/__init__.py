@@ -53,7 +53,8 @@ def raw_records(path: str, kind: str | None, reading: Reading, only_text: bool =
 
 def _bad_record(path: str, place: str, record: Unreadable, reading: Reading) -> BadRecord:
     if not reading.skip_bad_records:
-        raise MarinError(f"{path}, {place}: {record.cause} To skip such records, pass skip_bad_records=True.")
+        cause = records.shown_cause(record.cause)
+        raise MarinError(f"{path}, {place}: {cause} To skip such records, pass skip_bad_records=True.")
     is_oversized = len(record.content) > records.MAX_DOCUMENT_CHARACTERS
     content = record.content[:_KEPT_OF_OVERSIZED] if is_oversized else record.content
     return BadRecord(place, *(text.encode(errors="backslashreplace").decode() for text in (record.cause, content)))
@@ -101,7 +102,7 @@ def read_records(path: str, text_key: str = "text") -> Iterator[tuple[str, dict[
     for number, record in raw_records(path, kind, Reading(text_key=text_key)):
         where = f"{path}, {_UNITS.get(kind, 'line')} {number}"
         if isinstance(record, Unreadable):
-            raise MarinError(f"{where}: {record.cause}")
+            raise MarinError(f"{where}: {records.shown_cause(record.cause)}")
         yield where, record
 
 

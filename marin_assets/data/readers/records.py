@@ -35,6 +35,11 @@ class RecordError(MarinError):
     """What is wrong with one record. The caller adds its file and line."""
 
 
+def shown_cause(cause: str) -> str:
+    """Some of the JSON parser's messages end in "at". Artifacts store causes, so mending those would change digests."""
+    return cause.replace(" at at column ", " at column ")
+
+
 def too_long_message() -> str:
     return f"longer than the limit of {MAX_DOCUMENT_CHARACTERS:,} characters. Split it up."
 
