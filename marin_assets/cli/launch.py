@@ -19,6 +19,7 @@ from marin_assets.cli.options import options_for, variables_option
 from marin_assets.cli.output import format_visual, json_option, print_json, short_path
 from marin_assets.compute.placement import Compute
 from marin_assets.errors import MarinError
+from marin_assets.orchestration.asset_groups import graph_page
 from marin_assets.orchestration.display import format_table, printable
 from marin_assets.orchestration.experiments import load_experiments, named_experiments
 from marin_assets.orchestration.plans import estimates, format_plan, plan_on
@@ -139,7 +140,7 @@ def ui(experiment: Sequence[str], port: int, host: str) -> None:
     """
     store = open_store()
     names = list(experiment) or named_experiments()
-    lineage(load_experiments(names))  # A mistake is easier to read here than in the UI.
+    handles = lineage(load_experiments(names))  # A mistake is easier to read here than in the UI.
     environment = {
         # `dagster dev` hangs if it is given a module both ways.
         **{name: value for name, value in os.environ.items() if name != "DAGSTER_MODULE_NAME"},
@@ -148,7 +149,8 @@ def ui(experiment: Sequence[str], port: int, host: str) -> None:
         "MARIN_USER": store.user,
         "MARIN_EXPERIMENTS": ",".join(names),
     }
-    click.echo(f"Starting the UI at http://{host}:{port}/asset-groups (Ctrl-C stops it)")
+    page = graph_page(handle.name for handle in handles)
+    click.echo(f"Starting the UI (Ctrl-C stops it). The whole graph is at\nhttp://{host}:{port}{page}")
     sys.stdout.flush()
     options = ["--module-name", "marin_assets.definitions", "--host", host, "--port", str(port)]
     command = [sys.executable, "-W", "ignore", "-m", "dagster", "dev", *options, "--log-level", "warning"]
