@@ -5,6 +5,8 @@ Charts are plain SVG: a plotting library would add most of a second to every cac
 
 import html
 import math
+import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +16,9 @@ _TYPE_KEY = "exhibit"  # Records store this name.
 _MAX_POINTS = 200
 _COLOURS = ("#4f43dd", "#d9480f", "#0b8a6f", "#c2255c", "#1c7ed6", "#9c6f00", "#7048e8", "#5c940d", "#495057")
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 640, 320, 56, 24, 28, 40
+
+CHARACTER_WIDTH = 7.25
+"""Of a monospace font of size 12, in pixels."""
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> Visual:
@@ -43,8 +48,20 @@ def _downsample(points: Sequence[Sequence[float]]) -> list[list[float]]:
 
 def format_value(value: Any) -> str:
     if isinstance(value, float):
-        return f"{value:.4g}"
+        return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
     return f"{value:,}" if type(value) is int else "" if value is None else str(value)
+
+
+def label_lines(label: str, columns: int) -> list[str]:
+    """SVG cannot wrap text. Lines end after a separator where they can, and an East Asian character counts double."""
+    has_wide = any(unicodedata.east_asian_width(character) in "WF" for character in label)
+    columns, lines = columns // 2 if has_wide else columns, [""]
+    for word in re.findall(r"[^ /,_-]+[ /,_-]?|.", label):
+        for part in (word[start : start + columns] for start in range(0, len(word), columns)):
+            if len(lines[-1] + part) > columns:
+                lines.append("")
+            lines[-1] += part
+    return lines
 
 
 def _ticks(low: float, high: float) -> list[float]:
@@ -55,10 +72,15 @@ def _ticks(low: float, high: float) -> list[float]:
     return [index * step for index in range(math.floor(low / step), math.ceil(high / step) + 1)]
 
 
-def chart_svg(visual: Visual) -> str:
+def chart_svg(visual: Visual, fit: int | None = None) -> str:
+    """With `fit`, it is that many pixels wide and long labels wrap.
+
+    Without, it is the picture that steps store. That is part of their digests, so its bytes must not change.
+    """
+    width = fit or _WIDTH
     series: dict[str, list[list[float]]] = visual["series"]
     xs, ys = (_ticks(min(values), max(values)) for values in zip(*(p for s in series.values() for p in s), strict=True))
-    bottom, right = _HEIGHT - _BOTTOM, _WIDTH - _RIGHT
+    bottom, right = _HEIGHT - _BOTTOM, width - _RIGHT
 
     def place(x: float, y: float) -> tuple[float, float]:
         across, up = (x - xs[0]) / (xs[-1] - xs[0]), (y - ys[0]) / (ys[-1] - ys[0])
@@ -72,7 +94,9 @@ def chart_svg(visual: Visual) -> str:
     for tick in ys:
         y = place(xs[0], tick)[1]
         parts += [f'<path d="M{_LEFT} {y}H{right}" stroke="#e9ecef"/>', text(_LEFT - 8, y + 4, f"{tick:g}", "end")]
-    parts += [text(place(tick, ys[0])[0], bottom + 16, f"{tick:g}", "middle") for tick in xs]
+    is_crowded = fit and len(xs) * max(len(f"{tick:g}") for tick in xs) * CHARACTER_WIDTH > right - _LEFT
+    parts += [text(place(tick, ys[0])[0], bottom + 16, f"{tick:g}", "middle") for tick in xs[:: 2 if is_crowded else 1]]
+    legend_height = 0
     for index, (label, points) in enumerate(series.items()):
         colour, path = _COLOURS[index % len(_COLOURS)], " ".join("{},{}".format(*place(*point)) for point in points)
         dashes = ("none", "6 3", "2 3")[index // len(_COLOURS) % 3]
@@ -81,9 +105,15 @@ def chart_svg(visual: Visual) -> str:
         )
         parts.append('<circle cx="{}" cy="{}" r="2.5" fill="{}"/>'.format(*place(*points[-1]), colour))
         if len(series) > 1:
-            parts.append(text(_LEFT, _HEIGHT + 12 + 16 * index, label, "start", colour))
-    height = _HEIGHT + (16 * len(series) + 8 if len(series) > 1 else 0)
+            lines = label_lines(label, int((width - _LEFT) / CHARACTER_WIDTH)) if fit else [label]
+            if fit:
+                key = f"M{_LEFT - 32} {_HEIGHT + 8 + legend_height}h24"
+                parts.append(f'<path d="{key}" stroke="{colour}" stroke-dasharray="{dashes}" stroke-width="1.8"/>')
+            for line in lines:
+                parts.append(text(_LEFT, _HEIGHT + 12 + legend_height, line, "start", colour))
+                legend_height += 16
+    height, font = _HEIGHT + (legend_height and legend_height + 8), "monospace" if fit else "sans-serif"
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}" viewBox="0 0 {_WIDTH} {height}" '
-        f'font-family="sans-serif" font-size="12"><rect width="100%" height="100%" fill="#fff"/>{"".join(parts)}</svg>'
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '
+        f'font-family="{font}" font-size="12"><rect width="100%" height="100%" fill="#fff"/>{"".join(parts)}</svg>'
     )

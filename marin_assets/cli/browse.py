@@ -15,7 +15,7 @@ from marin_assets.artifacts.store.record import Record, UnreadableRecord, size_m
 from marin_assets.cli.output import format_visual, json_option, print_json, short_path
 from marin_assets.errors import MarinError, shorten_list
 from marin_assets.globs import matching
-from marin_assets.orchestration.display import format_size, format_table, printable
+from marin_assets.orchestration.display import format_metric, format_size, format_table, printable
 from marin_assets.orchestration.settings import open_store
 
 _FILES_SHOWN = 12
@@ -114,7 +114,9 @@ def _sections(record: Record) -> dict[str, Mapping[str, Any]]:
     provenance, git = record.provenance, record.provenance["git"]
     files = {name or str(record.location): format_size(file["size"]) for name, file in record.files.items()}
     return {
-        "Results": {name: value for name, value in record.summary.items() if not visuals.visual_type(value)},
+        "Results": {
+            name: format_metric(name, value) for name, value in record.summary.items() if not visuals.visual_type(value)
+        },
         "Checks": {name: ("" if r["passed"] else "FAILED: ") + r["message"] for name, r in record.checks.items()},
         "Config": {name: text for name, text in flatten(record.config).items() if name},
         "Inputs": {f"{name}@{record.ancestors[name].version}": record.ancestors[name].digest for name in record.inputs},

@@ -3,7 +3,7 @@
 import difflib
 import posixpath
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import click
@@ -14,7 +14,7 @@ from marin_assets.artifacts.store import Store
 from marin_assets.artifacts.store.record import Record
 from marin_assets.cli.output import built_record, json_option, print_json
 from marin_assets.errors import MarinError
-from marin_assets.orchestration.display import format_table, printable
+from marin_assets.orchestration.display import format_metric, format_table, printable
 from marin_assets.orchestration.settings import open_store
 
 
@@ -69,14 +69,18 @@ def diff(a: str, b: str, as_json: bool) -> None:
         return
     click.echo(printable(f"a: {first.name}@{first.version}\nb: {second.name}@{second.version}"))
     for part, fields in changes.items():
-        rows = [[name, " -> ".join(map(_brief, values))] for name, values in fields.items()]
+        rows = [[name, _change(name, values)] for name, values in fields.items()]
         body = "\n".join(filter(None, [format_table(rows), source if part == "code" else ""]))
         click.echo(printable(f"\n{part.capitalize()}\n{textwrap.indent(body or 'the same', '  ')}"))
 
 
-def _brief(value: Any) -> str:
-    return (
-        "(none)" if value is None else textwrap.shorten(printable(visuals.format_value(value)), 70, placeholder=" ...")
+def _change(name: str, values: Sequence[Any]) -> str:
+    texts = [format_metric(name, value) for value in values]
+    if len(set(texts)) == 1:  # Rounding hides the difference.
+        texts = list(map(str, values))
+    return " -> ".join(
+        "(none)" if value is None else textwrap.shorten(printable(text), 70, placeholder=" ...")
+        for value, text in zip(values, texts, strict=True)
     )
 
 

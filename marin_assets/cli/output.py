@@ -11,9 +11,9 @@ from marin_assets.artifacts.store import Store
 from marin_assets.artifacts.store.folder import Folder
 from marin_assets.artifacts.store.record import Record
 from marin_assets.errors import MarinError
-from marin_assets.orchestration.display import format_table, printable
+from marin_assets.orchestration.display import format_rows, format_table, printable
 from marin_assets.redaction import redact
-from marin_assets.visuals import Visual, format_value
+from marin_assets.visuals import Visual
 
 _CELL_CHARACTERS = 80
 
@@ -25,11 +25,12 @@ def print_json(value: Any) -> None:
 
 
 def format_visual(table: Visual) -> str:
-    def cell(value: Any) -> str:
-        text = " ".join(printable(format_value(value)).split())
+    def cell(value: str) -> str:
+        text = " ".join(printable(value).split())
         return text[:_CELL_CHARACTERS] + "..." * (len(text) > _CELL_CHARACTERS)
 
-    return textwrap.indent(format_table([list(map(cell, row)) for row in [table["columns"], *table["rows"]]]), "  ")
+    rows = [table["columns"], *format_rows(table)]
+    return textwrap.indent(format_table([list(map(cell, row)) for row in rows]), "  ")
 
 
 def short_path(path: str) -> str:

@@ -4,7 +4,6 @@ import pytest
 from marin_assets import MarinError, StepRunner, tokenized
 from marin_assets.artifacts.graph.recipe import Job
 from marin_assets.orchestration.assets.definitions import build_assets
-from marin_assets.orchestration.assets.metadata import as_markdown_text
 from marin_assets_tests.orchestration.test_dagster import latest
 from marin_assets_tests.steps.test_train import checkpoint
 from marin_assets_tests.support.project import VERSION
@@ -34,8 +33,7 @@ def test_a_leak_warns_and_is_reported_even_when_only_a_descendant_is_selected(pr
     assert evaluations(project, "after", "files_intact") == [(True, "ERROR")]
     metadata = latest(project, "tokenized/a").metadata
     assert metadata["train_documents"].value == 4
-    assert as_markdown_text("<b>two</b> | ![x](http://y)") in metadata["preview"].value
-    assert not set("<>[]|!:") & set(as_markdown_text("<b>two</b> | ![x](http://y)"))
+    assert metadata["preview"].records[1].data == {"first documents": "<b>two</b> | ![x](http://y)"}
 
 
 def test_an_id_out_of_range_blocks_the_commit(project, leaky, monkeypatch, tmp_path):

@@ -93,7 +93,7 @@ def test_the_comparison_ranks_the_runs_and_a_report_shows_it(project, cache, sma
     assert (difference["config"], difference["data"]) == ({"optimizer.learning_rate": ["0.02", "0.0001"]}, {})
     assert "final_loss" in difference["results"]
     project.cli("report", "exp.py")
-    assert (project.root / "report.html").read_text().count("<polyline") == 4
+    assert (project.root / "report.html").read_text().count("<polyline") == 2 * 4  # For wide and narrow screens.
 
 
 @pytest.mark.parametrize(
