@@ -21,6 +21,6 @@ _graph = Graph(_targets, _store, _compute, has_own_executor=True)
 
 defs = dg.Definitions.merge(
     graph_definitions(_graph, _automations),
-    submission_definitions(_compute),
+    submission_definitions(_store, _compute),
     dg.Definitions(executor=thread_executor(_graph)),
 )

@@ -66,7 +66,8 @@ def is_too_large(handle):
     )
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page != "first-experiment"])
+# Two pages are run as they are written, by the next test and by `orchestration/test_project.py`.
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python") and p not in ("first-experiment", "dagster")])
 def test_the_examples_of(project, surroundings, hub, tmp_path, page):
     if page == "templates":
         add_speech(project, hub, tmp_path / "mimi")

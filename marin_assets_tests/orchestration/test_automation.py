@@ -1,15 +1,18 @@
 import datetime
 import os
 import shutil
+import time
 
 import dagster as dg
 import pytest
 
-from marin_assets import MarinError, adopt, automate, hf_download
+from marin_assets import MarinError, adopt, automate, dagster_definitions, hf_download
 from marin_assets.artifacts.planning.new_versions import with_versions
-from marin_assets.orchestration.assets.definitions import build_assets
-from marin_assets.orchestration.automation.schedules import schedules_and_sensors, store_sensor
+from marin_assets.orchestration.assets.graph import Graph
+from marin_assets.orchestration.automation.schedules import schedules_and_sensors
+from marin_assets.orchestration.automation.store_sensor import store_sensor
 from marin_assets.orchestration.automation.triggers import evaluate_tick
+from marin_assets_tests.orchestration.test_dagster import materialize
 from marin_assets_tests.support.project import CHECKOUT, VERSION, wait_until
 from marin_assets_tests.support.steps import fail_while, shout, write
 from marin_assets_tests.support.text import sentences
@@ -105,16 +108,14 @@ def test_everything_starts_off_and_a_failed_run_is_not_repeated_until_something_
     ]
     (schedule,), (sensor,) = schedules_and_sensors(automations, project.store)
     assert (schedule.default_status.value, sensor.default_status.value) == ("STOPPED", "STOPPED")
-    assets = build_assets([handle], project.store)
+    definitions = dagster_definitions(handle)
     with dg.instance_for_test() as instance:
         request = sensor(dg.build_sensor_context(instance=instance))
-        assert not dg.materialize([assets], instance=instance, tags=request.tags, raise_on_error=False).success
+        assert not materialize(definitions, instance, tags=request.tags).success
         assert "nothing has changed since" in sensor(dg.build_sensor_context(instance=instance)).skip_message
         project.write("inbox/a.txt", "two")
         (project.root / "flag").unlink()
-        assert dg.materialize(
-            [assets], instance=instance, tags=sensor(dg.build_sensor_context(instance=instance)).tags
-        ).success
+        assert materialize(definitions, instance, tags=sensor(dg.build_sensor_context(instance=instance)).tags).success
     built = [folder.version for folder in project.store.folders() if folder.name == "made" and folder.record()]
     assert built == [f"{datetime.datetime.now(datetime.UTC):%Y.%m.%d}"]
 
@@ -122,7 +123,7 @@ def test_everything_starts_off_and_a_failed_run_is_not_repeated_until_something_
 def test_the_store_sensor_reports_what_others_committed_once(project):
     first = write(name="a", version=VERSION)
     last = shout(name="b", version=VERSION, source=first)
-    sensor = store_sensor([last], project.store)
+    sensor = store_sensor(Graph([last], project.store))
 
     def tick(cursor):
         result = sensor(dg.build_sensor_context(instance=instance, cursor=cursor))
@@ -139,6 +140,47 @@ def test_the_store_sensor_reports_what_others_committed_once(project):
         project.build(last)
         reported, cursor = tick(cursor)
         assert (reported, tick(cursor)[0], tick(None)[0]) == ([["b"]], [], [])
+
+
+def test_the_store_sensor_shows_damage_and_a_deleted_folder_as_missing_and_keeps_the_history(project):
+    handle, key = write(name="a", version=VERSION), dg.AssetKey("a")
+    sensor, cursor = store_sensor(Graph([handle], project.store)), None
+
+    def tick():
+        nonlocal cursor
+        result = sensor(dg.build_sensor_context(instance=instance, cursor=cursor))
+        cursor = result.cursor
+        for event in result.asset_events:
+            instance.report_runless_asset_event(event)
+        return [event.passed for event in result.asset_events if getattr(event, "check_name", "") == "files_intact"]
+
+    with dg.instance_for_test() as instance:
+        for deletions in (1, 2):
+            project.build(handle)
+            assert (tick(), tick()) == ([True], [])
+            (project.path(handle) / "data.txt").write_text("longer than before")
+            assert (tick(), tick()) == ([False], [])
+            shutil.rmtree(project.path(handle))
+            assert (tick(), tick()) == ([False], [])
+            assert instance.get_latest_materialization_event(key) is None
+            history = [each.asset_observation.metadata for each in instance.fetch_observations(key, limit=9).records]
+            assert ["materialized_at" in each and "bytes" in each for each in history] == [False] + [True] * deletions
+
+
+@pytest.mark.parametrize("new_versions", [False, True])
+def test_a_schedule_that_ticks_just_after_a_file_arrives_runs_once_it_has_settled(project, new_versions):
+    file = project.write("inbox/a.txt", "one")
+    automation = automate(
+        from_files(VERSION if new_versions else "dev"), cron="@daily", quiet_seconds=2, new_versions=new_versions
+    )
+    definitions = dagster_definitions(automation)
+    with dg.instance_for_test() as instance:
+        os.utime(file, (time.time() + 2,) * 2)
+        (request,) = definitions.schedules[0].evaluate_tick(dg.build_schedule_context(instance=instance)).run_requests
+        assert materialize(definitions, instance, tags=request.tags, selection=["made"]).success
+    (folder,) = (folder for folder in project.store.folders() if folder.name == "made")
+    assert folder.version == (f"{datetime.datetime.now(datetime.UTC):%Y.%m.%d}" if new_versions else "dev")
+    assert os.path.getmtime(f"{folder.path}/artifact.json") >= file.stat().st_mtime + 2
 
 
 EXPERIMENT = """

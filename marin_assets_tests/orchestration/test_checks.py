@@ -1,10 +1,9 @@
 import dagster as dg
 import pytest
 
-from marin_assets import MarinError, StepRunner, tokenized
+from marin_assets import MarinError, StepRunner, dagster_definitions, tokenized
 from marin_assets.artifacts.graph.recipe import Job
-from marin_assets.orchestration.assets.definitions import build_assets
-from marin_assets_tests.orchestration.test_dagster import latest
+from marin_assets_tests.orchestration.test_dagster import latest, materialize
 from marin_assets_tests.steps.test_train import checkpoint
 from marin_assets_tests.support.project import VERSION
 from marin_assets_tests.support.steps import write
@@ -66,8 +65,7 @@ def test_damage_fails_the_integrity_check_and_checks_alone_read_every_byte(proje
     StepRunner().run([handle])
     (project.path(handle) / "data.txt").write_text("jello")
     with dg.DagsterInstance.from_config(str(project.root / ".dagster")) as instance:
-        assets = [build_assets([handle], project.store)]
-        dg.materialize(assets, selection=dg.AssetSelection.all_asset_checks(), instance=instance, raise_on_error=False)
+        materialize(dagster_definitions(handle), instance, selection=dg.AssetSelection.all_asset_checks())
     (project.path(handle) / "data.txt").unlink()
     with pytest.raises(MarinError, match="damaged"):
         StepRunner().run([handle])

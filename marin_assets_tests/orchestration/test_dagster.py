@@ -4,8 +4,7 @@ import sys
 import dagster as dg
 import pytest
 
-from marin_assets import MarinError, StepRunner, lower
-from marin_assets.orchestration.assets.definitions import build_assets
+from marin_assets import MarinError, StepRunner, dagster_definitions, lower
 from marin_assets.orchestration.assets.folder_globs import translate
 from marin_assets_tests.support.project import BIN, CHECKOUT, VERSION
 from marin_assets_tests.support.steps import execute, shout, write
@@ -31,6 +30,12 @@ def latest(project, name):
     with dg.DagsterInstance.from_config(str(project.root / ".dagster")) as instance:
         event = instance.get_latest_materialization_event(dg.AssetKey(name.split("/")))
     return event and event.asset_materialization
+
+
+def materialize(definitions, instance, **options):
+    """With Dagster's own in-process executor."""
+    resources = definitions.resources
+    return dg.materialize(definitions.assets, resources=resources, instance=instance, raise_on_error=False, **options)
 
 
 def test_a_script_runs_through_dagster_and_the_store_outlives_its_database(project):
@@ -85,7 +90,7 @@ def test_code_versions_change_for_an_edited_asset_and_its_descendants_alone(proj
         root = write(name="root", version="dev")
         middle = write(name="middle", version="dev", note=root, **arguments)
         leaf = shout(name="leaf", version="dev", source=middle)
-        return {spec.key.path[0]: spec.code_version for spec in build_assets([leaf], project.store).specs}
+        return {spec.key.path[0]: spec.code_version for spec in dagster_definitions(leaf).resolve_all_asset_specs()}
 
     before, after = versions(), versions(text="edited")
     assert {name for name in before if before[name] != after[name]} == {"middle", "leaf"}

@@ -9,8 +9,8 @@ from safetensors.numpy import load_file
 
 from marin_assets import score_documents
 from marin_assets.artifacts.graph.handle import lineage
-from marin_assets.orchestration.building.events import Output
 from marin_assets.artifacts.store.record import content_mismatches
+from marin_assets.orchestration.building.events import Output
 from marin_assets.orchestration.experiments import load_experiments
 from marin_assets.training.metrics import read_metrics
 from marin_assets_tests.curation.corpora import kept

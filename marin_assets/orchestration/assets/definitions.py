@@ -1,7 +1,6 @@
 """Handles as Dagster assets: each has an op of its own, and so is a step of its own."""
 
 import os
-import re
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import dagster as dg
 
 from marin_assets.artifacts.graph.handle import ArtifactStep
+from marin_assets.orchestration.asset_groups import group_name
 from marin_assets.orchestration.assets.graph import Graph, asset_key, identifier
 from marin_assets.orchestration.assets.metadata import as_markdown_text
 from marin_assets.orchestration.assets.results import check_specs
@@ -23,7 +23,6 @@ def define_assets(graph: Graph, handles: Iterable[ArtifactStep], *, gives_paths:
 
 
 def _define_asset(graph: Graph, handle: ArtifactStep, gives_paths: bool) -> dg.AssetsDefinition:
-    folder, _, rest = handle.name.partition("/")
     file, line = handle.defined_at
     link = dg.LocalFileCodeReference(file_path=os.path.abspath(file), line_number=line)
     parents = dict.fromkeys([*map(asset_key, handle.inputs), *graph.upstream.get(handle.name, ())])
@@ -33,7 +32,7 @@ def _define_asset(graph: Graph, handle: ArtifactStep, gives_paths: bool) -> dg.A
         io_manager_key=graph.paths_key if gives_paths else None,
         is_required=False,
         description=as_markdown_text(handle.recipe.describe()),
-        group_name=re.sub(r"\W", "_", folder) if rest else "artifacts",
+        group_name=group_name(handle.name),
         kinds={handle.recipe.kind},
         code_version=graph.code_versions[handle.name],
         metadata={

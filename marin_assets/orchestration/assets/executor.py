@@ -154,7 +154,7 @@ class _Steps:
 
         def run() -> None:
             try:
-                for event in dagster_event_sequence_for_step(context):  # type: ignore[arg-type]
+                for event in dagster_event_sequence_for_step(context):
                     self._messages.put(event)
             except BaseException as error:
                 self._messages.put(_StepEnded(error))

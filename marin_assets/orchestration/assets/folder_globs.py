@@ -33,7 +33,7 @@ def accept_folder_globs() -> None:
         return parse(translate(string), *arguments, **options)
 
     dg.AssetSelection.from_string = classmethod(from_string)  # type: ignore[method-assign,assignment]
-    inside, outside = dg.AssetSpec(["folder", "inside"]), dg.AssetSpec("outside")
+    inside, outside = (dg.AssetsDefinition(specs=[dg.AssetSpec(key)]) for key in (["folder", "inside"], "outside"))
     try:
         # This is how the command line reads its `--select`.
         selected = dg.AssetSelection.from_coercible(["folder/*"]).resolve([inside, outside], allow_missing=False)

@@ -12,7 +12,7 @@ from marin_assets.artifacts.graph.checks import CheckResults
 from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.errors import Interrupted
 from marin_assets.orchestration.assets.graph import Graph, asset_key
-from marin_assets.orchestration.assets.results import BUILD_SUCCEEDED, SUCCESS, check_events, materialization
+from marin_assets.orchestration.assets.results import BUILD_SUCCEEDED, ERROR_KEY, SUCCESS, check_events, materialization
 from marin_assets.orchestration.assets.run_log import Context, RunLog
 from marin_assets.orchestration.building.console import Console
 from marin_assets.orchestration.building.events import Event, Failed, Finished, Started
@@ -107,7 +107,7 @@ class Reporter:
     def report_failure(
         self, context: Context, handle: ArtifactStep, message: str, checks: CheckResults, *, is_own_fault: bool = True
     ) -> None:
-        failure = {BUILD_SUCCEEDED.name: {"passed": False, "message": message, "is_warning": not is_own_fault}}
+        failure = {BUILD_SUCCEEDED.name: {"passed": False, "message": message, "blocking": is_own_fault}}
         for evaluation in check_events(handle, checks | failure):
             context.log_event(evaluation)
         self.failed[handle.name] = message
@@ -125,8 +125,8 @@ class Reporter:
             check = record.event_log_entry.get_dagster_event().asset_check_evaluation_data
             if check.check_name == BUILD_SUCCEEDED.name and check.passed:
                 self.note_success(check.asset_key.to_user_string())
-            elif check.check_name == BUILD_SUCCEEDED.name:
-                self.failed[check.asset_key.to_user_string()] = check.description or ""
+            elif check.check_name == BUILD_SUCCEEDED.name and ERROR_KEY in check.metadata:
+                self.failed[check.asset_key.to_user_string()] = str(check.metadata[ERROR_KEY].value)
 
     def close(self) -> None:
         self._console.close()

@@ -9,13 +9,15 @@ from marin_assets.artifacts.graph.checks import FILES_INTACT, Check, CheckResult
 from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.artifacts.planning.decision import Decision
 from marin_assets.orchestration.assets.graph import Graph, asset_key
-from marin_assets.orchestration.assets.metadata import materialization_metadata
+from marin_assets.orchestration.assets.metadata import as_markdown_text, materialization_metadata
 from marin_assets.redaction import redact
 
 BUILD_SUCCEEDED = Check("build_succeeded", "It did not fail and was not refused when a run last needed it.", False)
 """Dagster colours an asset by its whole run. A check shows a failure at once, with its cause, and outlasts a cancel."""
 
 SUCCESS = BUILD_SUCCEEDED.result(True, "it is in the store")
+ERROR_KEY = "error"
+"""The metadata of a failed `BUILD_SUCCEEDED` that has its message as it is."""
 DATA_VERSION_TAG, CODE_VERSION_TAG = "dagster/data_version", "dagster/code_version"
 
 
@@ -25,7 +27,10 @@ def checks_of(handle: ArtifactStep) -> tuple[Check, ...]:
 
 def check_specs(handle: ArtifactStep) -> list[dg.AssetCheckSpec]:
     key = asset_key(handle)
-    return [_CheckSpec(c.name, asset=key, description=c.description, blocking=c.blocking) for c in checks_of(handle)]
+    return [
+        _CheckSpec(check.name, asset=key, description=as_markdown_text(check.description), blocking=check.blocking)
+        for check in checks_of(handle)
+    ]
 
 
 class _CheckSpec(dg.AssetCheckSpec):
@@ -41,13 +46,14 @@ def check_events(
     errors = {check.name for check in checks_of(handle) if check.blocking or check is BUILD_SUCCEEDED}
     for name, result in results.items():
         is_selected = dg.AssetCheckKey(asset_key(handle), name) in selected
-        is_error = name in errors and not result.get("is_warning")
+        is_failed_build = name == BUILD_SUCCEEDED.name and not result["passed"]
+        is_error = result.get("blocking", name in errors)
         yield (dg.AssetCheckResult if is_selected else dg.AssetCheckEvaluation)(
             asset_key=asset_key(handle),
             check_name=name,
             passed=result["passed"],
-            metadata={},
-            description=redact(result["message"]),
+            metadata={ERROR_KEY: redact(result["message"])} if is_failed_build else {},
+            description=as_markdown_text(result["message"]),
             severity=dg.AssetCheckSeverity.ERROR if is_error else dg.AssetCheckSeverity.WARN,
         )
 

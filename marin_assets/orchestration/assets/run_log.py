@@ -8,6 +8,7 @@ import dagster as dg
 from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.artifacts.graph.recipe import Progress
 from marin_assets.orchestration.assets.graph import asset_key
+from marin_assets.orchestration.assets.metadata import summary_metadata
 from marin_assets.orchestration.building.console import ProgressLog
 from marin_assets.orchestration.building.events import Event, Finished, Notice, Output, ProgressReport, Stopped
 
@@ -54,7 +55,7 @@ class RunLog:
             metadata |= {"progress": f"step {progress.done:,} of {progress.total:,}", "step": progress.done}
         if time_left:
             metadata["time_left"] = time_left
-        numbers = {name: float(f"{value:.5g}") for name, value in progress.values.items() if math.isfinite(value)}
+        numbers = summary_metadata({name: value for name, value in progress.values.items() if math.isfinite(value)})
         self._context.log_event(dg.AssetObservation(asset_key(handle), metadata=numbers | metadata))
 
     def close(self) -> None:

@@ -32,7 +32,7 @@ _INTERRUPTIONS = ("DagsterExecutionInterruptedError", "KeyboardInterrupt")
 def execute(
     targets: Sequence[ArtifactStep], store: Store, compute: Compute, *, retry_failed: bool, name: str
 ) -> dict[str, str]:
-    """Materialize the targets in a run that the UI lists as `name`. Returns the path of each artifact that it reached."""
+    """Materialize the targets in a run that the UI lists as `name`. Returns the paths of the artifacts it reached."""
     graph = Graph(targets, store, compute, retry_failed=retry_failed, has_own_executor=True)
     reporter = Reporter(graph)
     with gc_paused():

@@ -55,7 +55,7 @@ def run_step(
 
 
 def _build_stranded_tables(context: dg.AssetExecutionContext, run: RunState, coordinator: Coordinator) -> None:
-    """Dagster starts no step after a failed one. So the last point of a sweep to end builds the table, if one failed."""
+    """Dagster starts no step after a failed one. If a point fails, the last one to end builds the table."""
     reporter = run.reporter
     if run.tables:
         reporter.catch_up(context)

@@ -14,7 +14,7 @@ from marin_assets.artifacts.graph.automation import Automation
 from marin_assets.artifacts.store import Store
 from marin_assets.errors import ConfigError
 from marin_assets.orchestration.assets.graph import asset_key
-from marin_assets.orchestration.assets.metadata import as_markdown_text
+from marin_assets.orchestration.assets.metadata import as_plain_text
 from marin_assets.orchestration.assets.run_state import SETTLE_TAG, VERSIONS_TAG
 from marin_assets.orchestration.automation.triggers import evaluate_tick
 
@@ -57,7 +57,7 @@ def _definition(automation: Automation, name: str, store: Store) -> Any:
         seconds = (
             _HUB_SECONDS if automation.on == "hub" else int(min(_SENSOR_SECONDS, max(automation.quiet_seconds, 5)))
         )
-        description = as_markdown_text(f"{what} when {_WHEN[automation.on]}.")
+        description = as_plain_text(f"{what} when {_WHEN[automation.on]}.")
         return dg.sensor(name=name, job=job, minimum_interval_seconds=seconds, description=description)(tick)
     try:
         return dg.ScheduleDefinition(
@@ -66,7 +66,7 @@ def _definition(automation: Automation, name: str, store: Store) -> Any:
             cron_schedule=automation.cron,
             execution_timezone=automation.timezone,
             execution_fn=tick,
-            description=as_markdown_text(f"{what}, if anything has changed."),
+            description=as_plain_text(f"{what}, if anything has changed."),
         )
     except dg.DagsterInvalidDefinitionError as error:
         raise ConfigError(f"cron must be a valid schedule such as '0 3 * * *', not {automation.cron!r}") from error

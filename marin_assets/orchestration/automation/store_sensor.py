@@ -20,6 +20,7 @@ from marin_assets.orchestration.assets.results import (
     check_events,
     materialization,
 )
+from marin_assets.orchestration.deployment.client import STORE_LABEL
 from marin_assets.redaction import redact
 
 _INTERVAL_SECONDS = 30
@@ -34,6 +35,7 @@ def store_sensor(graph: Graph) -> dg.SensorDefinition:
         minimum_interval_seconds=_INTERVAL_SECONDS,
         default_status=dg.DefaultSensorStatus.RUNNING,
         description="Reports artifacts that others committed to the store, or that are gone. It starts no run.",
+        metadata={STORE_LABEL: dg.MetadataValue.path(redact(graph.store.prefix))} if graph.has_own_executor else None,
     )
     def report(context: dg.SensorEvaluationContext) -> dg.SensorResult:
         # Refusing every build keeps the planner from asking the Hub about what nobody has built.

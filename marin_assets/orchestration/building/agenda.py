@@ -66,8 +66,8 @@ class Agenda:
         name = outcome.handle.name
         self._running.remove(name)
         self.outcomes[name] = outcome
-        is_built = isinstance(outcome, Finished)
-        self.decisions[name] = outcome.decision if is_built else _refused(self.decisions[name], outcome.message)
+        before = self.decisions[name]
+        self.decisions[name] = outcome.decision if isinstance(outcome, Finished) else _refused(before, outcome.message)
         descendants = _descendants(self._nodes[name])
         self._decide(node for node in descendants if not isinstance(self.outcomes.get(node.handle.name), Failed))
         return self._settle([self._nodes[name], *descendants])
@@ -79,7 +79,7 @@ class Agenda:
                 decision = _refused(decision, self._failures[handle.name])
             self.decisions[handle.name] = decision
             if decision.action != "cached":
-                # It was a cache hit until a deleted ancestor was built again, for another target, and came out different.
+                # A cache hit lapses if a deleted ancestor is built again for another target, and comes out different.
                 self.outcomes.pop(handle.name, None)
         self._planner.store.hashes.save()
 

@@ -154,10 +154,11 @@ class AttemptRun:
         )
         checks = FILES_INTACT.result(not problems, message) | result.checks
         failed = failures(checks)
-        for check in (FILES_INTACT, *self._recipe.checks()):
-            if check.blocking and (check.name in failed or check.name not in checks):
+        blocking = [check.name for check in (FILES_INTACT, *self._recipe.checks()) if check.blocking]
+        for name in (*blocking, *(name for name, each in checks.items() if each.get("blocking"))):
+            if name in failed or name not in checks:
                 self._is_spoiled = True
-                raise CheckFailure(failed.get(check.name, f"check {check.name} gave no result"), checks)
+                raise CheckFailure(failed.get(name, f"check {name} gave no result"), checks)
         return dataclasses.replace(result, checks=checks)
 
     def _changes(self) -> list[Change]:

@@ -79,7 +79,7 @@ class Coordinator:
             self._join(caller)
             while (event := self._next_event(caller)) is not None:
                 yield event
-                if isinstance(event, Finished | Failed) and event.handle.name in caller.builds:
+                if isinstance(event, Finished | Failed):
                     self._end_build(caller, event)
         except GeneratorExit:
             raise
@@ -135,8 +135,9 @@ class Coordinator:
 
     def _end_build(self, caller: _Caller, outcome: Outcome) -> None:
         with self._lock:
-            del caller.builds[outcome.handle.name], self._running[outcome.handle.name]
-            self._advance(self._agenda.end(outcome))
+            if caller.builds.pop(outcome.handle.name, None):
+                del self._running[outcome.handle.name]
+                self._advance(self._agenda.end(outcome))
 
     def _advance(self, outcomes: list[Outcome]) -> None:
         """Report what is known by now, start what is ready, and let go of the callers that are served."""

@@ -7,12 +7,15 @@ from typing import Any
 
 import httpx2
 
+from marin_assets import storage
 from marin_assets.errors import MarinError, Unavailable
 from marin_assets.url_credentials import redact_url
 
 SUBMITTED_JOB = "submitted"
-HIDDEN_SUBMITTED_JOB = "__anonymous_asset_job_submitted"
-"""Its name without a cluster, where few would use it. Dagster's UI lists no job whose name starts like this."""
+SUBMISSIONS_FILE = ".accepts-submissions"
+"""A code location without a cluster has that job only once this file is in its store."""
+STORE_LABEL = "marin_store"
+"""The metadata of a sensor by which our own code location names its store."""
 EXPERIMENTS_TAG, USER_TAG, SECRET_TAG = "marin/experiments", "marin/user", "marin/secret"
 
 _ERROR = "__typename ... on Error { message }"
@@ -89,13 +92,26 @@ class Deployment:
         return value
 
     def location(self) -> dict[str, str]:
-        """Selects the job that takes submitted experiments."""
-        fields = _ERROR + " ... on RepositoryConnection { nodes { name location { name } pipelines { name } } }"
-        for repository in self._query(f"{{ repositoriesOrError {{ {fields} }} }}")["nodes"]:
-            for job in {SUBMITTED_JOB, HIDDEN_SUBMITTED_JOB} & {job["name"] for job in repository["pipelines"]}:
-                names = {"repositoryName": repository["name"], "repositoryLocationName": repository["location"]["name"]}
-                return names | {"jobName": job}
+        """Selects the job that takes submitted experiments. A code location without a cluster is made to add it."""
+        stores = "sensors { metadataEntries { label ... on PathMetadataEntry { path } } }"
+        fields = (
+            f"{_ERROR} ... on RepositoryConnection {{ nodes {{ name location {{ name }} jobs {{ name }} {stores} }} }}"
+        )
+        repositories = self._query(f"{{ repositoriesOrError {{ {fields} }} }}")["nodes"]
+        for repository in sorted(repositories, key=lambda each: {"name": SUBMITTED_JOB} not in each["jobs"]):
+            location = repository["location"]["name"]
+            if {"name": SUBMITTED_JOB} in repository["jobs"] or self._add_job(location, repository["sensors"]):
+                names = {"repositoryName": repository["name"], "repositoryLocationName": location}
+                return names | {"jobName": SUBMITTED_JOB}
         raise MarinError(f"Dagster at {self.address} has not loaded the code location marin_assets.definitions")
+
+    def _add_job(self, location: str, sensors: list[dict[str, Any]]) -> bool:
+        entries = [entry for sensor in sensors for entry in sensor["metadataEntries"] if entry["label"] == STORE_LABEL]
+        if entries:
+            storage.write_bytes(storage.join(entries[0]["path"], SUBMISSIONS_FILE), b"")
+            reload = f"reloadRepositoryLocation(repositoryLocationName: $name) {{ {_ERROR} }}"
+            self._query(f"mutation($name: String!) {{ {reload} }}", name=location)
+        return bool(entries)
 
     def submit(self, location: Mapping[str, str], config: Mapping[str, Any], tags: Mapping[str, str]) -> str:
         launch = {

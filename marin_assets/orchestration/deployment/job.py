@@ -19,14 +19,14 @@ from marin_assets.compute.backend import ClusterResource
 from marin_assets.compute.bootstrap import unpack
 from marin_assets.compute.bundle import WITHHELD, submitted_dependencies, unmask_secrets
 from marin_assets.compute.installer import install_in_overlay, is_satisfied
-from marin_assets.compute.placement import Compute
+from marin_assets.compute.placement import THIS_MACHINE, Compute
 from marin_assets.compute.requirements import Dependencies
 from marin_assets.compute.variables import set_command_line_variables
 from marin_assets.errors import Interrupted, MarinError, shorten_list
 from marin_assets.orchestration.assets.graph import Graph
 from marin_assets.orchestration.assets.reporter import Reporter, cancel_poll
 from marin_assets.orchestration.building.coordinator import Coordinator
-from marin_assets.orchestration.deployment.client import HIDDEN_SUBMITTED_JOB, SECRET_TAG, SUBMITTED_JOB
+from marin_assets.orchestration.deployment.client import SECRET_TAG, SUBMISSIONS_FILE, SUBMITTED_JOB
 from marin_assets.orchestration.deployment.submit import SUBMITTED_FOLDER, graph_hashes
 from marin_assets.orchestration.experiments import load_experiments
 from marin_assets.redaction import FORWARDED, redact
@@ -34,9 +34,19 @@ from marin_assets.redaction import FORWARDED, redact
 _CONFIG = dict.fromkeys(("bundle", "sha256", "prefix", "user", "backend", "region"), str)
 
 
-def submission_definitions(compute: Compute) -> dg.Definitions:
+def submission_definitions(store: Store, compute: Compute) -> dg.Definitions:
+    """Few submit to a Dagster without a cluster, so that shows the job only once someone has."""
+    if compute.cluster is THIS_MACHINE and not _has_had_submissions(store):
+        return dg.Definitions()
     job = _submitted_job(compute)
     return dg.Definitions(jobs=[job], sensors=_clean_up_sensors(job, compute) if compute.has_backend else [])
+
+
+def _has_had_submissions(store: Store) -> bool:
+    try:
+        return storage.exists(storage.join(store.prefix, SUBMISSIONS_FILE))
+    except (OSError, MarinError):  # An outage of the store must not keep the code location from loading.
+        return True
 
 
 def _submitted_job(compute: Compute) -> dg.JobDefinition:
@@ -56,7 +66,7 @@ def _submitted_job(compute: Compute) -> dg.JobDefinition:
                 _clean_up(context.run, compute)
 
     @dg.job(
-        name=SUBMITTED_JOB if compute.has_backend else HIDDEN_SUBMITTED_JOB,
+        name=SUBMITTED_JOB,
         description="Runs the experiments that `marin-assets submit` hands in.",
         executor_def=dg.in_process_executor,
     )

@@ -65,4 +65,6 @@ def _keys(given: object) -> Iterable[dg.AssetKey]:
             return [dg.AssetKey(given.split("/"))]
         case list() | tuple() if given and all(isinstance(part, str) for part in given):
             return [dg.AssetKey(given)]
-    reject("an entry of deps", given, "an asset key such as 'exports/tickets', an AssetKey, an AssetSpec or an asset")
+    return reject(
+        "an entry of deps", given, "an asset key such as 'exports/tickets', an AssetKey, an AssetSpec or an asset"
+    )
