@@ -27,6 +27,7 @@ from dagster._core.storage.noop_compute_log_manager import NoOpComputeLogManager
 
 from marin_assets.orchestration.assets.graph import Graph
 from marin_assets.orchestration.assets.run_state import RunState
+from marin_assets.orchestration.assets.sqlite_log import keeping_connections
 
 _POLL_SECONDS, _LOOK_SECONDS = 0.1, 1
 _SPARE_STEPS = 16
@@ -82,6 +83,7 @@ class _ThreadExecutor(dg.Executor):
     def _run_plan(self, job_context: PlanExecutionContext, execution_plan: ExecutionPlan) -> Iterator[dg.DagsterEvent]:
         instance, run = job_context.instance, job_context.dagster_run
         with contextlib.ExitStack() as stack:
+            stack.enter_context(keeping_connections(instance))
             if not isinstance(logs := instance.compute_log_manager, NoOpComputeLogManager):
                 key = logs.build_log_key_for_run(run.run_id, create_compute_log_file_key())
                 captured = stack.enter_context(logs.capture_logs(key))

@@ -22,6 +22,7 @@ from marin_assets.orchestration.assets.executor import thread_executor
 from marin_assets.orchestration.assets.graph import Graph, identifier
 from marin_assets.orchestration.assets.reporter import Reporter
 from marin_assets.orchestration.assets.run_state import run_resource
+from marin_assets.orchestration.assets.sqlite_log import keeping_connections
 from marin_assets.orchestration.settings import dagster_home, gc_paused
 
 # The console shows the run in a few lines. Dagster's own events still go to its database.
@@ -37,7 +38,7 @@ def execute(
     reporter = Reporter(graph)
     with gc_paused():
         job = _define_job(graph, reporter, name)
-    with _open_instance() as instance, _keeping_signal_handlers():
+    with _open_instance() as instance, keeping_connections(instance), _keeping_signal_handlers():
         # `dg.materialize` would put its own executor in the place of ours.
         result = core_execute_in_process(_QUIET, InMemoryJob(job), instance, False, raise_on_error=False)
     if result.success:
