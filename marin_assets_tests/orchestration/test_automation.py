@@ -1,7 +1,6 @@
 import datetime
 import os
 import shutil
-import time
 
 import dagster as dg
 import pytest
@@ -14,7 +13,7 @@ from marin_assets.orchestration.automation.store_sensor import store_sensor
 from marin_assets.orchestration.automation.triggers import evaluate_tick
 from marin_assets_tests.orchestration.test_dagster import materialize
 from marin_assets_tests.support.project import CHECKOUT, VERSION, wait_until
-from marin_assets_tests.support.steps import fail_while, shout, write
+from marin_assets_tests.support.steps import execute, fail_while, shout, write
 from marin_assets_tests.support.text import sentences
 
 
@@ -142,19 +141,25 @@ def test_the_store_sensor_reports_what_others_committed_once(project):
         assert (reported, tick(cursor)[0], tick(None)[0]) == ([["b"]], [], [])
 
 
-def test_the_store_sensor_shows_damage_and_a_deleted_folder_as_missing_and_keeps_the_history(project):
-    handle, key = write(name="a", version=VERSION), dg.AssetKey("a")
-    sensor, cursor = store_sensor(Graph([handle], project.store)), None
+class Ticker:
+    """A call is a tick of the store sensor, and returns the results of `files_intact` that it reported."""
 
-    def tick():
-        nonlocal cursor
-        result = sensor(dg.build_sensor_context(instance=instance, cursor=cursor))
-        cursor = result.cursor
+    def __init__(self, graph, instance):
+        self.sensor, self.instance, self.cursor = store_sensor(graph), instance, None
+
+    def __call__(self):
+        result = self.sensor(dg.build_sensor_context(instance=self.instance, cursor=self.cursor))
+        self.cursor = result.cursor
         for event in result.asset_events:
-            instance.report_runless_asset_event(event)
+            self.instance.report_runless_asset_event(event)
         return [event.passed for event in result.asset_events if getattr(event, "check_name", "") == "files_intact"]
 
+
+def test_the_store_sensor_shows_damage_and_a_deleted_folder_as_missing_and_keeps_the_history(project):
+    handle, key = write(name="a", version=VERSION), dg.AssetKey("a")
     with dg.instance_for_test() as instance:
+        tick = Ticker(Graph([handle], project.store), instance)
+        instance.report_runless_asset_event(dg.AssetObservation(key, metadata={"loss": 1.5}))
         for deletions in (1, 2):
             project.build(handle)
             assert (tick(), tick()) == ([True], [])
@@ -164,23 +169,57 @@ def test_the_store_sensor_shows_damage_and_a_deleted_folder_as_missing_and_keeps
             assert (tick(), tick()) == ([False], [])
             assert instance.get_latest_materialization_event(key) is None
             history = [each.asset_observation.metadata for each in instance.fetch_observations(key, limit=9).records]
-            assert ["materialized_at" in each and "bytes" in each for each in history] == [False] + [True] * deletions
+            assert sum("materialized_at" in each and "bytes" in each for each in history) == deletions
+            assert ["missing" in history[0], sum("loss" in each for each in history)] == [True, 1]
+
+
+def test_the_store_sensor_wipes_nothing_for_an_unmounted_store_or_for_someone_elses(project, monkeypatch):
+    project.write("inbox/a.txt", "one")
+    with dg.instance_for_test() as instance:
+        mine = Ticker(Graph([from_files()], project.store), instance)
+        monkeypatch.setenv("MARIN_USER", "colleague")
+        theirs = Ticker(Graph([from_files()], project.store), instance)
+        project.build(from_files())
+        assert (theirs(), mine()) == ([True, True], [])
+        os.rename("store", "unmounted")
+        assert (theirs(), theirs()) == ([False, False], [])
+        os.rename("unmounted", "store")
+        assert (theirs(), theirs()) == ([True, True], [])
+        assert [len(instance.fetch_materializations(dg.AssetKey(n), limit=9).records) for n in ("raw", "made")] == [
+            1,
+            1,
+        ]
+
+
+def test_the_store_sensor_does_not_put_the_declared_version_before_one_that_an_automation_built(project):
+    handle = execute(name="a", version=VERSION, code="Path(output, 'data.txt').write_text(Path('outside').read_text())")
+    project.write("outside", "old")
+    project.build(handle)
+    project.write("outside", "new")
+    with dg.instance_for_test() as instance:
+        assert materialize(
+            dagster_definitions(handle), instance, tags={"marin/versions": '{"a": "2031.01.01"}'}
+        ).success
+        Ticker(Graph([handle], project.store), instance)()
+        latest = instance.get_latest_materialization_event(dg.AssetKey("a")).asset_materialization
+    assert latest.metadata["version"].value == "2031.01.01"
 
 
 @pytest.mark.parametrize("new_versions", [False, True])
 def test_a_schedule_that_ticks_just_after_a_file_arrives_runs_once_it_has_settled(project, new_versions):
     file = project.write("inbox/a.txt", "one")
     automation = automate(
-        from_files(VERSION if new_versions else "dev"), cron="@daily", quiet_seconds=2, new_versions=new_versions
+        from_files(VERSION if new_versions else "dev"), cron="@daily", quiet_seconds=600, new_versions=new_versions
     )
     definitions = dagster_definitions(automation)
     with dg.instance_for_test() as instance:
-        os.utime(file, (time.time() + 2,) * 2)
         (request,) = definitions.schedules[0].evaluate_tick(dg.build_schedule_context(instance=instance)).run_requests
-        assert materialize(definitions, instance, tags=request.tags, selection=["made"]).success
+        tags = {**request.tags, "marin/settle": request.tags["marin/settle"].replace("600", "3")}
+        file.touch()
+        assert materialize(definitions, instance, tags=tags, selection=["made"]).success
     (folder,) = (folder for folder in project.store.folders() if folder.name == "made")
     assert folder.version == (f"{datetime.datetime.now(datetime.UTC):%Y.%m.%d}" if new_versions else "dev")
-    assert os.path.getmtime(f"{folder.path}/artifact.json") >= file.stat().st_mtime + 2
+    assert os.path.getmtime(f"{folder.path}/artifact.json") >= file.stat().st_ctime + 3
 
 
 EXPERIMENT = """

@@ -1,6 +1,9 @@
 """Our assets inside someone else's Dagster project."""
 
 import json
+import os
+import signal
+import time
 from pathlib import Path
 
 import dagster as dg
@@ -10,7 +13,7 @@ from marin_assets import MarinError, adopt, automate, dagster_definitions
 from marin_assets_tests.manual.test_examples import blocks
 from marin_assets_tests.orchestration.test_dagster import materialize
 from marin_assets_tests.orchestration.test_steps import instance, last_check, steps  # noqa: F401
-from marin_assets_tests.support.project import VERSION
+from marin_assets_tests.support.project import VERSION, wait_until
 from marin_assets_tests.support.steps import fail_while, shout, write
 from marin_assets_tests.support.text import sentences
 
@@ -41,28 +44,95 @@ def test_their_asset_feeds_ours_and_another_gets_a_path_that_is_never_stale(proj
     assert "text/loud@dev cannot be loaded" in failure.step_failure_data.error.to_string()
 
 
-def test_their_asset_gets_the_version_that_an_automation_built(project, instance):  # noqa: F811
+@pytest.mark.parametrize("version", [VERSION, "dev"])
+def test_their_asset_gets_the_version_that_an_automation_built(project, instance, version):  # noqa: F811
     project.write("notes.txt", "first")
-    assert materialize(merged(VERSION), instance, selection=["text/loud"]).success
+    assert materialize(merged(version), instance, selection=["text/loud"]).success
     project.write("notes.txt", "second")
     tags = {"marin/versions": json.dumps(dict.fromkeys(["raw/notes", "text/loud"], "2031.01.01"))}
-    assert materialize(merged(VERSION), instance, selection=["text/loud"], tags=tags).success
-    assert materialize(merged(VERSION), instance, selection=[deployed]).output_for_node("deployed") == "SECOND"
+    assert materialize(merged(version), instance, selection=["text/loud"], tags=tags).success
+    assert materialize(merged(version), instance, selection=[deployed]).output_for_node("deployed") == "SECOND"
 
 
-@pytest.mark.parametrize("fails", [False, True])
-def test_an_unselected_ancestor_waits_for_their_selected_asset(project, instance, fails):  # noqa: F811
-    @dg.asset(key=["exports", "notes"], op_tags={"dagster/priority": -1})
-    def late():
-        assert not fails
-        Path("notes.txt").write_text("new")
+@pytest.mark.parametrize("fault", [None, "inner op", "check of an ancestor"])
+def test_an_unselected_ancestor_waits_for_their_selected_asset(project, instance, fault):  # noqa: F811
+    late = {"dagster/priority": -1}
+
+    @dg.asset(op_tags=late)
+    def table(): ...
+
+    @dg.asset_check(asset=table, blocking=True)
+    def is_sane():
+        return dg.AssetCheckResult(passed=fault != "check of an ancestor")
+
+    @dg.op
+    def fetch(table):
+        assert fault != "inner op"
+        return "new"
+
+    @dg.op
+    def save(text):
+        Path("notes.txt").write_text(text)
+
+    @dg.graph_asset(key=["exports", "notes"])
+    def export(table):
+        return save(fetch(table))
 
     project.write("notes.txt", "old")
     loud = shout(name="text/loud", version="dev", source=adopt("raw/notes", "notes.txt", "dev"))
-    ours = dagster_definitions(loud, deps={"raw/notes": "exports/notes"})
-    definitions = dg.Definitions.merge(ours, dg.Definitions(assets=[late]))
-    assert materialize(definitions, instance, selection=["exports/notes", "text/loud"]).success != fails
-    assert [file.read_text() for file in project.path(loud).glob("data.txt")] == ([] if fails else ["NEW"])
+    ours = dagster_definitions(loud, deps={"raw/notes": ["exports/notes", "données/extérieures"]})
+    definitions = dg.Definitions.merge(ours, dg.Definitions(assets=[table, is_sane, export]))
+    selection = dg.AssetSelection.all() - dg.AssetSelection.assets(["raw", "notes"])
+    assert materialize(definitions, instance, selection=selection).success == (not fault)
+    assert [file.read_text() for file in project.path(loud).glob("data.txt")] == ([] if fault else ["NEW"])
+
+
+def test_a_missing_parent_is_built_although_its_checks_are_selected(project, instance):  # noqa: F811
+    loud = shout(name="text/loud", version="dev", source=write(name="raw/a", version="dev"))
+    selection = dg.AssetSelection.assets(["text", "loud"]) | dg.AssetSelection.all_asset_checks()
+    assert materialize(dagster_definitions(loud), instance, selection=selection).success
+    assert project.folder(loud).record() and last_check(instance, "raw/a", "files_intact").passed
+
+
+def test_a_selected_ancestor_that_another_step_builds_is_reported_once(project, instance):  # noqa: F811
+    last = shout(
+        name="a/last", version="dev", source=shout(name="b", version="dev", source=write(name="z/a", version="dev"))
+    )
+    assert materialize(dagster_definitions(last), instance, selection=["z/a", "a/last"]).success
+    (record,) = instance.fetch_materializations(dg.AssetKey(["z", "a"]), limit=9).records
+    assert record.asset_materialization.metadata["cached"].value is False
+
+
+SAVES_SLOWLY = """
+    import os, signal, time
+    from pathlib import Path
+    from marin_assets import dagster_definitions, step
+
+    @step
+    def slow(output):
+        signal.signal(signal.SIGTERM, lambda *_: Path("asked").touch())
+        Path("started").touch()
+        while not os.path.exists("may-save"):
+            time.sleep(0.05)
+        Path("saved").touch()
+        raise KeyboardInterrupt
+
+    defs = dagster_definitions(slow(name="x/slow", version="dev"))
+"""
+
+
+@pytest.mark.slow
+def test_one_ctrl_c_lets_a_worker_save_under_the_default_executor(project):
+    project.write("team.py", SAVES_SLOWLY)
+    log = project.root / "run.log"
+    run = project.start_logged(log, "dagster", "asset", "materialize", "-f", "team.py", "--select", "*")
+    wait_until((project.root / "started").exists)
+    os.killpg(run.pid, signal.SIGINT)
+    wait_until(lambda: (project.root / "asked").exists() and "forwarding to active child" in log.read_text())
+    time.sleep(1)  # Nothing shows when the forwarded interrupt has arrived.
+    project.write("may-save", "")
+    run.wait(60)
+    assert (project.root / "saved").exists()
 
 
 def test_their_retry_policy_and_pools_apply(project, instance):  # noqa: F811

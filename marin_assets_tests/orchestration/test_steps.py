@@ -1,6 +1,7 @@
 """Each asset as a step of its own, under our executor: what a run reports, and on which asset."""
 
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -80,6 +81,7 @@ LONG_AND_BROKEN = """
 
 def test_a_failure_shows_while_another_step_runs_and_outlasts_a_cancel(project, instance):
     project.write("my-experiment.py", LONG_AND_BROKEN)
+    instance.event_log_storage.set_concurrency_slots("marin_step", 1)
     run = project.start("marin-assets", "run", "my-experiment.py")
     wait_until(lambda: steps(instance) == {"x__long": "IN_PROGRESS", "x__refused": "FAILURE"}, pause=0.2)
     wait_until((project.root / "started").exists)
@@ -87,6 +89,7 @@ def test_a_failure_shows_while_another_step_runs_and_outlasts_a_cancel(project, 
     assert "stopped  x/long@dev" in run.communicate(timeout=60)[0]
     assert [(each.job_name, each.status.value) for each in instance.get_runs()] == [("my_experiment", "CANCELED")]
     assert "nothing.txt" in last_check(instance, "x/refused").description
+    assert instance.event_log_storage.get_concurrency_info("marin_step").claimed_slots == []
     (stop,) = instance.fetch_observations(dg.AssetKey(["x", "long"]), limit=9).records
     assert stop.asset_observation.metadata["progress"].value == "stopped"
 
@@ -146,6 +149,19 @@ def test_a_step_that_waits_for_another_of_its_run_says_so(project, two_cores):
     project.write("go", "")
     assert [each.handle.name for each in events if isinstance(each, Finished)] == ["b"]
     thread.join()
+
+
+def test_a_cache_hit_that_lapses_before_its_step_has_read_it_does_not_end_the_new_build(project, two_cores):
+    root = execute(name="root", version="dev", code="Path(output, 'data.txt').write_text(os.urandom(8).hex())")
+    first, child = write(name="first", version="dev"), shout(name="child", version="dev", source=root)
+    project.build(first, child)
+    shutil.rmtree(project.path(root))
+    coordinator = Coordinator(project.store, [])
+    lagging = coordinator.run([first, child, write(name="new", version="dev")])
+    next(lagging)
+    list(coordinator.run([root]))
+    list(lagging)
+    assert coordinator.outcome("child").decision.record.ancestors["root"].digest == project.folder(root).record().digest
 
 
 @pytest.mark.usefixtures("quick_workers")

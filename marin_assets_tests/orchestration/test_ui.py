@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import psutil
@@ -78,10 +79,14 @@ def test_materialize_cancel_resume_and_the_loss_picture_in_a_browser(project, sm
     with browser_page() as page:
         materialize()
         wait_until(lambda: len(read_metrics(folder.path)) > 50)
+        wait_until(lambda: server.assets("assetObservations(limit: 1) {runId}")["checkpoints/small"], pause=0.1)
         # Held still, so that it cannot finish before the browser gets to the button.
         family = psutil.Process(server.process.pid).children(recursive=True)
         (worker,) = (process for process in family if "compute.worker" in " ".join(process.cmdline()))
         worker.suspend()
+        page.goto(f"{server.url}/assets/checkpoints/small")
+        page.get_by_text(re.compile(r"step [\d,]+ of 1,500")).wait_for()
+        page.get_by_role("cell", name="loss", exact=True).wait_for()
         page.goto(f"{server.url}/runs/{folder.last_attempt().dagster_run}")
         page.get_by_text("attention xla").first.wait_for()
         page.get_by_role("button", name="Terminate").click()
@@ -91,10 +96,15 @@ def test_materialize_cancel_resume_and_the_loss_picture_in_a_browser(project, sm
         wait_until(lambda: server.run_statuses() == ["CANCELED"])
         assert folder.last_attempt().error.startswith("saved at step")
         stopped_at = read_metrics(folder.path)
+        step = folder.last_attempt().error.split()[-1]
+        page.goto(f"{server.url}/assets/checkpoints/small")
+        page.get_by_text(f"stopped (saved at step {step})").wait_for()
 
         materialize()
         wait_until(lambda: server.run_statuses() == ["SUCCESS", "CANCELED"])
         assert read_metrics(folder.path)[: len(stopped_at)] == stopped_at
+        page.goto(f"{server.url}/runs/{folder.last_attempt().dagster_run}?logs=resuming")
+        page.get_by_text(f"resuming from step {step}").first.wait_for()
         assert "false" in cached_cell().inner_text()
         page.get_by_role("row").filter(has_text="loss_curve").get_by_text("Show Markdown").click()
         picture = page.get_by_alt_text("loss curve")

@@ -89,7 +89,8 @@ class ResourceConfig:
         """Run on the CPU, even where there is a GPU.
 
         Args:
-            replicas: The number of processes or pods. Training, downloading, curation and tokenizing use them all.
+            replicas: The number of processes or pods. Training, downloading, curation and tokenizing use them all,
+                and so does a `@step` that takes a `StepContext`.
             **placement: Any of `cpu=4`, `ram="16g"` and `disk="100g"` for each process, `regions=["us-east5"]` of a
                 cluster, and `spot=True` for cheaper machines that may be preempted.
 

@@ -53,22 +53,32 @@ def edited_files(folder: Folder, record: Record, hashes: FileHashes) -> list[str
 def check_every_byte(folder: Folder, record: Record) -> list[str]:
     """All that is wrong with an artifact's files. It is remembered, since a plan does not read every byte."""
     root = record.location or folder.path
+    before = {} if record.location else stamps(root, record.files)
     problems = {name: found for name, file in record.files.items() if (found := content_mismatches({name: file}, root))}
     with contextlib.suppress(OSError):  # The store may be read-only.
         if problems and not record.location and folder.readable_record() == record:
-            storage.write_json(folder.private(_SUSPECTS_FILE), {record.attempt: sorted(problems)})
+            suspects = {name: [_mark(before.get(name)), found] for name, found in problems.items()}
+            storage.write_json(folder.private(_SUSPECTS_FILE), {record.attempt: suspects})
         elif storage.exists(folder.private(_SUSPECTS_FILE)):
             storage.remove_file(folder.private(_SUSPECTS_FILE))
     return [problem for found in problems.values() for problem in found]
 
 
 def known_problems(folder: Folder, record: Record, listing: Collection[str]) -> list[str]:
-    """What is still wrong with the files in which `check_every_byte` last found damage."""
+    """What is still wrong with the files in which `check_every_byte` found damage. It reads those written since."""
+    problems: list[str] = []
     if f"{PRIVATE}/{_SUSPECTS_FILE}" in listing:
-        with contextlib.suppress(FileNotFoundError, ValueError, TypeError, KeyError):
-            names = set(storage.read_json(folder.private(_SUSPECTS_FILE))[record.attempt])
-            return content_mismatches({name: file for name, file in record.files.items() if name in names}, folder.path)
-    return []
+        with contextlib.suppress(FileNotFoundError, ValueError, TypeError, KeyError, AttributeError):
+            suspects = storage.read_json(folder.private(_SUSPECTS_FILE))[record.attempt]
+            now = stamps(folder.path, list(suspects))
+            for name, (mark, found) in suspects.items():
+                is_same = mark == _mark(now.get(name))
+                problems += found if is_same else content_mismatches({name: record.files[name]}, folder.path)
+    return problems
+
+
+def _mark(file: Stamp | None) -> str:
+    return f"{file.write} {file.moved}" if file else ""
 
 
 def kind_of_damage(folder: Folder, record: Record, hashes: FileHashes) -> Damage:

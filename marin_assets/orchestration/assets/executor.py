@@ -7,6 +7,7 @@ one reason why Dagster's version has an upper bound.
 
 import contextlib
 import queue
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -96,6 +97,8 @@ class _ThreadExecutor(dg.Executor):
                     self.retry_mode, max_concurrent=self.most_steps, instance_concurrency_context=pools
                 )
             )
+            # An interrupted step's end is not passed on to Dagster's account, which would free its slot in a pool.
+            stack.push(lambda error, *_: _free_slots(instance, run.run_id) if error else None)
             steps = _Steps(job_context, active, self.run_key)
             try:
                 yield from steps.run()
@@ -108,6 +111,11 @@ class _ThreadExecutor(dg.Executor):
                     instance.report_run_canceling(run)
                 yield from steps.stop()
                 raise
+
+
+def _free_slots(instance: dg.DagsterInstance, run_id: str) -> None:
+    if instance.event_log_storage.supports_global_concurrency_limits:
+        instance.event_log_storage.free_concurrency_slots_for_run(run_id)
 
 
 def _is_cancelled(instance: dg.DagsterInstance, run_id: str) -> bool:
@@ -136,7 +144,9 @@ class _Steps:
                 for step in self._active.get_steps_to_execute():
                     self._start(step)
                     running += 1
-                yield from self._active.concurrency_event_iterator(self._context)
+                for event in self._active.concurrency_event_iterator(self._context):
+                    print(f"waiting  {event.step_key}: {event.message}", file=sys.stderr, flush=True)
+                    yield event
                 continue
             try:
                 message = self._messages.get(timeout=_POLL_SECONDS)

@@ -19,7 +19,7 @@ def asset_key(handle: ArtifactStep) -> dg.AssetKey:
 
 def identifier(name: str) -> str:
     """A name as Dagster allows it for an op or an input. `lr-0.1` and `lr_0_1` stay apart, and none is a keyword."""
-    plain = re.sub(r"\W", "_", name.replace("/", "__"))
+    plain = re.sub(r"\W", "_", name.replace("/", "__"), flags=re.ASCII)
     is_unambiguous = "/" in name and re.fullmatch(r"[A-Za-z0-9]+([_/][A-Za-z0-9]+)*", name)
     return plain if is_unambiguous else f"{plain}_{storage.hash_json(name)[:6]}"
 

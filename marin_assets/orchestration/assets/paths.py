@@ -32,7 +32,7 @@ class ArtifactPaths(dg.IOManager):
 
     def _as_last_materialized(self, context: dg.InputContext, handle: ArtifactStep) -> ArtifactStep:
         """An automation may have built it under a newer version than the experiment gives."""
-        entry = None if handle.is_dev else context.instance.get_latest_materialization_event(context.asset_key)
+        entry = context.instance.get_latest_materialization_event(context.asset_key)
         event = entry and entry.asset_materialization
         if not event or (event.tags or {}).get(CODE_VERSION_TAG) != self._graph.code_versions[handle.name]:
             return handle

@@ -73,7 +73,7 @@ class Reporter:
                     self.report_outcome(context, event)
             case Finished(handle, decision, seconds) if decision.record:
                 self.paths[handle.name], self._digests[handle.name] = decision.path, decision.record.digest
-                is_news = seconds is not None or not (handle.name in self.selected or handle.name in self.succeeded)
+                is_news = seconds is not None if handle.name in self.succeeded else handle.name not in self.selected
                 if is_news and handle.name != own:
                     self.report_outcome(context, event)
 

@@ -5,9 +5,11 @@ from typing import Any
 
 import dagster as dg
 
+from marin_assets import storage
 from marin_assets.artifacts.graph.checks import FILES_INTACT, Check, CheckResults
 from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.artifacts.planning.decision import Decision
+from marin_assets.artifacts.store.folder import Folder
 from marin_assets.orchestration.assets.graph import Graph, asset_key
 from marin_assets.orchestration.assets.metadata import as_markdown_text, materialization_metadata
 from marin_assets.redaction import redact
@@ -19,6 +21,12 @@ SUCCESS = BUILD_SUCCEEDED.result(True, "it is in the store")
 ERROR_KEY = "error"
 """The metadata of a failed `BUILD_SUCCEEDED` that has its message as it is."""
 DATA_VERSION_TAG, CODE_VERSION_TAG = "dagster/data_version", "dagster/code_version"
+FOLDER_TAG = "marin/folder"
+"""Tells materializations in different stores apart, also of an adopted artifact, whose path is in none."""
+
+
+def folder_mark(folder: Folder) -> str:
+    return storage.hash_json(folder.path)[:16]
 
 
 def checks_of(handle: ArtifactStep) -> tuple[Check, ...]:
@@ -71,7 +79,7 @@ def step_result(
         asset_key=asset_key(decision.handle),
         metadata=materialization_metadata(decision, seconds),
         data_version=dg.DataVersion(decision.record.digest),
-        tags=_input_versions(decision.handle, digests),
+        tags=_input_versions(decision.handle, digests) | {FOLDER_TAG: folder_mark(decision.folder)},
         **({"value": decision.path} if gives_path else dict[str, Any]()),
     )
 
@@ -91,6 +99,7 @@ def materialization(
         **{f"dagster/input_data_version/{name}": version for name, version in versions.items()},
         **{f"dagster/input_event_pointer/{name}": "NULL" for name in versions},
         **_input_versions(handle, digests),
+        FOLDER_TAG: folder_mark(decision.folder),
         CODE_VERSION_TAG: graph.code_versions[handle.name],
         DATA_VERSION_TAG: record.digest,
         "dagster/data_version_is_user_provided": "true",

@@ -25,7 +25,8 @@ def run_step(
 ) -> Iterator[Any]:
     checks, name, reporter = context.selected_asset_check_keys, declared.name, run.reporter
     if asset_key(declared) not in context.selected_asset_keys:
-        yield from _check_again(declared, run.graph.store, checks)
+        if not _is_about_to_be_built(context, declared, run.graph.store):
+            yield from _check_again(declared, run.graph.store, checks)
         return
     wait_for_upstream(context, run.graph, declared)
     coordinator = run.coordinator(context, declared)
@@ -70,6 +71,13 @@ def _build_stranded_tables(context: dg.AssetExecutionContext, run: RunState, coo
         if table.name in abandoned and not is_reported and all(step.name in ended for step in steps):
             reporter.follow(context, coordinator.run([table]), own=table.name)
             reporter.report_outcome(context, coordinator.outcome(table.name))
+
+
+def _is_about_to_be_built(context: dg.AssetExecutionContext, handle: ArtifactStep, store: Store) -> bool:
+    """A failed check of a missing artifact would block the very step that builds and checks it."""
+    layer = context.job_def.asset_layer
+    has_selected_child = not layer.get(asset_key(handle)).child_keys.isdisjoint(layer.executable_asset_keys)
+    return has_selected_child and store.folder(handle.name, handle.version).readable_record() is None
 
 
 def _check_again(handle: ArtifactStep, store: Store, selected: Any) -> Iterator[Any]:

@@ -4,7 +4,10 @@ Dagster orders only neighbours. A step may also build an ancestor that the run h
 read what another step of the run is still writing.
 """
 
+from collections.abc import Iterator
+
 import dagster as dg
+from dagster._core.execution.plan.step import ExecutionStep
 
 from marin_assets.artifacts.graph.handle import ArtifactStep, lineage
 from marin_assets.orchestration.assets.graph import Graph
@@ -14,27 +17,49 @@ _LONGEST_PAUSE_SECONDS = 30
 
 def wait_for_upstream(context: dg.AssetExecutionContext, graph: Graph, handle: ArtifactStep) -> None:
     """Has Dagster start the step again later, which blocks no executor, if such an asset's step has not ended."""
-    keys = (
-        {key for each in lineage(handle.inputs) for key in graph.upstream.get(each.name, ())} if graph.upstream else ()
-    )
-    layer, executed = context.job_def.asset_layer, context.run.step_keys_to_execute
-
-    def step_of(key: dg.AssetKey) -> str | None:
-        step = str(layer.get_op_output_handle(key).node_handle) if key in layer.executable_asset_keys else None
-        return step if executed is None or step in executed else None
-
-    awaited = sorted(filter(step_of, keys), key=str)
+    ancestors = lineage(handle.inputs) if graph.upstream else []
+    awaited = dict(_steps_of(context, {key for each in ancestors for key in graph.upstream.get(each.name, ())}))
     if not awaited:
         return
-    statuses = {
-        stats.step_key: stats.status.value
-        for stats in context.instance.get_run_step_stats(context.run.run_id)
-        if stats.status
-    }
-    for key in (key for key in awaited if statuses.get(step_of(key) or "") not in ("SUCCESS", "SKIPPED")):
-        for each in layer.asset_graph.get_ancestor_asset_keys(key, include_self=True):
-            if statuses.get(step_of(each) or "") == "FAILURE":
-                raise dg.Failure(f"{handle} was not built, as {each.to_user_string()} failed.", allow_retries=False)
-        context.log.info(f"{handle.name}: waiting for {key.to_user_string()}")
+    stats = [each for each in context.instance.get_run_step_stats(context.run.run_id) if each.status]
+    done = {each.step_key for each in stats if each.status and each.status.value in ("SUCCESS", "SKIPPED")}
+    failed = {_op_of(each.step_key) for each in stats if each.status and each.status.value == "FAILURE"}
+    for step in sorted(awaited.keys() - done):
+        if causes := sorted(failed & _with_dependencies(context, step)):
+            raise dg.Failure(f"{handle} was not built, as the step {causes[0]} failed.", allow_retries=False)
+        context.log.info(f"{handle.name}: waiting for {awaited[step].to_user_string()}")
         pause = min(1 + context.retry_number, _LONGEST_PAUSE_SECONDS)
         raise dg.RetryRequested(max_retries=context.retry_number + 1, seconds_to_wait=pause)
+
+
+def _steps_of(context: dg.AssetExecutionContext, keys: set[dg.AssetKey]) -> Iterator[tuple[str, dg.AssetKey]]:
+    """The steps of this run that materialize those assets, or run their blocking checks."""
+    layer, executed = context.job_def.asset_layer, context.run.step_keys_to_execute
+    outputs: list[tuple[dg.AssetKey | dg.AssetCheckKey, dg.AssetKey]] = []
+    for definition in layer.asset_graph.assets_defs if keys else ():
+        if definition.is_executable:
+            outputs += [(key, key) for key in definition.keys & keys]
+            outputs += [(c.key, c.asset_key) for c in definition.check_specs if c.blocking and c.asset_key in keys]
+    for output, key in outputs:
+        step = str(layer.get_op_output_handle(output).node_handle)
+        if executed is None or step in executed:
+            yield step, key
+
+
+def _op_of(step: str) -> str:
+    """The steps of a dynamic op are `op[a]`, `op[b]` and so on, and the plan calls them `op[?]`."""
+    return step.partition("[")[0]
+
+
+def _with_dependencies(context: dg.AssetExecutionContext, step: str) -> set[str]:
+    """The op of a step, and all that must succeed before Dagster starts it."""
+    structure = {
+        _op_of(each.key): each.get_execution_dependency_keys()
+        if isinstance(each, ExecutionStep)
+        else each.get_all_dependency_keys()
+        for each in context.get_step_execution_context().execution_plan.steps
+    }
+    found = [step]
+    for name in found:
+        found += {_op_of(each) for each in structure.get(name, ())} - set(found)
+    return set(found)

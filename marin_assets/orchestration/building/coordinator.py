@@ -4,6 +4,7 @@ what depends on it.
 The steps of a Dagster run that share a process share a coordinator too, so each artifact is planned and built once.
 """
 
+import multiprocessing
 import operator
 import queue
 import sys
@@ -22,10 +23,17 @@ from marin_assets.compute.placement import Compute
 from marin_assets.errors import Interrupted
 from marin_assets.orchestration.building.agenda import Agenda, Outcome
 from marin_assets.orchestration.building.artifact import Builder
-from marin_assets.orchestration.building.events import Event, Failed, Finished, Idle, Notice, Started, Stopped
+from marin_assets.orchestration.building.events import Event, Failed, Idle, Notice, Started, Stopped
 
 _POLL_SECONDS = 1
 _CLEAN_UP_SECONDS = 25
+
+
+@dataclass(frozen=True)
+class _BuildEnded:
+    """Tells a build's own outcome from one that a plan gave for the same artifact earlier."""
+
+    outcome: Outcome | Stopped
 
 
 @dataclass(eq=False)
@@ -34,7 +42,7 @@ class _Caller:
 
     targets: dict[str, ArtifactStep]
     lineage: list[str]
-    events: "queue.SimpleQueue[Event | None]" = field(default_factory=queue.SimpleQueue)
+    events: "queue.SimpleQueue[Event | _BuildEnded | None]" = field(default_factory=queue.SimpleQueue)
     """Ends with None."""
     builds: dict[str, tuple[ArtifactStep, threading.Thread]] = field(default_factory=dict)
     stop: StopSignal = field(default_factory=StopSignal)
@@ -78,9 +86,9 @@ class Coordinator:
         try:
             self._join(caller)
             while (event := self._next_event(caller)) is not None:
-                yield event
-                if isinstance(event, Finished | Failed):
-                    self._end_build(caller, event)
+                yield event.outcome if isinstance(event, _BuildEnded) else event
+                if isinstance(event, _BuildEnded) and not isinstance(event.outcome, Stopped):
+                    self._end_build(caller, event.outcome)
         except GeneratorExit:
             raise
         except BaseException:
@@ -116,8 +124,8 @@ class Coordinator:
             for name in caller.lineage:
                 callers = self._callers_of[name]
                 callers.insert(0 if name in caller.targets else len(callers), caller)
-                if name in self._unreported:
-                    caller.events.put(self._unreported.pop(name))
+                if (unreported := self._unreported.pop(name, None)) and unreported is self.outcome(name):
+                    caller.events.put(unreported)
             self._advance(outcomes)
 
     def _leave(self, caller: _Caller) -> None:
@@ -135,9 +143,8 @@ class Coordinator:
 
     def _end_build(self, caller: _Caller, outcome: Outcome) -> None:
         with self._lock:
-            if caller.builds.pop(outcome.handle.name, None):
-                del self._running[outcome.handle.name]
-                self._advance(self._agenda.end(outcome))
+            del caller.builds[outcome.handle.name], self._running[outcome.handle.name]
+            self._advance(self._agenda.end(outcome))
 
     def _advance(self, outcomes: list[Outcome]) -> None:
         """Report what is known by now, start what is ready, and let go of the callers that are served."""
@@ -170,17 +177,17 @@ class Coordinator:
             handle, self._store, self._compute, ancestors, self._dagster_run, emit, caller.stop, self._retry_failed
         )
 
-        def build() -> None:
+        def build() -> Outcome | Stopped:
             try:
-                emit(builder.run())
+                return builder.run()
             except Interrupted as stop:
                 note = f" ({stop})" if str(stop) else ""
                 by_others = Failed(handle, f"its worker was stopped{note}. Run again to resume.")
-                emit(Stopped(handle, str(stop)) if caller.stop.requested.is_set() else by_others)
+                return Stopped(handle, str(stop)) if caller.stop.requested.is_set() else by_others
             except BaseException as error:
-                emit(Failed(handle, describe_error(error), getattr(error, "results", {})))
+                return Failed(handle, describe_error(error), getattr(error, "results", {}))
 
-        thread = threading.Thread(target=build, name=handle.name, daemon=True)
+        thread = threading.Thread(target=lambda: emit(_BuildEnded(build())), name=handle.name, daemon=True)
         self._agenda.start(handle.name)
         emit(Started(handle))
         thread.start()
@@ -190,7 +197,7 @@ class Coordinator:
         if self._is_stopped or self._is_cancelled():
             raise Interrupted
 
-    def _next_event(self, caller: _Caller) -> Event | None:
+    def _next_event(self, caller: _Caller) -> Event | _BuildEnded | None:
         self._check_stop()
         try:
             return caller.events.get(timeout=_POLL_SECONDS)
@@ -216,20 +223,33 @@ class Coordinator:
     def _stop_builds(self, caller: _Caller) -> list[Event]:
         """Returns the events that the caller has not had yet."""
         caller.stop.requested.set()
-        if caller.builds and not self._has_announced_stop:
-            self._has_announced_stop = True
-            print("\nStopping: workers are saving their state. Interrupt again to stop at once.", file=sys.stderr)
-        deadline = time.monotonic() + STOP_GRACE_SECONDS
         try:
-            for _, thread in list(caller.builds.values()):
-                while thread.is_alive() and not caller.stop.forced.is_set() and time.monotonic() < deadline:
-                    thread.join(0.1)
+            self._let_workers_save(caller)
         finally:
             caller.stop.forced.set()
             for handle, thread in list(caller.builds.values()):
                 thread.join(_CLEAN_UP_SECONDS if self._compute.is_remote(handle) else 5)
             self._abandon_builds(caller)
-        return list(filter(None, (caller.events.get() for _ in range(caller.events.qsize()))))
+        left = filter(None, (caller.events.get() for _ in range(caller.events.qsize())))
+        return [each.outcome if isinstance(each, _BuildEnded) else each for each in left]
+
+    def _let_workers_save(self, caller: _Caller) -> None:
+        # In a step's own process, one Ctrl-C arrives twice: from the terminal, and from Dagster's executor.
+        expects_echo, deadline = multiprocessing.parent_process() is not None, time.monotonic() + STOP_GRACE_SECONDS
+        while any(thread.is_alive() for _, thread in list(caller.builds.values())) and time.monotonic() < deadline:
+            try:
+                if not self._has_announced_stop:
+                    self._has_announced_stop = True
+                    print(
+                        "\nStopping: workers are saving their state. Interrupt again to stop at once.", file=sys.stderr
+                    )
+                # An interrupt during `Thread.join` makes Python 3.11 take the thread for ended.
+                if caller.stop.forced.wait(0.05):
+                    return
+            except BaseException:
+                if not expects_echo:
+                    raise
+                expects_echo = False
 
     def _abandon_builds(self, caller: _Caller) -> None:
         """Other steps that wait for one of them must not wait forever. When all stop, nothing is planned again."""
