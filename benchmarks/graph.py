@@ -31,7 +31,8 @@ def make(output, *, number, source=None):
 def build():
     raws = [make(name=f"raw/{n}", version="dev", number=n) for n in range(COUNT // 10)]
     if not TRAINS:
-        return raws + [make(name=f"next/{n}", version="dev", number=n, source=raws[n // 9]) for n in range(9 * len(raws))]
+        numbers = range(9 * len(raws))
+        return raws + [make(name=f"next/{n}", version="dev", number=n, source=raws[n // 9]) for n in numbers]
     caches = [tokenized(f"tokenized/{n}", raw, "./tokenizer", "dev") for n, raw in enumerate(raws)]
     settings = dict(model=llama_nano, batch_size=4, num_train_steps=100)
     return [
