@@ -28,7 +28,6 @@ from dagster._core.storage.noop_compute_log_manager import NoOpComputeLogManager
 
 from marin_assets.orchestration.assets.graph import Graph
 from marin_assets.orchestration.assets.run_state import RunState
-from marin_assets.orchestration.assets.sqlite_log import keeping_connections
 
 _POLL_SECONDS, _LOOK_SECONDS = 0.1, 1
 _SPARE_STEPS = 16
@@ -82,6 +81,9 @@ class _ThreadExecutor(dg.Executor):
         yield from ExecuteRunWithPlanIterable(execution_plan, self._run_plan, with_resources)
 
     def _run_plan(self, job_context: PlanExecutionContext, execution_plan: ExecutionPlan) -> Iterator[dg.DagsterEvent]:
+        # Loading a code location does not need SQLAlchemy.
+        from marin_assets.orchestration.assets.sqlite_log import keeping_connections
+
         instance, run = job_context.instance, job_context.dagster_run
         with contextlib.ExitStack() as stack:
             stack.enter_context(keeping_connections(instance))

@@ -1,5 +1,6 @@
 """Artifacts and their checks as Dagster's events."""
 
+import functools
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -36,9 +37,15 @@ def checks_of(handle: ArtifactStep) -> tuple[Check, ...]:
 def check_specs(handle: ArtifactStep) -> list[dg.AssetCheckSpec]:
     key = asset_key(handle)
     return [
-        _CheckSpec(check.name, asset=key, description=as_markdown_text(check.description), blocking=check.blocking)
+        _CheckSpec(check.name, asset=key, description=_describe(check), blocking=check.blocking)
         for check in checks_of(handle)
     ]
+
+
+@functools.cache
+def _describe(check: Check) -> str:
+    """A thousand assets share a few checks."""
+    return as_markdown_text(check.description)
 
 
 class _CheckSpec(dg.AssetCheckSpec):
