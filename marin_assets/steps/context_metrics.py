@@ -9,7 +9,19 @@ from marin_assets import visuals
 from marin_assets.artifacts.graph.recipe import Progress
 from marin_assets.steps.shard_report import ShardReport
 
-OWN_KEYS = ("build_seconds", "built_by", "bytes", "cached", "config", "file_count", "files", "path", "version")
+OWN_KEYS = (
+    "build_seconds",
+    "build_time",
+    "built_by",
+    "bytes",
+    "cached",
+    "config",
+    "file_count",
+    "files",
+    "path",
+    "size",
+    "version",
+)
 """What the UI shows for every artifact, beside its summary."""
 _PREVIEW, _TABLE, _RENAMED = "preview", "metrics_by_shard", "_logged"
 _MOST_CURVES, _MOST_LINES, _MOST_IN_BAR = 24, 16, 4

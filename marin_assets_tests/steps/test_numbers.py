@@ -11,6 +11,7 @@ from marin_assets import (
     ArtifactStep,
     CustomOptimizer,
     MarinError,
+    StepContext,
     adopt,
     llama_nano,
     step,
@@ -65,7 +66,8 @@ SPECIAL = {
     "ResourceConfig.with_tpu": {"variant": "v6e-4"},
     "ResourceConfig.with_device": {"name": "cpu"},
 }
-CALLABLES = {name: function for name, function in public_callables().items() if name != "StepRunner.run"}
+STORE_NOTHING = ("StepRunner.run", "StepContext")
+CALLABLES = {name: function for name, function in public_callables().items() if not name.startswith(STORE_NOTHING)}
 
 
 def arguments_of_type(kind):
@@ -112,6 +114,18 @@ def test_an_integer(name, argument):
 def test_a_flag(name, argument):
     for value in (False, True):
         assert stored(name, **{argument: np.bool_(value)}) == stored(name, **{argument: value})
+
+
+def test_a_step_context():
+    for kind in (float, np.int64, np.uint32, np.float32, np.float64, np.array):
+        context = StepContext(kind(1), kind(2))
+        assert repr((context.shard, context.shards)) == "(1, 2)"
+        context.progress(kind(1), kind(2))
+    assert not context.check("a", np.False_, blocking=np.False_)
+    for bad in (1.5, float("nan"), float("inf"), True, np.True_, "1"):
+        for call, arguments in [(StepContext, (bad, 2)), (StepContext, (0, bad)), (context.progress, (bad, 2))]:
+            with pytest.raises(MarinError, match="must be"):
+                call(*arguments)
 
 
 @step

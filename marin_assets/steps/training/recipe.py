@@ -51,6 +51,7 @@ LOSS_FINITE = Check("loss_finite", "The loss is a finite number at every step.",
 LOSS_FALLING = Check("loss_falling", "The loss is lower over the run's last tenth than over its first.", blocking=False)
 CAUSAL = Check("model_is_causal", "Each position sees only earlier tokens of its own document.", blocking=False)
 _LIVE_METRICS = ("loss", "learning_rate", "tokens_per_second")
+"""A user's own optimizer has no learning rate that we know of."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -186,7 +187,7 @@ class TrainLm(TrainingSettings, DataSettings, Recipe):
             if shown := [f"{name} {value:.4g}" for name, value in evaluations.items() if not name.endswith("_stderr")]:
                 log(f"step {row['step']}: {shorten_list(shown, 12)}")
             metrics = {"loss": f"{row['loss']:.3f}", "tokens/s": f"{row['tokens_per_second']:,.0f}"}
-            latest.update({name: row[name] for name in _LIVE_METRICS})
+            latest.update({name: row[name] for name in _LIVE_METRICS if name in row})
             latest.update({name: value for name, value in evaluations.items() if name.startswith(TEXT_PREFIXES)})
             values = {name: value for name, value in latest.items() if math.isfinite(value)}
             job.report(Progress(row["step"], steps, "steps", metrics, values))
