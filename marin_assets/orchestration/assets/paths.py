@@ -9,7 +9,7 @@ from marin_assets.artifacts.planning.new_versions import with_versions
 from marin_assets.artifacts.planning.planner import Planner
 from marin_assets.errors import MarinError, shorten_list
 from marin_assets.orchestration.assets.graph import Graph
-from marin_assets.orchestration.assets.results import CODE_VERSION_TAG
+from marin_assets.orchestration.assets.results import other_version
 
 
 class ArtifactPaths(dg.IOManager):
@@ -33,11 +33,8 @@ class ArtifactPaths(dg.IOManager):
     def _as_last_materialized(self, context: dg.InputContext, handle: ArtifactStep) -> ArtifactStep:
         """An automation may have built it under a newer version than the experiment gives."""
         entry = context.instance.get_latest_materialization_event(context.asset_key)
-        event = entry and entry.asset_materialization
-        if not event or (event.tags or {}).get(CODE_VERSION_TAG) != self._graph.code_versions[handle.name]:
-            return handle
-        version = str(event.metadata["version"].value) if "version" in event.metadata else handle.version
-        if version == handle.version or not (record := self._graph.store.folder(handle.name, version).record()):
+        version = other_version(self._graph, handle, entry.asset_materialization if entry else None)
+        if not version or not (record := self._graph.store.folder(handle.name, version).record()):
             return handle
         versions = {name: ancestor.version for name, ancestor in record.ancestors.items()}
         return with_versions([handle], versions | {handle.name: version})[0]

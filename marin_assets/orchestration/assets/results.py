@@ -112,3 +112,11 @@ def materialization(
         "dagster/data_version_is_user_provided": "true",
     }
     return dg.AssetMaterialization(asset_key(handle), metadata=materialization_metadata(decision, seconds), tags=tags)
+
+
+def other_version(graph: Graph, handle: ArtifactStep, event: dg.AssetMaterialization | None) -> str | None:
+    """The event's version, if an automation built the same experiment under another one than the handle's."""
+    if not event or (event.tags or {}).get(CODE_VERSION_TAG) != graph.code_versions[handle.name]:
+        return None
+    version = str(event.metadata["version"].value) if "version" in event.metadata else handle.version
+    return None if version == handle.version else version

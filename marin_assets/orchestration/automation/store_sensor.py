@@ -18,6 +18,7 @@ from marin_assets.orchestration.assets.results import (
     SUCCESS,
     check_events,
     materialization,
+    other_version,
 )
 from marin_assets.orchestration.automation.deletions import is_reported_missing, report_deletions
 from marin_assets.orchestration.deployment.client import STORE_LABEL
@@ -76,8 +77,9 @@ def _changes(
             yield from check_events(handle, decision.checks or damage)
             continue
         event = entry.asset_materialization if entry else None
-        if _is_superseded(graph, decision, event):
-            continue
+        version = other_version(graph, handle, event)
+        if version and graph.store.folder(handle.name, version).readable_record():
+            continue  # An automation has built that one, and it is the one to show.
         tags = (event and event.tags) or {}
         is_new = (tags.get(DATA_VERSION_TAG), tags.get(CODE_VERSION_TAG)) != (
             record.digest,
@@ -87,12 +89,3 @@ def _changes(
             yield materialization(graph, instance, decision, digests, None)
         if is_new or seen.get(handle.name) == _DAMAGED or is_reported_missing(instance, handle):
             yield from check_events(handle, record.checks | SUCCESS)
-
-
-def _is_superseded(graph: Graph, decision: Decision, latest: dg.AssetMaterialization | None) -> bool:
-    """Whether an automation has built the same experiment under another version, which is the one to show."""
-    name = decision.handle.name
-    if not latest or (latest.tags or {}).get(CODE_VERSION_TAG) != graph.code_versions[name]:
-        return False
-    version = str(latest.metadata["version"].value) if "version" in latest.metadata else decision.handle.version
-    return version != decision.handle.version and graph.store.folder(name, version).readable_record() is not None
