@@ -112,10 +112,14 @@ class Runtime:
     def by_rows(self, shape: Sequence[int]) -> NamedSharding:
         return self.sharding(shape, "batch", *[None] * (len(shape) - 1))
 
+    def own_rows(self, count: int) -> list[int]:
+        """Those of a batch of `count` rows that this process's devices hold."""
+        indices, every_row = self.by_rows((count,)).addressable_devices_indices_map((count,)).values(), range(count)
+        return sorted({row for index in indices if index for row in every_row[index[0]]})
+
     def place_rows(self, count: int, read: Callable[[list[int]], Any]) -> Any:
         """A tree of arrays with `count` rows, split by batch. `read` is asked only for this process's rows."""
-        indices, every_row = self.by_rows((count,)).addressable_devices_indices_map((count,)).values(), range(count)
-        rows = sorted({row for index in indices if index for row in every_row[index[0]]})
+        rows, every_row = self.own_rows(count), range(count)
 
         def place(local: np.ndarray) -> jax.Array:
             def part(index: Any) -> np.ndarray:

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,6 +30,7 @@ from marin_assets.training.metrics import (
 from marin_assets.training.norms import norms_of_step
 from marin_assets.training.processes import in_any_process, wait_for_all
 from marin_assets.training.profiling import Profiler
+from marin_assets.training.read_ahead import ReadAhead
 from marin_assets.training.saved_states import Keeping, SavedStates, open_states
 from marin_assets.training.step import Trainer, TrainState
 
@@ -77,15 +78,10 @@ class _Stepper:
     def _compile(self, rows: int) -> Future[Any]:
         return self._background.submit(self.trainer.with_batch_size(rows).lower(self.shapes).compile)
 
-    def loading(self, number: int) -> Future[tuple[Any, float]]:
-        """The data of step `number + 1`, and the processor's time for it."""
-
-        def load() -> tuple[Any, float]:
-            began, read = time.thread_time(), functools.partial(self.trainer.objective.read, number)
-            data = self.trainer.runtime.place_rows(self.trainer.config.rows_of_step(number), read)
-            return data, time.thread_time() - began
-
-        return self._background.submit(load)
+    def loading(self, numbers: range) -> contextlib.closing[ReadAhead]:
+        """The data of step `number + 1`, for each of those."""
+        trainer = self.trainer
+        return contextlib.closing(ReadAhead(trainer.objective, trainer.runtime, trainer.config.rows_of_step, numbers))
 
 
 def train(trainer: Trainer, folder: str, hooks: Hooks | None = None, earlier: Sequence[Phase] = ()) -> Model:
@@ -129,7 +125,8 @@ def train(trainer: Trainer, folder: str, hooks: Hooks | None = None, earlier: Se
         for phase in (phase for phase in phases if int(state.step) < phase.until):
             stepper = own if phase is phases[-1] else _Stepper(phase.trainer(), background)
             state = stepper.trainer.taking_over(state, stepper.shapes) if earlier else state
-            state = run.take_steps(stepper, state, phase.until)
+            with stepper.loading(range(int(state.step), phase.until)) as loading:
+                state = run.take_steps(stepper, loading, state, phase.until)
     return result(state)
 
 
@@ -160,15 +157,16 @@ class _Run:
     result: Callable[[TrainState], Model]
     last_save: float = field(default_factory=time.monotonic)
 
-    def take_steps(self, stepper: _Stepper, state: TrainState, until: int) -> TrainState:
+    def take_steps(self, stepper: _Stepper, loading: Iterator[Any], state: TrainState, until: int) -> TrainState:
         config, objective = stepper.trainer.config, stepper.trainer.objective
-        loading, norms_every = stepper.loading(int(state.step)), self.trainer.config.norms_every
+        norms_every = self.trainer.config.norms_every
         for step in range(int(state.step) + 1, until + 1):
             rows = config.rows_of_step(step - 1)
             advance = stepper.compiling(rows).result()
             self.profiler.before(step)
             began, norms = time.perf_counter(), {}
-            (data, data_seconds), loading = loading.result(), stepper.loading(step) if step < until else loading
+            data = next(loading)
+            data_seconds = time.perf_counter() - began
             batch, batch_metrics = objective.prepare(step - 1, data, state.model)
             if norms_every and step % norms_every == 0:
                 paused, norms = time.perf_counter(), stepper.norms(rows)(state, batch)

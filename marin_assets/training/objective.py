@@ -51,7 +51,7 @@ class Objective(abc.ABC):
 
     @abc.abstractmethod
     def read(self, number: int, rows: list[int]) -> Any:
-        """Some rows of the data of step `number + 1`, as NumPy arrays. It runs ahead, in the background."""
+        """Some rows of the data of step `number + 1`, as NumPy arrays. Several threads call it at once, ahead."""
 
     def prepare(self, number: int, data: Any, model: Model) -> tuple[Any, dict[str, float]]:
         """The batch for that data, and metrics. An objective that samples from the current weights does it here.
