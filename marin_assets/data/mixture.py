@@ -2,13 +2,20 @@
 
 The answer is a pure function of the seed and the draw's number. Resuming therefore needs no loader state, and any
 number of processes agree on the batches.
+
+A shuffle by blocks permutes a source's blocks, and then the pieces of each span of blocks. It stops at pieces because a
+host reads only its own rows, which are consecutive draws: were single windows shuffled, each of many hosts would need
+a few windows of every block, and could only read them one by one or fetch them all.
 """
 
+import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 
 _ROUNDS = 6
+SPAN_BLOCKS, BLOCK_PIECES = 64, 16
+"""They decide the order of the data, so they are a format."""
 
 
 def permute(index: int, size: int, key: str, *, backwards: bool = False) -> int:
@@ -28,9 +35,40 @@ def permute(index: int, size: int, key: str, *, backwards: bool = False) -> int:
             return index
 
 
-def position_of(index: int, size: int, seed: int, source: int, epoch: int) -> int:
+_permute_again = functools.lru_cache(4096)(permute)
+"""Consecutive draws ask for the same piece and block."""
+
+
+def _permute_runs(index: int, size: int, run: int, key: str, backwards: bool) -> int:
+    """The same for runs of consecutive indices. The last run may be short, and lands anywhere like the others."""
+    runs = -(-size // run)
+    missing = runs * run - size
+    end_of_short = (_permute_again(runs - 1, runs, key, backwards=True) + 1) * run - missing if missing else size
+    if not backwards and index >= end_of_short:
+        index += missing
+    moved = _permute_again(index // run, runs, key, backwards=backwards) * run + index % run
+    return moved - missing if backwards and moved >= end_of_short else moved
+
+
+def _shuffle(index: int, size: int, block: int | None, key: str, *, backwards: bool = False) -> int:
+    if block is None:
+        return permute(index, size, key, backwards=backwards)
+    block = min(block, size)
+    span, piece = SPAN_BLOCKS * block, -(-block // BLOCK_PIECES)
+
+    def within_span(place: int) -> int:
+        start = place - place % span
+        return start + _permute_runs(place - start, min(span, size - start), piece, f"{key}/span {start}", backwards)
+
+    def among_blocks(place: int) -> int:
+        return _permute_runs(place, size, block, f"{key}/blocks", backwards)
+
+    return within_span(among_blocks(index)) if backwards else among_blocks(within_span(index))
+
+
+def position_of(index: int, size: int, seed: int, source: int, epoch: int, block: int | None = None) -> int:
     """How many of a source's sequences an epoch of a `Mixture` draws before this one."""
-    return permute(index, size, _key(seed, source, epoch), backwards=True)
+    return _shuffle(index, size, block, _key(seed, source, epoch), backwards=True)
 
 
 def _key(seed: int, source: int, epoch: int) -> str:
@@ -50,11 +88,14 @@ def _shares(weights: Sequence[float]) -> list[Fraction]:
 class Mixture:
     """Sources take turns in exact proportion to their weights, so that even a tiny weight gets its share.
 
-    A source goes on from where it was when a new stage begins.
+    A source goes on from where it was when a new stage begins. `blocks` has the sequences in a block, for the number of
+    each source that is shuffled by blocks.
     """
 
-    def __init__(self, sizes: Sequence[int], stages: Stages, seed: int) -> None:
-        self._sizes, self._seed = sizes, seed
+    def __init__(
+        self, sizes: Sequence[int], stages: Stages, seed: int, blocks: Mapping[int, int] | None = None
+    ) -> None:
+        self._sizes, self._seed, self._blocks = sizes, seed, blocks or {}
         self._stages = [(start, _shares(weights)) for start, weights in stages]
 
     def counts(self, draws: int) -> list[int]:
@@ -72,4 +113,6 @@ class Mixture:
         before, after = self.counts(number), self.counts(number + 1)
         source = next(index for index, count in enumerate(before) if after[index] > count)
         epoch, position = divmod(before[source], self._sizes[source])
-        return source, permute(position, self._sizes[source], _key(self._seed, source, epoch))
+        return source, _shuffle(
+            position, self._sizes[source], self._blocks.get(source), _key(self._seed, source, epoch)
+        )

@@ -20,6 +20,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from marin_assets.errors import MarinError
+from marin_assets.storage.daemon_pool import DaemonPool
 from marin_assets.storage.remote_calls import call_remote
 
 BLOCK_BYTES = 1 << 20
@@ -45,13 +46,20 @@ def join(folder: str, *names: str) -> str:
     return "/".join([folder.removesuffix("/"), *filter(None, names)])
 
 
+def _client_options(protocol: str) -> dict[str, Any]:
+    if protocol != "s3":
+        return {}
+    # With botocore's ten connections, a few batches that are read ahead would keep every other request waiting.
+    return {"config_kwargs": {"max_pool_connections": 256} | fsspec.config.conf.get("s3", {}).get("config_kwargs", {})}
+
+
 def filesystem(path: str) -> fsspec.AbstractFileSystem:
     if is_local(path):
         return LocalFileSystem()
     protocol = path.partition("://")[0]
     try:
         # Listings are never cached: other processes change the store.
-        return fsspec.core.url_to_fs(path, use_listings_cache=False)[0]
+        return fsspec.core.url_to_fs(path, use_listings_cache=False, **_client_options(protocol))[0]
     except (ImportError, ValueError) as error:
         cause = (
             f"install the `{_EXTRAS[protocol]}` extra"
@@ -80,6 +88,14 @@ def in_parallel(path: str, action: Callable[[Item], Value], items: Iterable[Item
         return list(pool.map(action, items))
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def read_in_parallel(path: str, read: Callable[[Item], Value], items: Iterable[Item]) -> list[Value]:
+    """The same for reads, which neither an error nor the end of the process has to wait for."""
+    if is_local(path):
+        return list(map(read, items))
+    with contextlib.closing(DaemonPool(_PARALLEL_REQUESTS)) as pool:
+        return [future.result() for future in [pool.submit(read, item) for item in items]]
 
 
 def exists(path: str) -> bool:

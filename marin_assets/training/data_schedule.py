@@ -43,6 +43,8 @@ class DataPlan:
     seed: int
     ends_with_epoch: bool = False
     """Whether a run that counts epochs sees no row again to fill its last batch."""
+    blocks: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    """The rows in a block, for each source that is shuffled by blocks."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,8 @@ class DataSchedule:
     def _mixture(self) -> Mixture:
         sizes = self.plan.sizes
         stages = [(draw, [each.get(name, 0.0) for name in sizes]) for draw, each in self.mixtures]
-        return Mixture(list(sizes.values()), stages, self.plan.seed)
+        blocks = {list(sizes).index(name): block for name, block in self.plan.blocks.items()}
+        return Mixture(list(sizes.values()), stages, self.plan.seed, blocks)
 
     def row_of_draw(self, draw: int) -> tuple[str, int]:
         """Its source, and its index there."""

@@ -54,11 +54,13 @@ class RunLength:
 class DataSettings(RunLength):
     datasets: dict[Cache, float]
     stages: tuple[Stage, ...] = ()
+    shuffle_block: int | None = None
 
     def __post_init__(self) -> None:
         RunLength.__post_init__(self)
         normalize(self, "datasets", _checked_weights(self.datasets))
         normalize(self, "stages", tuple(self.stages))
+        check_integers(self, "shuffle_block", optional=True)
 
     @property
     def mixtures(self) -> list[dict[Cache, float]]:

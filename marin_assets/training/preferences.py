@@ -59,7 +59,7 @@ class Pairs:
         def pair(index: int) -> Pair:
             return self._within_limit([self._stream.document(2 * self.numbers[index] + side) for side in (0, 1)])
 
-        return storage.in_parallel(self._stream.path, pair, indices)
+        return storage.read_in_parallel(self._stream.path, pair, indices)
 
 
 def log_probabilities(model: LanguageModel, pairs: Sequence[Pair]) -> np.ndarray:

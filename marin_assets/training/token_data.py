@@ -70,6 +70,10 @@ def open_token_data(
                 f"{packed.cut + packed.dropped:,} conversations of {name} are longer than seq_len={seq_len}: "
                 f"{packed.cut:,} lose their end, and {packed.dropped:,} are dropped, as nothing to learn is left"
             )
+    # Neighbouring rows of chats are alike in length and lie apart in the cache, so blocks of them would only do harm.
+    blocks = {name: data.shuffle_block for name in names if data.shuffle_block and name not in chats}
+    if data.shuffle_block and not blocks:
+        warnings.append("shuffle_block changes nothing here: it is for plain text, and chats are shuffled row by row")
     mixtures = [(0, data.datasets), *((stage.start, stage.datasets) for stage in data.stages)]
     plan = DataPlan(
         length=data,
@@ -78,6 +82,7 @@ def open_token_data(
         sizes=dict(zip(names, map(len, sources), strict=True)),
         seed=settings.seed,
         ends_with_epoch=bool(chats),
+        blocks=blocks,
     )
     schedule = schedule_data(plan, fork)
     for (name, epochs), stream in zip(schedule.epochs().items(), streams, strict=True):
@@ -92,5 +97,5 @@ def open_token_data(
         "conversations_dropped": sum(packed.dropped for packed in chats.values()),
     }
     by_name = dict(zip(names, sources, strict=True))
-    batches = TrainingBatches(by_name, schedule.draws, schedule.row_of_draw, seq_len, streams[0].path)
+    batches = TrainingBatches(by_name, schedule.draws, schedule.row_of_draw, seq_len, streams[0].path, blocks)
     return TokenData(batches, schedule, counts if chats else {}, warnings)

@@ -304,6 +304,7 @@ def test_a_branch_may_end_before_a_stage_and_change_one_field(cache):
         (10, {"num_train_steps": 5}, "For so many more steps, give 15"),
         (40, {"seed": 1}, "changes seed, but ends at step 40, where it starts"),
         (10, {"seq_len": 64}, "seq_len cannot change in a branch"),
+        (10, {"shuffle_block": 64}, "shuffle_block cannot change in a branch"),
         (10, {"model": LlamaConfig(128, 16, 64, 2, 1, 1)}, "model cannot change"),
         (10, {"optimizer": MuonConfig()}, "the kind of optimizer cannot change"),
         (10, {"batch_size": [(0, 4), (50, 8)]}, "batch_size: the steps at which stages start"),

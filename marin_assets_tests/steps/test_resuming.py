@@ -60,7 +60,7 @@ def test_every_field_either_decides_the_weights_or_lets_a_run_resume():
     assert fields - set(TrainLm.ignored_on_resume) == {
         *("model", "init_from", "objective", "freeze", "lora", "optimizer", "z_loss_weight", "seed", "precision"),
         *("datasets", "stages", "num_train_steps", "num_train_epochs", "batch_size", "seq_len", "microbatch_size"),
-        *("batch_stages", "ema_decay", "branch"),
+        *("batch_stages", "ema_decay", "branch", "shuffle_block"),
     }
 
 

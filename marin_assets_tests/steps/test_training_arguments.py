@@ -2,10 +2,12 @@
 
 import pytest
 
-from marin_assets import AdamConfig, FrozenModel, MarinError, MuonConfig, ResourceConfig, perplexity
+from marin_assets import AdamConfig, FrozenModel, MarinError, MuonConfig, ResourceConfig, branch, perplexity
 from marin_assets.accelerators import GPUS, chip_of_kind
+from marin_assets.artifacts.graph import codec
 from marin_assets.compute.clusters import Cluster
 from marin_assets.compute.kubernetes.manifests import node_labels
+from marin_assets.steps.training.arguments import vary
 from marin_assets_tests.steps.test_train import checkpoint
 
 
@@ -75,3 +77,14 @@ def test_every_gpu_has_a_node_label_unless_gke_lacks_it():
             ResourceConfig.with_gpu("A6000"),
             [],
         )
+
+
+def test_shuffle_block_is_part_of_the_recipe_only_if_it_is_given(cache):
+    plain, blocked = checkpoint({cache: 1}), checkpoint({cache: 1}, shuffle_block=64)
+    assert "shuffle_block" not in codec.encode(plain.recipe, canonical=True)
+    assert codec.encode(blocked.recipe, canonical=True)["shuffle_block"] == 64
+    assert vary(plain, plain.name, {"shuffle_block": 64.0}, "sweep").config == blocked.config
+    assert branch("b", blocked, 10, "dev", seed=1).recipe.shuffle_block == 64
+    for bad in (0, -1, 2.5, True, "64"):
+        with pytest.raises(MarinError, match="shuffle_block must be an integer of at least 1"):
+            checkpoint({cache: 1}, shuffle_block=bad)

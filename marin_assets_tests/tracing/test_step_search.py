@@ -24,6 +24,7 @@ OTHER_DATA = plan(mixtures=[(0, {"a": 1, "c": 1})], sizes={"a": 70, "b": 11, "c"
     "schedule",
     [
         PARENT,
+        schedule_data(plan(blocks={"a": 20}), Fork(schedule_data(plan(blocks={"a": 20})), 10, [11, 31])),
         schedule_data(plan(length=RunLength(num_train_epochs=2.5), ends_with_epoch=True)),
         schedule_data(OTHER_DATA, Fork(schedule_data(plan(), Fork(PARENT, 10, [11, 12, 31])), 20, [21, 40])),
     ],

@@ -28,5 +28,6 @@ def _candidates(schedule: DataSchedule, rows: Mapping[str, Collection[int]], end
         places = range(taken(start), taken(end))
         for epoch in range(places.start // size, -(-places.stop // size)) if rows.get(name) else ():
             for index in rows[name]:
-                if (place := epoch * size + position_of(index, size, schedule.plan.seed, source, epoch)) in places:
+                position = position_of(index, size, schedule.plan.seed, source, epoch, schedule.plan.blocks.get(name))
+                if (place := epoch * size + position) in places:
                     yield bisect.bisect_right(range(end), place, lo=start, key=taken) - 1

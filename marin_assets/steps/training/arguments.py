@@ -21,7 +21,7 @@ _TRAINERS: dict[type, Callable[..., ArtifactStep[Any]]] = {
 }
 _LENGTHS = {"num_train_steps", "num_train_epochs"}
 _LATER_STAGES = {"datasets": "stages", "batch_size": "batch_stages"}
-_FIXED = ("model", "init_from", "lora", "seq_len")
+_FIXED = ("model", "init_from", "lora", "seq_len", "shuffle_block")
 
 
 def argument_names(run: ArtifactStep[Any] | None = None) -> list[str]:

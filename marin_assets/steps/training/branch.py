@@ -78,8 +78,8 @@ def branch(name: str, run: ArtifactStep[Any], step: int, version: str, **changes
         version: `"dev"`, which is rebuilt when something changes, or a date such as `"2026.06.28"`, which is never
             overwritten.
         **changes: Arguments of the run's own function, which apply after `step`. `model`, `init_from`, `lora`,
-            `seq_len` and the kind of optimizer must stay. `skip_steps=[...]` drops the batches that those steps of
-            the run had, and later batches move up.
+            `seq_len`, `shuffle_block` and the kind of optimizer must stay. `skip_steps=[...]` drops the batches that
+            those steps of the run had, and later batches move up.
 
     Returns:
         A handle to the checkpoint. Its `metrics.jsonl` starts with the run's steps.

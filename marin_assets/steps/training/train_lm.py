@@ -81,6 +81,7 @@ def train_lm(
     ema_decay: float | None = None,
     norms_every: int | None = None,
     profile_steps: Sequence[int] | None = None,
+    shuffle_block: int | None = None,
 ) -> ArtifactStep[Checkpoint]:
     """Train a language model on a weighted mixture of token caches, of plain text or of chats.
 
@@ -132,6 +133,9 @@ def train_lm(
         norms_every: Logs the norms of each layer's weights, gradients and updates at every so many steps. Such a step
             takes twice as long.
         profile_steps: Steps to take a JAX profile of, into `profile/`.
+        shuffle_block: Shuffles plain text in blocks of so many sequences, such as 128, and in sixteenths of a block
+            within each span of 64 blocks, so that a bucket is read in large pieces. It changes the order of the data,
+            and is part of the recipe. By default each sequence is shuffled, and read, by itself.
 
     Returns:
         A handle to the checkpoint. Its folder has `hf/` for `transformers`, `metrics.jsonl` and the training state.
@@ -175,6 +179,7 @@ def train_lm(
         max_eval_batches=max_eval_batches,
         eval_every=eval_every,
         seed=seed,
+        shuffle_block=shuffle_block,
         microbatch_size=microbatch_size,
         precision=precision,
         remat=remat,
