@@ -100,7 +100,7 @@ def report(results: dict[tuple[str, str], list[Measurement]], peak: float) -> No
     flops = median("30m", "ours", speed) * training_flops_per_token(llama_30m, GPT2_VOCAB_SIZE, llama_30m.max_seq_len)
     print(f"\n`llama_30m` reaches {flops / 1e9:.0f} GFLOP/s, {flops / peak:.0%} of the peak of {peak / 1e9:.0f}.")
     shares = (median(work, "ours", lambda result: result.figures["loading_share"]) for work in ("nano", "30m"))
-    print("Data loading takes {:.2%} of a step of `llama_nano` and {:.2%} of one of `llama_30m`.".format(*shares))
+    print("Waiting for data takes {:.2%} of a step of `llama_nano` and {:.2%} of one of `llama_30m`.".format(*shares))
 
 
 if __name__ == "__main__":

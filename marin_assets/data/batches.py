@@ -98,7 +98,8 @@ class TrainingBatches:
         draws = self.draws.of_step(number)
         wanted = {place: self.row_of_draw(draws[row]) for place, row in enumerate(rows) if row < len(draws)}
         takes_blocks = len(rows) * _MOST_HOSTS_FOR_BLOCKS >= len(draws)
-        reads, found = list(self._reads(sorted(set(wanted.values())), takes_blocks)), {}
+        reads = list(self._reads(sorted(set(wanted.values())), takes_blocks))
+        found: dict[tuple[str, int], Any] = {}
         for read, fetched in zip(reads, storage.read_in_parallel(self.location, self._fetch, reads), strict=True):
             found |= {(read.source, index): each for index, each in zip(read.indices, fetched, strict=True)}
         batch = {name: np.zeros((len(rows), self.seq_len), row.dtype) for name, row in empty_row(0).items()}

@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import fsspec
 import numpy as np
 import pytest
 
@@ -140,3 +141,12 @@ def test_the_cache_keeps_the_latest_blocks_and_no_failure():
         cache[4]
     fails.clear()
     assert cache[4][0] == 4
+
+
+def test_s3_has_connections_for_all_readers_unless_the_user_says_otherwise(monkeypatch):
+    def options(**own):
+        monkeypatch.setitem(fsspec.config.conf, "s3", {"anon": True, "config_kwargs": own})
+        return storage.filesystem("s3://never-asked").config_kwargs
+
+    assert options(read_timeout=7) == {"max_pool_connections": 256, "read_timeout": 7}
+    assert options(max_pool_connections=3) == {"max_pool_connections": 3}
