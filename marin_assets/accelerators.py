@@ -4,6 +4,10 @@ import re
 from dataclasses import dataclass
 
 _GIB = 1 << 30
+GPU_MEMORY_SHARE = 0.9
+"""What JAX is told to take of a GPU. The rest is for NCCL and the driver."""
+USABLE_SHARE = {"gpu": GPU_MEMORY_SHARE - 0.02, "tpu": 0.95}
+"""Of the maker's figure, which is a little more than a chip reports."""
 
 
 @dataclass(frozen=True)
@@ -12,6 +16,8 @@ class Chip:
     """Matches what JAX reports as the device's kind."""
     peak_flops: float
     memory: int
+    capability: int = 0
+    """A GPU's compute capability, such as 86 for 8.6."""
     cores: int = 1
     """How many of the number in a TPU type's name make one chip."""
     per_host: int = 8
@@ -22,28 +28,28 @@ class Chip:
 
 
 GPUS = {
-    "A100": Chip(r"\bA100\b", 312e12, 40 * _GIB, per_host=16),
-    "A100-80G": Chip(r"\bA100.*80G", 312e12, 80 * _GIB),
-    "H100": Chip(r"\bH100\b", 989e12, 80 * _GIB),
-    "H200": Chip(r"\bH200\b", 989e12, 140 * _GIB),
-    "B200": Chip(r"\bB200\b", 2250e12, 180 * _GIB),
-    "GB200": Chip(r"\bGB200\b", 2500e12, 186 * _GIB, per_host=4),
-    "L4": Chip(r"\bL4\b", 121e12, 22 * _GIB),
-    "L40": Chip(r"\bL40\b", 181e12, 45 * _GIB),
-    "L40S": Chip(r"\bL40S\b", 362e12, 45 * _GIB),
-    "A10": Chip(r"\bA10\b", 125e12, 22 * _GIB),
-    "A10G": Chip(r"\bA10G\b", 70e12, 22 * _GIB),
-    "A30": Chip(r"\bA30\b", 165e12, 24 * _GIB),
-    "A40": Chip(r"\bA40\b", 150e12, 45 * _GIB),
-    "A5000": Chip(r"\bA5000\b", 111e12, 24 * _GIB),
-    "A6000": Chip(r"\bA6000\b", 155e12, 48 * _GIB),
-    "GH200": Chip(r"\bGH200\b", 989e12, 95 * _GIB, per_host=4),
-    "RTX3090": Chip(r"\bRTX 3090\b", 71e12, 24 * _GIB),
-    "RTX4090": Chip(r"\bRTX 4090\b", 165e12, 24 * _GIB),
-    "RTX5090": Chip(r"\bRTX 5090\b", 210e12, 32 * _GIB),
+    "A100": Chip(r"\bA100\b", 312e12, 40 * _GIB, 80, per_host=16),
+    "A100-80G": Chip(r"\bA100.*80G", 312e12, 80 * _GIB, 80),
+    "H100": Chip(r"\bH100\b", 989e12, 80 * _GIB, 90),
+    "H200": Chip(r"\bH200\b", 989e12, 140 * _GIB, 90),
+    "B200": Chip(r"\bB200\b", 2250e12, 180 * _GIB, 100),
+    "GB200": Chip(r"\bGB200\b", 2500e12, 186 * _GIB, 100, per_host=4),
+    "L4": Chip(r"\bL4\b", 121e12, 22 * _GIB, 89),
+    "L40": Chip(r"\bL40\b", 181e12, 45 * _GIB, 89),
+    "L40S": Chip(r"\bL40S\b", 362e12, 45 * _GIB, 89),
+    "A10": Chip(r"\bA10\b", 125e12, 22 * _GIB, 86),
+    "A10G": Chip(r"\bA10G\b", 70e12, 22 * _GIB, 86),
+    "A30": Chip(r"\bA30\b", 165e12, 24 * _GIB, 80),
+    "A40": Chip(r"\bA40\b", 150e12, 45 * _GIB, 86),
+    "A5000": Chip(r"\bA5000\b", 111e12, 24 * _GIB, 86),
+    "A6000": Chip(r"\bA6000\b", 155e12, 48 * _GIB, 86),
+    "GH200": Chip(r"\bGH200\b", 989e12, 95 * _GIB, 90, per_host=4),
+    "RTX3090": Chip(r"\bRTX 3090\b", 71e12, 24 * _GIB, 86),
+    "RTX4090": Chip(r"\bRTX 4090\b", 165e12, 24 * _GIB, 89),
+    "RTX5090": Chip(r"\bRTX 5090\b", 210e12, 32 * _GIB, 120),
     # These two have no bf16 units, so their figures are for f16.
-    "T4": Chip(r"\bT4\b", 65e12, 15 * _GIB),
-    "V100": Chip(r"\bV100\b", 125e12, 16 * _GIB),
+    "T4": Chip(r"\bT4\b", 65e12, 15 * _GIB, 75),
+    "V100": Chip(r"\bV100\b", 125e12, 16 * _GIB, 70),
 }
 TPUS = {
     "v4": Chip(r"TPU v4$", 275e12, 32 * _GIB, cores=2, per_host=4),
@@ -93,4 +99,24 @@ def _cuboid(chips: int, most: int) -> str | None:
 
 
 def chip_of_kind(device_kind: str) -> Chip | None:
-    return next((chip for chip in [*GPUS.values(), *TPUS.values()] if chip.is_kind(device_kind)), None)
+    """The most specific match: an A100 of 80 GB is an A100 too."""
+    matches = (chip for chip in [*GPUS.values(), *TPUS.values()] if chip.is_kind(device_kind))
+    return max(matches, key=lambda chip: len(chip.pattern), default=None)
+
+
+def usable_memory(platform: str, chip: Chip | None) -> int | None:
+    return int(USABLE_SHARE[platform] * chip.memory) if chip else None
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What a run's layout depends on."""
+
+    platform: str
+    devices: int
+    neighbours: int
+    """How many devices share fast links: those of a host, or for TPUs those of a slice."""
+    slices: int = 1
+    chip: Chip | None = None
+    memory: int | None = None
+    """The bytes that JAX can use on each accelerator, if that is known."""

@@ -34,16 +34,23 @@ _INTERRUPTED_STATUS = 130
 
 @click.command()
 @click.argument("experiment", nargs=-1, required=True)
+@click.option(
+    "--compile",
+    "compiles",
+    is_flag=True,
+    help="Compile each training step for its GPUs or TPUs, without them, and say what a chip holds and sends.",
+)
 @json_option
-def plan(experiment: Sequence[str], as_json: bool) -> None:
+def plan(experiment: Sequence[str], compiles: bool, as_json: bool) -> None:
     """Show what is cached, and what would run and why.
 
-    EXPERIMENT is a shipped name, a module or a file. Nothing is written. Exits with 1 if a run would be refused.
+    EXPERIMENT is a shipped name, a module or a file. Nothing is written. Exits with 1 if a run would be refused, or
+    if with --compile one does not compile or fit, or its compiler is missing.
     """
     store, compute = open_settings()
     decisions = plan_on(compute, store, load_experiments(experiment))
+    estimated = defaultdict(Estimate, estimates(decisions, compiles=compiles))
     if as_json:
-        estimated = defaultdict(Estimate, estimates(decisions))
         print_json(
             [
                 {
@@ -55,13 +62,15 @@ def plan(experiment: Sequence[str], as_json: bool) -> None:
                     "estimate": estimated[decision.handle.name].values,
                     "path": decision.path,
                     "fingerprint": decision.handle.fingerprint,
+                    **estimated[decision.handle.name].compiled,
                 }
                 for decision in decisions
             ]
         )
     else:
-        click.echo(printable(format_plan(decisions)))
-    sys.exit(any(decision.action == "refused" for decision in decisions))
+        click.echo(printable(format_plan(decisions, estimated)))
+    has_failed = any(each.compiled and not each.compiled.get("fits") for each in estimated.values())
+    sys.exit(has_failed or any(decision.action == "refused" for decision in decisions))
 
 
 @click.command()

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from jaxtyping import Array, Int
 from marin_assets.inference import kv_cache
 from marin_assets.inference.kv_cache import SPARE_SLOT, Feed, Logits
 from marin_assets.inference.packing import shared_length
-from marin_assets.lm.any_model import Model
+from marin_assets.lm.any_model import Model, with_shardings
 from marin_assets.lm.cpu.build import with_kernels
 from marin_assets.lm.forward import to_logits
 from marin_assets.lm.model import Transformer
@@ -37,6 +38,17 @@ def _padded_rows(count: int) -> int:
 def most_slots(lengths: Sequence[int]) -> int:
     """How large a device's cache may get for rows that grow to these lengths."""
     return _power_of_two(sum(lengths) + len(lengths) * _RESERVED_TOKENS + 1)
+
+
+def token_shapes(model: Transformer, runtime: Runtime, rows: int, length: int) -> tuple[Any, ...]:
+    """The cache, feed and order that `kv_cache.advance` gets once so many rows have grown to that length."""
+    shards = runtime.shards("batch")
+    own = -(-rows // shards)
+    cache = kv_cache.grown.eval_shape(model, None, max(most_slots([length] * own), _FEWEST_SLOTS), runtime)
+    cache = with_shardings(cache, jax.tree.map(lambda x: runtime.sharding(x.shape, *kv_cache.CACHE_AXES), cache))
+    count, sizes = _padded_rows(own) * shards, (1, 1, 1, max(_power_of_two(length), _SHORTEST_TABLE))
+    feed = Feed._make([jax.ShapeDtypeStruct((count, size), "int32") for size in sizes])
+    return cache, feed, jax.ShapeDtypeStruct((count,), "int32")
 
 
 @dataclass

@@ -24,6 +24,7 @@ Logits = Float[Array, "batch vocab"]
 
 SPARE_SLOT = 0
 """Padding writes to it, and nothing sees it."""
+CACHE_AXES = ("batch", None, None, "heads", None)
 LONGEST_BLOCK = 512
 _CPU_BLOCK = 64
 
@@ -44,8 +45,10 @@ class Feed(NamedTuple):
 
 
 def cache_bytes_per_token(model: Transformer, runtime: Runtime) -> int:
-    config = model.config
-    return config.num_layers * config.num_kv_heads * sum(head_sizes(config)) * jnp.dtype(runtime.dtype).itemsize
+    """On each device."""
+    config, shards = model.config, runtime.shards("heads")
+    heads = config.num_kv_heads // (1 if config.num_kv_heads % shards else shards)
+    return config.num_layers * heads * sum(head_sizes(config)) * jnp.dtype(runtime.dtype).itemsize
 
 
 @partial(jax.jit, static_argnames=("slots", "runtime"))
@@ -54,7 +57,7 @@ def grown(model: Transformer, cache: Cache | None, slots: int, runtime: Runtime)
         shape = (runtime.shards("batch"), model.config.num_layers, slots, model.config.num_kv_heads, size)
         new = jnp.zeros(shape, runtime.dtype)
         new = new if old is None else jax.lax.dynamic_update_slice(new, old, [0] * 5)
-        return runtime.constrain(new, "batch", None, None, "heads", None)
+        return runtime.constrain(new, *CACHE_AXES)
 
     return Cache._make(map(array, cache or (None, None), head_sizes(model.config)))
 
@@ -98,7 +101,7 @@ def _run(model: Transformer, cache: Cache, feed: Feed, runtime: Runtime) -> tupl
         _CPU_BLOCK if runtime.platform == "cpu" else LONGEST_BLOCK,
         dataclasses.replace(runtime, remat=False),
     )
-    of_cache = runtime.spec(cache.keys.shape, "batch", None, None, "heads", None)
+    of_cache = runtime.spec(cache.keys.shape, *CACHE_AXES)
     of_rows, whole = runtime.spec(feed.tokens.shape, "batch", None), runtime.spec(())
 
     def mix(query: Array, key: Array, value: Array, layer: LayerKind, memory: Any) -> tuple[Array, Any]:
@@ -132,4 +135,6 @@ def advance(model: Transformer, cache: Cache, feed: Feed, order: Array, runtime:
     """One token for each row. The logits are those of the rows that `order` lists."""
     with full_precision(runtime):
         hidden, cache = _run(model, cache, feed, runtime)
-        return runtime.constrain(inference_logits(hidden[order, 0], model.output_head, runtime), "batch", None), cache
+        logits = inference_logits(hidden[order, 0], model.output_head, runtime)
+        # Split first, or the compiler would gather the head and not its far smaller result.
+        return runtime.constrain(runtime.constrain(logits, "batch", "vocab"), "batch", None), cache

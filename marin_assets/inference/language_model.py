@@ -15,21 +15,31 @@ from marin_assets.inference.packing import Scored
 from marin_assets.inference.sampling import Continuation, generate
 from marin_assets.inference.scoring import score
 from marin_assets.lm.any_model import Model, model_shapes
+from marin_assets.lm.config.mesh import MeshShape
 from marin_assets.lm.config.models import CustomModel
 from marin_assets.lm.cpu.build import with_kernels
+from marin_assets.lm.devices import describe_hardware
 from marin_assets.lm.hf.config import from_hf_config
 from marin_assets.lm.hf.weights import load_weights, stored_in_bf16
+from marin_assets.lm.kernel_choice import choose_experts
 from marin_assets.lm.narrow import kernel_weights, narrowed
 from marin_assets.lm.sharding import Runtime, make_mesh
 
 OnProgress = Callable[[int, int], None]
 
+_WEIGHT_SHARE = 1 / 3
+"""Of a chip's memory. Generation needs room for a copy of the weights, and for its cache."""
 
-def inference_runtime(devices: Sequence[Any], slices: int, precision: str) -> Runtime:
-    """Weights and batches are both split over all devices."""
+
+def inference_runtime(devices: Sequence[Any], slices: int, precision: str, parameters: int | None = None) -> Runtime:
+    """All devices split the batch. The weights are split within a host or slice if so many `parameters` fit there."""
     if devices[0].platform == "cpu" and jax.process_count() == 1:
         devices = devices[:1]
-    return Runtime(make_mesh((slices, 1, len(devices) // slices, 1), devices), devices[0].platform, precision)
+    hardware = describe_hardware(devices, slices)
+    fits = parameters and 4 * parameters / hardware.neighbours <= _WEIGHT_SHARE * (hardware.memory or 0)
+    fsdp = hardware.neighbours if fits else len(devices) // slices
+    mesh = make_mesh(MeshShape(slices, len(devices) // slices // fsdp, fsdp), devices)
+    return Runtime(mesh, hardware.platform, precision, hardware=hardware)
 
 
 class Completion(NamedTuple):
@@ -65,6 +75,7 @@ class LanguageModel:
         if seq_len and seq_len > longest:
             raise MarinError(f"seq_len={seq_len} is more than the {longest:,} tokens that {files.label} can see")
         shapes = model_shapes(config, stored["vocab_size"], runtime)
+        runtime = choose_experts(runtime, [config])[0] if runtime.experts == "xla" else runtime
         runtime = with_kernels(runtime, config) if generates else runtime
         if generates and runtime.kernels:
             exact = stored_in_bf16(shapes, files.locate, files.label)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from marin_assets import storage
 from marin_assets.data.declarations import Declarations
 from marin_assets.errors import MarinError
+from marin_assets.lm.estimates import count_parameters
 from marin_assets.lm.hf.config import CUSTOM_TYPE, from_hf_config
 from marin_assets.lm.hf.peft_config import ADAPTER_CONFIG, AdapterConfig
 
@@ -65,6 +66,12 @@ class ModelFiles:
         if (stored := self.config()).get("model_type") == CUSTOM_TYPE:
             raise MarinError(f"{self.label} is a custom model. Name it by its checkpoint, which knows its code.")
         return from_hf_config(stored, self.label).max_seq_len
+
+    def parameters(self) -> int | None:
+        """None for a custom model."""
+        if (stored := self.config()).get("model_type") == CUSTOM_TYPE:
+            return None
+        return count_parameters(from_hf_config(stored, self.label), stored["vocab_size"])
 
     def stores_other_head(self) -> bool:
         """Whether a tied model holds a head that differs from its embedding, going by the ends of the two."""

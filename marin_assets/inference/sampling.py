@@ -15,13 +15,13 @@ from marin_assets.errors import MarinError
 from marin_assets.inference.config import SamplingSettings
 from marin_assets.inference.decoding import open_decoder
 from marin_assets.inference.kv_cache import Logits, cache_bytes_per_token
+from marin_assets.inference.placement import for_generation
 from marin_assets.lm.any_model import Model, check_token_ids
+from marin_assets.lm.estimates import GENERATION_CACHE_BYTES
 from marin_assets.lm.model import Transformer
 from marin_assets.lm.sharding import Runtime
 
 _MOST_ROWS, _MOST_UNCACHED_ROWS = 64, 4
-_CACHE_BYTES = 2 << 30
-"""For each device."""
 
 
 @dataclass
@@ -50,6 +50,7 @@ def generate(
     Finished rows leave the batch at once, and waiting ones join once it is half empty. Every process must call this.
     """
     check_token_ids(max((id_ for prompt in prompts for id_ in prompt), default=0), model.vocab_size)
+    model, runtime = for_generation(model, runtime)
     rows = [Continuation(first_number + index, list(prompt)) for index, prompt in enumerate(prompts)]
 
     def context(row: Continuation) -> list[int]:
@@ -61,7 +62,7 @@ def generate(
     done = 0
     while waiting or active:
         longest = max(len(context(row)) for row in (*islice(waiting, 1), *(row for row, _ in active[:1])))
-        size = _batch_size(model, min(longest + settings.max_tokens, window), runtime)
+        size = rows_at_once(model, min(longest + settings.max_tokens, window), runtime)
         if waiting and len(active) <= size // 2:
             joining = [waiting.popleft() for _ in range(min(size - len(active), len(waiting)))]
             decoder.regroup(range(len(active)), list(map(context, joining)), settings.max_tokens)
@@ -82,10 +83,11 @@ def generate(
     return rows
 
 
-def _batch_size(model: Model, tokens: int, runtime: Runtime) -> int:
+def rows_at_once(model: Model, tokens: int, runtime: Runtime) -> int:
+    """For sequences that may grow to so many tokens."""
     most = _MOST_UNCACHED_ROWS
     if isinstance(model, Transformer):
-        most = min(max(_CACHE_BYTES // (cache_bytes_per_token(model, runtime) * tokens), 1), _MOST_ROWS)
+        most = min(max(GENERATION_CACHE_BYTES // (cache_bytes_per_token(model, runtime) * tokens), 1), _MOST_ROWS)
     return (1 << (most.bit_length() - 1)) * runtime.shards("batch")
 
 

@@ -14,7 +14,8 @@ from marin_assets.lm.auxiliary import Auxiliary, no_auxiliary
 from marin_assets.lm.config.architecture import AttentionKind
 from marin_assets.lm.config.models import TransformerConfig
 from marin_assets.lm.cpu import operations
-from marin_assets.lm.experts import apply_experts, route
+from marin_assets.lm.dispatch import apply_experts
+from marin_assets.lm.experts import route
 from marin_assets.lm.rope import Heads, Positions, rotate
 from marin_assets.lm.sharding import KEPT, Runtime
 
@@ -184,7 +185,7 @@ class Mlp(eqx.Module):
         up, activation = _project(runtime, x, self.up, self.up_bias), _ACTIVATIONS[config.architecture.activation]
         hidden = activation(up) if self.gate is None else activation(_project(runtime, x, self.gate)) * up
         return _project(
-            runtime, runtime.constrain(hidden, "batch", None, "mlp"), self.down, self.down_bias
+            runtime, runtime.constrain(hidden, "batch", "seq", "mlp"), self.down, self.down_bias
         ), no_auxiliary()
 
 
@@ -243,7 +244,7 @@ class Block(eqx.Module):
             query *= multiplier
         mixed, memory = mix(query, key, value, layer, memory)
         update = _project(runtime, mixed.reshape(*x.shape[:2], -1), self.attention.output, self.attention.output_bias)
-        x = runtime.constrain(x + norm(config, update, self.attention_output_norm), "batch", None, None)
+        x = runtime.constrain(x + norm(config, update, self.attention_output_norm), "batch", "seq", None)
         update, auxiliary = self.mlp(config, norm(config, x, self.mlp_norm, self.mlp_norm_bias), runtime)
-        x = runtime.constrain(x + norm(config, update, self.mlp_output_norm), "batch", None, None)
+        x = runtime.constrain(x + norm(config, update, self.mlp_output_norm), "batch", "seq", None)
         return (x, memory), auxiliary

@@ -64,7 +64,7 @@ class UserModel(eqx.Module):
                 f"the model returned {getattr(output, 'shape', type(output).__name__)} where {expected} was expected. "
                 "It must return logits or, if it has a `head` array of shape [vocab, width], hidden states."
             )
-        return runtime.constrain(output, "batch", None, None), no_auxiliary()
+        return runtime.constrain(output, "batch", "seq", None), no_auxiliary()
 
     def after_step(self, counts: dict[str, Array]) -> AfterStep:
         return AfterStep({}, {})

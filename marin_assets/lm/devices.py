@@ -5,9 +5,10 @@ import ctypes
 import os
 import platform
 import sys
+from collections.abc import Sequence
 from typing import Any
 
-from marin_assets.accelerators import Chip
+from marin_assets.accelerators import GPU_MEMORY_SHARE, Chip, Hardware, chip_of_kind, usable_memory
 from marin_assets.errors import MarinError
 from marin_assets.redaction import redacted_start
 
@@ -22,6 +23,8 @@ def start_jax(kind: str, address: str, processes: int, index: int, own_gpus: lis
         keep_freed_memory()
         if processes > 1:
             _wake_without_preempting()
+    if kind == "gpu" and "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # JAX would take 75%. It refuses both names.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_MEMORY_SHARE))
     import jax
 
     jax.config.update("jax_platforms", _JAX_PLATFORMS[kind])
@@ -59,6 +62,20 @@ def find_devices(kind: str, variant: str, chip: Chip | None, count: int) -> list
         found = f"{len(devices)} x {devices[0].device_kind}"
         raise MarinError(f"it asks for {count} x {variant} {kind.upper()}, and there are {found}")
     return devices[:count]
+
+
+def describe_hardware(devices: Sequence[Any], slices: int) -> Hardware:
+    """A known chip counts with the memory that `plan` counts on, unless JAX has another amount of it."""
+    import jax
+
+    kind, chip = devices[0].platform, chip_of_kind(devices[0].device_kind)
+    on_host = sum(device.process_index == devices[0].process_index for device in devices)
+    if kind == "cpu":
+        return Hardware(kind, len(devices), len(devices) // slices, slices)
+    planned, found = usable_memory(kind, chip), (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    # In whole GiB, so that hosts whose drivers differ by a few bytes still choose alike.
+    memory = planned if not found or (planned and 0.97 < found / planned < 1.1) else found >> 30 << 30
+    return Hardware(kind, len(devices), len(devices) // slices if kind == "tpu" else on_host, slices, chip, memory)
 
 
 def stop_jax() -> None:

@@ -1,9 +1,14 @@
 """Parameters and FLOPs, from a config alone."""
 
 import math
+from collections.abc import Iterable
 
-from marin_assets.lm.config.models import TransformerConfig
+from marin_assets.accelerators import Hardware
+from marin_assets.lm.config.models import ModelConfig, TransformerConfig
 from marin_assets.lm.config.weight_shapes import layer_shapes, weight_shapes
+
+GENERATION_CACHE_BYTES = 2 << 30
+"""What the keys and values of a batch may fill on each device. The cache's size is rounded up from that."""
 
 
 def loss_chunk_tokens(platform: str, vocab_size: int) -> int:
@@ -13,6 +18,11 @@ def loss_chunk_tokens(platform: str, vocab_size: int) -> int:
 
 def count_parameters(model: TransformerConfig, vocab_size: int) -> int:
     return sum(map(math.prod, weight_shapes(model, vocab_size).values()))
+
+
+def frozen_parameters(models: Iterable[tuple[ModelConfig, int]]) -> int:
+    """Of models with their vocabularies' sizes. A user's own cannot be counted from its config."""
+    return sum(count_parameters(model, size) for model, size in models if isinstance(model, TransformerConfig))
 
 
 def head_sizes(model: TransformerConfig) -> tuple[int, int]:
@@ -38,3 +48,18 @@ def training_flops_per_token(model: TransformerConfig, vocab_size: int, seq_len:
     keys = sum(min(kind.sliding_window or seq_len, seq_len) for kind in model.architecture.attention)
     matrices = active_weights(model, "attention") + active_weights(model, "mlp") + model.hidden_dim * vocab_size
     return 3 * (2 * matrices + keys * model.num_heads * (2 * sum(head_sizes(model)) + 3))
+
+
+def generation_shards(model: TransformerConfig, vocab_size: int, precision: str, hardware: Hardware) -> int:
+    """The devices that share one copy of the weights while it generates.
+
+    They are few, since each layer makes them wait for each other. Leaving a host takes greater need.
+    """
+    size = count_parameters(model, vocab_size) * (4 if precision == "f32" else 2)
+
+    def is_enough(shards: int) -> bool:
+        share = 1 / 8 if shards < hardware.neighbours and model.num_kv_heads % (2 * shards) == 0 else 1 / 3
+        return size / shards <= share * (hardware.memory or math.inf)
+
+    counts = (count for count in range(1, hardware.devices) if hardware.devices % count == 0)
+    return next(filter(is_enough, counts), hardware.devices)

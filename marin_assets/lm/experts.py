@@ -1,4 +1,4 @@
-"""Sending each token to its experts, and keeping their loads even. No token is ever dropped."""
+"""Choosing the experts of each token, and keeping their loads even. No token is ever dropped."""
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +6,6 @@ from jaxtyping import Array, Float, Int
 
 from marin_assets.lm.auxiliary import AfterStep, Auxiliary
 from marin_assets.lm.config.architecture import Routing
-from marin_assets.lm.sharding import Runtime
 
 
 def route(
@@ -42,29 +41,3 @@ def rebalance(counts: dict[str, Array], routing: Routing | None) -> AfterStep:
         {} if routing.bias_rate is None else {"sparse.mlp.router_bias": routing.bias_rate * jnp.sign(mean - loads)}
     )
     return AfterStep(updates, {"expert_overload": jnp.max(loads / mean)})
-
-
-def apply_experts(
-    x: Float[Array, "batch seq width"],
-    chosen: Array,
-    weights: Array,
-    experts: tuple[Array, Array, Array],
-    runtime: Runtime,
-) -> Float[Array, "batch seq width"]:
-    """The weighted sum of each token's SwiGLU experts. Each device sorts its own tokens by expert."""
-    gate, up, down = (weight.astype(x.dtype) for weight in experts)
-    is_split = gate.shape[-1] % runtime.shards("mlp") == 0
-
-    def on_device(x: Array, chosen: Array, weights: Array, gate: Array, up: Array, down: Array) -> Array:
-        order = jnp.argsort(chosen.ravel())
-        sizes = jnp.bincount(chosen.ravel(), length=len(gate))
-        inputs = x.reshape(-1, x.shape[-1])[order // chosen.shape[-1]]
-        hidden = jax.nn.silu(jax.lax.ragged_dot(inputs, gate, sizes)) * jax.lax.ragged_dot(inputs, up, sizes)
-        outputs = jax.lax.ragged_dot(hidden, down, sizes)[jnp.argsort(order)].reshape(*chosen.shape, -1)
-        mixed = jnp.sum(outputs * weights[..., None].astype(x.dtype), axis=-2)
-        return runtime.sum_over("mlp", mixed) if is_split else mixed
-
-    tokens = runtime.spec(x.shape, "batch", None, None)
-    inward, outward = runtime.spec(gate.shape, "mlp"), runtime.spec(down.shape, "mlp", None)
-    specs = (tokens, tokens, tokens, inward, inward, outward)
-    return runtime.per_device(on_device, specs, tokens)(x, chosen, weights, gate, up, down)

@@ -48,31 +48,42 @@ class ForwardPass:
         self._output, self.auxiliary = model(inputs, segments, runtime)
         self._head, self._runtime = model.output_head, runtime
 
-    @property
-    def _rows(self) -> Float[Array, "tokens width"]:
-        return self._output.reshape(-1, self._output.shape[-1])
+    def _regrouped(self, x: Array) -> Array:
+        """From the order of the rows to that of the devices, so that no token has to move, or for a flat array back."""
+        rows, length = self._output.shape[:2]
+        shards, parts = self._runtime.shards("batch"), self._runtime.shards("seq")
+        if parts == 1 or rows % shards or length % parts:
+            return x
+        sides = (parts, rows // shards) if x.ndim == 1 else (rows // shards, parts)
+        return x.reshape(shards, *sides, length // parts, -1).swapaxes(1, 2)
+
+    def _by_token(self, x: Array) -> Array:
+        return self._regrouped(x).reshape(-1, *x.shape[2:])
 
     def logits(self) -> Float[Array, "batch seq vocab"]:
-        return self._runtime.constrain(to_logits(self._output, self._head), "batch", None, "vocab")
+        return self._runtime.constrain(to_logits(self._output, self._head), "batch", "seq", "vocab")
 
     def log_probs(self, targets: Tokens) -> PerToken:
         if self._head is None:
-            return jnp.subtract(*self._from_own_logits(targets)).reshape(targets.shape)
-        return loss.log_probs(self._runtime, self._rows, self._head, targets.ravel()).reshape(targets.shape)
+            flat = jnp.subtract(*self._from_own_logits(self._by_token(targets)))
+        else:
+            flat = loss.log_probs(self._runtime, self._by_token(self._output), self._head, self._by_token(targets))
+        return self._regrouped(flat).reshape(targets.shape)
 
     def cross_entropy(self, targets: Tokens, weights: PerToken, terms: loss.Terms) -> loss.Scalar:
         """The weighted sum over tokens. It is faster than weighting `log_probs`."""
+        targets, weights = self._by_token(targets), self._by_token(weights)
         if self._head is None:
-            return terms.total(*self._from_own_logits(targets), weights.ravel())
-        return loss.cross_entropy(terms, self._runtime, self._rows, self._head, targets.ravel(), weights.ravel())
+            return terms.total(*self._from_own_logits(targets), weights)
+        return loss.cross_entropy(terms, self._runtime, self._by_token(self._output), self._head, targets, weights)
 
-    def _from_own_logits(self, targets: Tokens) -> tuple[Array, Array]:
-        logits = to_logits(self._rows, None)
+    def _from_own_logits(self, targets: Int[Array, " tokens"]) -> tuple[Array, Array]:
+        logits = to_logits(self._by_token(self._output), None)
         log_total = jax.nn.logsumexp(logits, axis=-1)
-        target_logits = jnp.take_along_axis(logits, targets.ravel()[:, None], axis=-1)[:, 0]
+        target_logits = jnp.take_along_axis(logits, targets[:, None], axis=-1)[:, 0]
         if not self._runtime.skips_targets:
             return target_logits, log_total
-        return jnp.where(targets.ravel() >= 0, target_logits, 0), jnp.where(targets.ravel() >= 0, log_total, 0)
+        return jnp.where(targets >= 0, target_logits, 0), jnp.where(targets >= 0, log_total, 0)
 
 
 class Sequences(NamedTuple):

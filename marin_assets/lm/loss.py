@@ -33,7 +33,7 @@ Head = Float[Array, "vocab width"]
 # Past this, dividing by a sum of exponentials would leave too little of float32's range for the gradients.
 _LARGEST_TOTAL = 1e20
 _KERNEL_CHUNK = 96
-_BY_TOKEN, _BY_VOCABULARY = PartitionSpec(SHARDING["batch"]), PartitionSpec(SHARDING["vocab"])
+_BY_TOKEN, _BY_VOCABULARY = PartitionSpec(SHARDING["tokens"]), PartitionSpec(SHARDING["vocab"])
 
 _einsum = partial(jnp.einsum, preferred_element_type=jnp.float32)
 
@@ -91,7 +91,7 @@ class _Shard:
 
         outputs = jax.tree.map(jnp.zeros_like, jax.eval_shape(partial(jax.lax.scan, step), carry, chunks)[1])
         if self.runtime.shards("vocab") > 1:  # Devices that exchange numbers in the loop must all go round it alike.
-            used = jax.lax.pmax(used, SHARDING["batch"])
+            used = jax.lax.pmax(used, SHARDING["tokens"])
         return jax.lax.fori_loop(0, -(-used // chunks[0].shape[1]), one, (carry, outputs))
 
     def _softmax(self, head: Array, hidden: Array, shift: Array | None) -> tuple[Array, Array, Array]:
@@ -169,8 +169,20 @@ class _Shard:
             result = all_chunks(is_safe=True)
         head_gradient, (losses, expected, _) = result
         hidden_gradient = expected.reshape(-1, hidden.shape[1])[: len(hidden)] + pull * head[rows]
-        loss, head_gradient = self.runtime.sum_over("batch", (losses.sum(), head_gradient))
+        if head_gradient is not None and _scatters(self.runtime, head):
+            head_gradient = jax.lax.psum_scatter(head_gradient, SHARDING["width"], scatter_dimension=1, tiled=True)
+            loss, head_gradient = (
+                self.runtime.sum_over("tokens", losses.sum()),
+                self.runtime.sum_over("copies", head_gradient),
+            )
+        else:
+            loss, head_gradient = self.runtime.sum_over("tokens", (losses.sum(), head_gradient))
         return loss, self.runtime.sum_over("vocab", hidden_gradient).astype(hidden.dtype), head_gradient
+
+
+def _scatters(runtime: Runtime, head: Array) -> bool:
+    """Whether each device gets only its own part of the head's gradient, so that only parts cross between hosts."""
+    return runtime.platform != "cpu" and runtime.shards("width") > 1 and head.shape[1] % runtime.shards("width") == 0
 
 
 def _on_devices(method: Any, outputs: Any, runtime: Runtime, hidden: Array, head: Array, *per_token: Array) -> Any:
@@ -182,7 +194,8 @@ def _on_devices(method: Any, outputs: Any, runtime: Runtime, hidden: Array, head
 
 def _loss_and_gradients(arrays: tuple[Array, ...], terms: Terms, runtime: Runtime, trains_head: bool) -> Any:
     method, head = partial(_Shard.loss_and_gradients, terms=terms, trains_head=trains_head), arrays[1]
-    outputs = (PartitionSpec(), _BY_TOKEN, _BY_VOCABULARY if trains_head else None)
+    of_head = PartitionSpec(SHARDING["vocab"], SHARDING["width"]) if _scatters(runtime, head) else _BY_VOCABULARY
+    outputs = (PartitionSpec(), _BY_TOKEN, of_head if trains_head else None)
     loss, hidden_gradient, head_gradient = _on_devices(method, outputs, runtime, *arrays)
     if trains_head:
         head_gradient = runtime.constrain(head_gradient[: len(head)].astype(head.dtype), "vocab", "width")

@@ -31,15 +31,16 @@ class Layout(NamedTuple):
         return jax.tree.map(lambda values: values[:, start:end], self)
 
 
-def attention_mask(queries: Layout, keys: Layout, sliding_window: int | None) -> Bool[Array, "batch queries keys"]:
+def attention_mask(queries: Layout, keys: Layout, sliding_window: int | None) -> Bool[Array, "*batch queries keys"]:
     """A query sees the keys of its own document up to itself, and of those at most the last `sliding_window`."""
-    position, segment = queries.positions[:, :, None], queries.segments[:, :, None]
-    is_visible = position >= keys.positions[:, None]
+    position, segment = queries.positions[..., None], queries.segments[..., None]
+    keys = jax.tree.map(lambda values: values[..., None, :], keys)
+    is_visible = position >= keys.positions
     if sliding_window is not None:
-        is_visible &= position - sliding_window < keys.positions[:, None]
+        is_visible &= position - sliding_window < keys.positions
     if keys.last_segments is None:
-        return is_visible & (segment == keys.segments[:, None])
-    return is_visible & (segment >= keys.segments[:, None]) & (segment <= keys.last_segments[:, None])
+        return is_visible & (segment == keys.segments)
+    return is_visible & (segment >= keys.segments) & (segment <= keys.last_segments)
 
 
 def positions_in_documents(segments: Segments) -> Int[Array, "batch seq"]:

@@ -18,6 +18,7 @@ from marin_assets.lm.blocks import Block, Hidden, LayerKind, LowRank, Mix, in_st
 from marin_assets.lm.config.models import TransformerConfig
 from marin_assets.lm.config.weight_shapes import Shapes, layer_shapes, outer_shapes
 from marin_assets.lm.cpu.operations import Place
+from marin_assets.lm.embedding import look_up
 from marin_assets.lm.experts import rebalance
 from marin_assets.lm.lora import Adapter
 from marin_assets.lm.mask import Layout, Segments, positions_in_documents
@@ -164,22 +165,23 @@ class Transformer(eqx.Module):
         x, total = self._embed(tokens, positions, runtime), no_auxiliary()
         kept = None if runtime.remat else jax.checkpoint_policies.save_only_these_names(KEPT)
         unroll = config.num_layers <= _UNROLLED_LAYERS and not runtime.remat
+        recomputes = runtime.remat or runtime.lean or runtime.platform != "cpu"
         for layers, blocks in self._consecutive_blocks():
             indices = jnp.array([kinds.index(config.architecture.attention[number]) for number in layers])
             body: Any = partial(layer, blocks)
-            body = jax.checkpoint(body, prevent_cse=False, policy=kept) if runtime.remat or runtime.lean else body
+            body = jax.checkpoint(body, prevent_cse=False, policy=kept) if recomputes else body
             numbers = jnp.arange(len(layers)) if runtime.kernels else None
             (x, memory), of_layers = jax.lax.scan(body, (x, memory), (blocks, indices, numbers), unroll=unroll)
             total = total.followed_by(of_layers)
         return norm(config, x, self.final_norm, self.final_norm_bias), total, memory
 
     def _embed(self, tokens: Int[Array, "batch seq"], positions: Positions, runtime: Runtime) -> Hidden:
-        x = runtime.constrain(self._table("embedding"), "vocab", None)[tokens].astype(jnp.float32)
+        x = look_up(self._table("embedding"), tokens, runtime).astype(jnp.float32)
         if (multiplier := self.config.architecture.embedding_multiplier) != 1:
             x *= multiplier
         if self.position_embedding is not None:
             x += runtime.constrain(self.position_embedding)[positions]
-        return runtime.constrain(x.astype(runtime.dtype), "batch", None, None)
+        return runtime.constrain(x.astype(runtime.dtype), "batch", "seq", None)
 
     def _consecutive_blocks(self) -> Iterator[tuple[list[int], Block]]:
         """Each run of layers from one stack, with their numbers. Mostly a run is a whole stack."""

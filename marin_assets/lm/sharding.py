@@ -1,8 +1,8 @@
-"""One mesh and one table for data, fully sharded and tensor parallelism, within and across slices."""
+"""One mesh and one table for data, fully sharded, expert, sequence and tensor parallelism."""
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,20 +12,27 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-MESH_AXES = ("slice", "data", "fsdp", "tensor")
-KEPT = "kept"
-"""Names the values that a `Runtime.lean` pass keeps for the gradient. The others are cheap to compute again."""
+from marin_assets.accelerators import Hardware
+from marin_assets.lm.config.mesh import MeshShape
 
-# Logical axis to mesh axes. Nothing but the batch crosses slices, so only gradients travel on the slow links.
+KEPT = "kept"
+"""Names what an accelerator or a `Runtime.lean` pass keeps for the gradient. The rest is cheap to compute again."""
+
+# Logical axis to mesh axes. Nothing but the batch is split over `slice` and `data`, so only gradients travel on them.
 SHARDING = {
-    "batch": ("slice", "data", "fsdp"),
-    "width": ("fsdp",),
+    "batch": ("slice", "data", "fsdp", "expert"),
+    "seq": ("sequence",),
+    "tokens": ("slice", "data", "fsdp", "expert", "sequence"),
+    "copies": ("slice", "data"),
+    "width": ("fsdp", "expert", "sequence"),
+    "experts": ("expert",),
+    "expert_width": ("fsdp", "sequence"),
     "heads": ("tensor",),
     "mlp": ("tensor",),
     "vocab": ("tensor",),
 }
 
-# The logical axes of each weight's last two dimensions. Layers, experts, norms and biases are not split.
+# The logical axes of each weight's last two dimensions. Layers, norms and biases are not split.
 WEIGHT_AXES: dict[str, tuple[str | None, ...]] = {
     **dict.fromkeys(["embedding", "head"], ("vocab", "width")),
     **dict.fromkeys(["query", "key", "value", "query_up", "latent_up"], ("width", "heads")),
@@ -35,26 +42,39 @@ WEIGHT_AXES: dict[str, tuple[str | None, ...]] = {
     "output": ("heads", "width"),
     "down": ("mlp", "width"),
 }
+ROUTED_AXES: dict[str, tuple[str | None, ...]] = {
+    **dict.fromkeys(["gate", "up"], ("experts", "expert_width", "mlp")),
+    "down": ("experts", "mlp", "expert_width"),
+}
 
 
-def make_mesh(shape: Sequence[int], devices: Sequence[Any]) -> Mesh:
+def make_mesh(shape: MeshShape, devices: Sequence[Any]) -> Mesh:
+    """GPUs come host by host, so the last axes stay within one. TPUs are laid out to follow their wiring."""
     if devices[0].platform != "tpu":
-        arranged = np.array(devices).reshape(shape)
-    elif shape[0] > 1:
-        arranged = mesh_utils.create_hybrid_device_mesh((1, *shape[1:]), (shape[0], 1, 1, 1), devices)
-    else:
-        arranged = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
-    return Mesh(arranged, MESH_AXES)
+        return Mesh(np.array(devices).reshape(shape), shape._fields)
+    slices = len({getattr(device, "slice_index", 0) for device in devices})
+    if slices == 1:
+        return Mesh(mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True), shape._fields)
+    # Weights that do not fit one slice are split over several.
+    across = MeshShape(slice=shape.slice, fsdp=slices // shape.slice)
+    within = shape._replace(slice=1, fsdp=shape.fsdp // across.fsdp)
+    arranged = mesh_utils.create_hybrid_device_mesh(within, across, devices, allow_split_physical_axes=True)
+    return Mesh(arranged, shape._fields)
 
 
 @dataclass(frozen=True)
 class Runtime:
     """Where and how a model computes. By default: on one device, in f32, with plain attention."""
 
-    mesh: Mesh = field(default_factory=lambda: make_mesh((1, 1, 1, 1), jax.local_devices()[:1]))
+    mesh: Mesh = field(default_factory=lambda: make_mesh(MeshShape(), jax.local_devices()[:1]))
     platform: str = field(default_factory=jax.default_backend)
     precision: str = "f32"
     attention: str = "xla"
+    experts: str = "xla"
+    """The kernel for the experts' grouped products."""
+    interprets: bool = False
+    """Whether the devices are CPUs that stand in for the `platform`, with its kernels in Pallas's interpreter."""
+    hardware: Hardware | None = None
     remat: bool = False
     lean: bool = False
     """Whether the backward pass is the one tuned for deep models on a CPU, which keeps little and transposes less.
@@ -102,12 +122,25 @@ class Runtime:
 
         def of_weight(path: tuple[Any, ...], weight: Any) -> NamedSharding:
             if by_name:
-                return self.sharding(weight.shape, *WEIGHT_AXES.get(path[-1].name, ()))
+                is_routed = any(getattr(part, "name", None) == "routed" for part in path)
+                return self.sharding(weight.shape, *(ROUTED_AXES if is_routed else WEIGHT_AXES).get(path[-1].name, ()))
             sizes = [size if size % self.shards("width") == 0 else 0 for size in weight.shape]
             longest = int(np.argmax(sizes)) if weight.ndim > 1 else None
             return self.sharding(weight.shape, *("width" if axis == longest else None for axis in range(weight.ndim)))
 
         return jax.tree.map_with_path(of_weight, model)
+
+    def lower(self, jitted: Any, *arguments: Any) -> jax.stages.Lowered:
+        """For the runtime's platform. The arguments may be shapes, and the devices absent."""
+        platform = "cpu" if self.interprets else self.platform.replace("gpu", "cuda")
+        # Pallas asks the surrounding mesh which chip it is lowering for.
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh) if platform != "cpu" else contextlib.nullcontext():
+            return jitted.trace(*arguments).lower(lowering_platforms=(platform,))
+
+    def compile(self, lowered: jax.stages.Lowered, options: Mapping[str, Any] | None = None) -> jax.stages.Compiled:
+        """Without a GPU to time kernels on, the compiler takes its first choice of each."""
+        is_absent = self.platform == "gpu" and jax.default_backend() == "cpu" and not self.interprets
+        return lowered.compile({**(options or {}), **({"xla_gpu_autotune_level": 0} if is_absent else {})} or None)
 
     def by_rows(self, shape: Sequence[int]) -> NamedSharding:
         return self.sharding(shape, "batch", *[None] * (len(shape) - 1))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.artifacts.graph.recipe import Estimate
@@ -10,6 +10,9 @@ from marin_assets.artifacts.planning.decision import BUILDS, Decision
 from marin_assets.artifacts.planning.planner import Planner
 from marin_assets.artifacts.store import Store
 from marin_assets.compute.placement import Compute
+from marin_assets.steps.training.dry_run import compile_run
+from marin_assets.steps.training.estimate import WILL_NOT_FIT
+from marin_assets.steps.training.recipe import Trains
 
 
 def plan_on(
@@ -37,15 +40,24 @@ def settled_results(plan: Sequence[Decision], store: Store, targets: Sequence[Ar
     return {decision.handle.name: decision for decision in settled if decision.record}
 
 
-def estimates(plan: Sequence[Decision]) -> dict[str, Estimate]:
-    """What each build in a plan would take."""
+def estimates(plan: Sequence[Decision], *, compiles: bool = False) -> dict[str, Estimate]:
+    """What each build in a plan would take. If it `compiles`, a training run has the compiler's findings too."""
     built = {decision.handle.name: decision.path for decision in plan if decision.record}
-    pending = (decision.handle for decision in plan if decision.action not in ("cached", "skip"))
-    return {handle.name: handle.recipe.estimate(handle.resources, built) for handle in pending}
+
+    def estimate(handle: ArtifactStep) -> Estimate:
+        plain = handle.recipe.estimate(handle.resources, built)
+        if not (compiles and isinstance(handle.recipe, Trains)):
+            return plain
+        compiled = compile_run(handle.recipe, handle.resources, built)
+        # The compiler's word on what fits takes the place of the estimate's.
+        kept = [each for each in plain.warnings if not ("fits" in compiled.values and each.startswith(WILL_NOT_FIT))]
+        return Estimate(plain.values, plain.lines + compiled.lines, (*kept, *compiled.warnings), compiled.values)
+
+    return {each.handle.name: estimate(each.handle) for each in plan if each.action not in ("cached", "skip")}
 
 
-def format_plan(plan: Sequence[Decision]) -> str:
-    lines, estimated = [], estimates(plan)
+def format_plan(plan: Sequence[Decision], estimated: Mapping[str, Estimate] | None = None) -> str:
+    lines, estimated = [], estimates(plan) if estimated is None else estimated
     for decision in plan:
         estimate = estimated.get(decision.handle.name, Estimate())
         notes = [*([decision.reason] if decision.action != "cached" else []), *estimate.lines]

@@ -67,12 +67,17 @@ class CustomObjective:
 @suggests_keywords
 @dataclass(frozen=True, kw_only=True)
 class MeshConfig:
-    """How the devices of a slice share the work. Slices are always data-parallel among themselves.
+    """How the devices of a slice share the work.
+
+    Without `data` and `fsdp`, the devices that are left follow the network: the weights are split within a GPU host or
+    a TPU slice if they fit there, or else over as few as hold them, and each such group has a copy of the model.
 
     Args:
         data: Copies of the model, each with a part of the batch.
-        fsdp: Devices that each hold a part of every weight, and of the batch. By default, all that are left.
+        fsdp: Devices that each hold a part of every weight, and of the batch. With `data`, all that are left.
         tensor: Devices that each compute a part of every layer.
+        expert: Devices that each hold some of a sparse model's experts. Elsewhere in the model they are like `fsdp`.
+        sequence: Devices that each take a part of every sequence, and hold a part of every weight.
 
     Example:
         MeshConfig(tensor=2)
@@ -81,15 +86,18 @@ class MeshConfig:
     data: int = 1
     fsdp: int | None = None
     tensor: int = 1
+    expert: int = 1
+    sequence: int = 1
 
     def __post_init__(self) -> None:
-        check_integers(self, "data", "tensor")
+        check_integers(self, "data", "tensor", "expert", "sequence")
         check_integers(self, "fsdp", optional=True)
 
     def shape(self, devices: int, slices: int = 1) -> tuple[int, int, int, int]:
-        """The sizes of the axes slice, data, fsdp and tensor."""
-        fsdp = self.fsdp or max(devices // (slices * self.data * self.tensor), 1)
-        if slices * self.data * fsdp * self.tensor != devices:
+        """The sizes of the axes slice, data, fsdp and tensor, if fsdp takes all devices of a slice that are left."""
+        others = slices * self.data * self.expert * self.sequence * self.tensor
+        fsdp = self.fsdp or max(devices // others, 1)
+        if others * fsdp != devices:
             raise ConfigError(
                 f"mesh={self} does not fit: its sizes must multiply to the {devices // slices} devices of a slice"
             )
@@ -128,6 +136,8 @@ class TrainingSettings:
         if self.lora and self.freeze:
             raise ConfigError("lora already freezes all of the model's weights. Leave freeze out, and use its targets.")
         check_integers(self, "batch_size", "seq_len")
+        if self.mesh and self.seq_len % self.mesh.sequence:
+            reject("sequence", self.mesh.sequence, f"a divisor of seq_len={self.seq_len}")
         normalize(self, "batch_stages", tuple(self.batch_stages))
         check_seed(self)
         check_text_list(self, "freeze")
@@ -162,6 +172,14 @@ class TrainingSettings:
             raise ConfigError("lora cannot find the linear layers of a CustomModel. Use freeze instead.")
         if self.lora and isinstance(model, TransformerConfig):
             adapted_layers(model, self.lora)
+        if self.mesh and self.mesh.expert > 1:
+            routing = model.architecture.routing if isinstance(model, TransformerConfig) else None
+            if routing is None:
+                raise ConfigError(
+                    f"mesh has expert={self.mesh.expert}, and the model has no experts. Use fsdp instead."
+                )
+            if routing.experts % self.mesh.expert:
+                reject("expert", self.mesh.expert, f"a divisor of the model's {routing.experts} experts")
 
     def flops_per_token(self, model: TransformerConfig, vocab_size: int) -> int:
         """LoRA spares a third of them: the gradients of the model's own weights."""
@@ -177,7 +195,7 @@ class TrainingSettings:
         for size in (size for size in asked if size % shards):
             raise ConfigError(
                 f"{name}={size} cannot be split over {shards} devices. Use a multiple of {shards}, "
-                "or give some of the devices to mesh=MeshConfig(tensor=...)."
+                "or give some of the devices to mesh=MeshConfig(tensor=...) or (sequence=...)."
             )
         rows = max(asked)
         if self.microbatch_size or platform != "cpu":
@@ -200,6 +218,13 @@ class TrainerConfig(TrainingSettings):
     """With `lora`, the tokens whose rows of the embedding and the head are trained too."""
     is_post_training: bool = False
     """Such a run uses the arithmetic that is tuned for CPUs. Pretraining keeps the one that it was released with."""
+    sequences_per_row: int = 1
+    adds_up_passes: bool = False
+    """Whether its gradient is a sum over passes of several lengths, even without microbatches."""
+    frozen_parameters: int = 0
+    """Those of other models that a step runs, such as a reference or a teacher."""
+    generates: bool = False
+    """Whether the model samples its own batches. These four only go into the estimate of memory."""
     cpu_tokens: int = CPU_MICROBATCH_TOKENS
     """About as many make up a microbatch on a CPU, unless `microbatch_size` is given."""
 

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 
 from marin_assets.errors import Interrupted, MarinError
 from marin_assets.lm.any_model import Model
+from marin_assets.lm.compiler_options import compile_step
 from marin_assets.training.metrics import (
     DIVERGED,
     History,
@@ -76,7 +77,9 @@ class _Stepper:
         self.norms = functools.cache(lambda rows: norms_of_step(trainer.with_batch_size(rows)))
 
     def _compile(self, rows: int) -> Future[Any]:
-        return self._background.submit(self.trainer.with_batch_size(rows).lower(self.shapes).compile)
+        return self._background.submit(
+            compile_step, self.trainer.with_batch_size(rows).lower(self.shapes), self.trainer.runtime
+        )
 
     def loading(self, numbers: range) -> contextlib.closing[ReadAhead]:
         """The data of step `number + 1`, for each of those."""

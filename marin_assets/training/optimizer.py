@@ -8,6 +8,7 @@ import optax
 import optax.contrib
 
 from marin_assets.errors import MarinError
+from marin_assets.training.muon import Shardings, scale_by_split_muon
 from marin_assets.training.optimizer_config import AdamConfig, CustomOptimizer, MuonConfig, OptimizerConfig, in_steps
 
 _WSD_DECAY = 0.1
@@ -51,7 +52,7 @@ def _adamw(config: AdamConfig, schedule: optax.Schedule) -> optax.GradientTransf
     )
 
 
-def _muon(config: MuonConfig, steps: int) -> optax.GradientTransformation:
+def _muon(config: MuonConfig, steps: int, shardings: Shardings | None) -> optax.GradientTransformation:
     def each_matrix(model: Any) -> Any:
         """Leading axes are layers and experts, and each is orthogonalized by itself."""
         return jax.tree.map(lambda x: optax.contrib.MuonDimensionNumbers(x.ndim - 2, x.ndim - 1), model)
@@ -60,7 +61,9 @@ def _muon(config: MuonConfig, steps: int) -> optax.GradientTransformation:
         return jax.tree.map(lambda x: x * max(1, x.shape[-1] / x.shape[-2]) ** 0.5, updates)
 
     muon = optax.chain(
-        optax.contrib.scale_by_muon(
+        scale_by_split_muon(config.newton_schulz_steps, config.momentum, shardings)
+        if shardings
+        else optax.contrib.scale_by_muon(
             ns_steps=config.newton_schulz_steps, beta=config.momentum, weight_dimension_numbers=each_matrix
         ),
         optax.stateless(scale_by_shape),
@@ -79,10 +82,13 @@ def _custom(config: CustomOptimizer, steps: int) -> optax.GradientTransformation
     return optimizer
 
 
-def build_optimizer(config: OptimizerConfig, steps: int) -> optax.GradientTransformation:
+def build_optimizer(
+    config: OptimizerConfig, steps: int, shardings: Shardings | None = None
+) -> optax.GradientTransformation:
+    """With the `shardings` of the weights by path, Muon moves each matrix only once. Its state is the same."""
     if isinstance(config, CustomOptimizer):
         return _custom(config, steps)
     clip = optax.identity() if config.max_grad_norm is None else optax.clip_by_global_norm(config.max_grad_norm)
     if isinstance(config, MuonConfig):
-        return optax.chain(clip, _muon(config, steps))
+        return optax.chain(clip, _muon(config, steps, shardings))
     return optax.chain(clip, _adamw(config, learning_rate_schedule(config, steps)))

@@ -1,27 +1,30 @@
-"""Choosing how to run on the devices at hand: the mesh, the attention kernel and rematerialization."""
+"""Choosing how to run on the devices at hand: the mesh, the kernels and rematerialization."""
 
 import dataclasses
 import math
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from marin_assets.accelerators import chip_of_kind
-from marin_assets.lm.attention import AttentionCall, choose_attention, compile_kernel
+from marin_assets.accelerators import Hardware, chip_of_kind
+from marin_assets.lm.any_model import model_shapes
+from marin_assets.lm.attention import AttentionCall
 from marin_assets.lm.config.models import ModelConfig, TransformerConfig
 from marin_assets.lm.cpu.build import with_kernels
 from marin_assets.lm.custom import attention_calls
-from marin_assets.lm.devices import return_large_buffers
+from marin_assets.lm.devices import describe_hardware, return_large_buffers
 from marin_assets.lm.estimates import head_sizes
+from marin_assets.lm.kernel_choice import choose_attention, choose_experts
 from marin_assets.lm.sharding import Runtime, make_mesh
-from marin_assets.training.config import MeshConfig, TrainerConfig
+from marin_assets.training.config import TrainerConfig
 from marin_assets.training.memory import estimate_memory
+from marin_assets.training.parallelism import Parallelism, choose_parallelism
 
-_MEMORY_SHARE_WITHOUT_REMAT = 0.6
+_CUSTOM_BYTES_PER_PARAMETER = 32
+"""Twice what its state and gradient take, as nothing is known of a user's model's activations."""
 
 
 def choose_runtime(
@@ -31,33 +34,40 @@ def choose_runtime(
     log: Callable[[str], None] = print,
     other_models: Sequence[ModelConfig] = (),
     kernels: bool | None = None,
+    hardware: Hardware | None = None,
 ) -> Runtime:
-    """The attention kernel must also suit the `other_models` that run in a step. `kernels` is as for `with_kernels`."""
-    devices = list(devices or jax.devices())
-    platform, model = devices[0].platform, config.model
-    if config.mesh is None and platform == "cpu" and jax.process_count() == 1:
+    """The kernels must also suit the `other_models` that run in a step. `kernels` is as for `with_kernels`.
+
+    `hardware` describes devices that are not there to be asked.
+    """
+    devices, model = list(devices or jax.devices()), config.model
+    if config.mesh is None and not hardware and devices[0].platform == "cpu" and jax.process_count() == 1:
         # Simulated devices are nobody's request, so use only as many as divide the batch.
         sizes = [config.microbatch_size] if config.microbatch_size else config.batch_sizes
         devices = devices[: math.gcd(*sizes, len(devices))]
-    shape = (config.mesh or MeshConfig()).shape(len(devices), slices)
-    runtime = Runtime(make_mesh(shape, devices), platform, config.precision, remat=bool(config.remat))
-    rows = config.microbatch_rows(platform, runtime.shards("batch"))
-    attention = "the model's own"
+    hardware = hardware or describe_hardware(devices, slices)
+    shape, remat = choose_parallelism(config, hardware, lambda choice: _memory(config, hardware, choice))
+    runtime = Runtime(make_mesh(shape, devices), hardware.platform, config.precision, hardware=hardware, remat=remat)
+    runtime = dataclasses.replace(runtime, interprets=devices[0].platform != hardware.platform)
+    rows, attention = config.microbatch_rows(runtime.platform, shape.batch_shards), "the model's own"
     if calls := {call for each in (model, *other_models) for call in _attention_calls(each, config, rows, runtime)}:
-        kernel, reason = choose_attention(platform, config.precision, config.seq_len, partial(_compile, calls))
-        attention, runtime = f"{kernel} ({reason})", dataclasses.replace(runtime, attention=kernel)
-    if isinstance(model, TransformerConfig) and config.remat is None and platform != "cpu":
-        needed = estimate_memory(config, model, config.vocab_size, platform=platform, mesh_shape=shape, remat=False)
-        limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0)
-        runtime = dataclasses.replace(runtime, remat=needed.total > _MEMORY_SHARE_WITHOUT_REMAT * limit)
-    if platform == "cpu" and config.is_post_training:
+        runtime, attention = choose_attention(runtime, calls)
+    runtime, experts = choose_experts(runtime, [model, *other_models])
+    if runtime.platform == "cpu" and config.is_post_training:
         return_large_buffers()
         runtime = with_kernels(dataclasses.replace(runtime, lean=isinstance(model, TransformerConfig)), model, kernels)
         attention = "and products by our CPU kernels" if runtime.kernels else attention
-    axes = "".join(f", {name} {size}" for name, size in runtime.mesh.shape.items() if size > 1)
-    remat = ", rematerialized" if runtime.remat else ""
-    log(f"{describe_devices(runtime)}{axes}, {config.precision}, microbatch {rows}{remat}, attention {attention}")
+    choices = [shape.describe(), config.precision, f"microbatch {rows}", "rematerialized" * remat]
+    choices += [f"attention {attention}", experts and f"experts {experts}"]
+    log(", ".join(filter(None, [describe_devices(runtime), *choices])))
     return runtime
+
+
+def _memory(config: TrainerConfig, hardware: Hardware, choice: Parallelism) -> int:
+    if isinstance(config.model, TransformerConfig):
+        return estimate_memory(config, hardware, choice).total
+    parameters = sum(leaf.size for leaf in jax.tree.leaves(model_shapes(config.model, config.vocab_size, Runtime())))
+    return _CUSTOM_BYTES_PER_PARAMETER * parameters // (choice.mesh.weight_shards // choice.mesh.tensor)
 
 
 def _attention_calls(model: ModelConfig, config: TrainerConfig, rows: int, runtime: Runtime) -> set[AttentionCall]:
@@ -65,11 +75,6 @@ def _attention_calls(model: ModelConfig, config: TrainerConfig, rows: int, runti
         windows = {kind.sliding_window for kind in model.architecture.attention}
         return {AttentionCall(config.seq_len, *head_sizes(model), runtime.dtype, window) for window in windows}
     return attention_calls(model, config.vocab_size, (rows, config.seq_len), runtime.dtype)
-
-
-def _compile(calls: set[AttentionCall], kernel: str) -> None:
-    for call in calls:
-        compile_kernel(kernel, call)
 
 
 def describe_devices(runtime: Runtime) -> str:

@@ -72,6 +72,13 @@ class RowLayout:
             return cls(rows, microbatch, 1, lengths, True, min(rows * members, top))
         return cls(rows, microbatch, members, lengths, False, members)
 
+    @classmethod
+    def largest(cls, config: TrainerConfig, runtime: Runtime) -> "RowLayout":
+        """For sequences that all have `seq_len` tokens, and share none."""
+        members, tree = config.sequences_per_row, config.sequences_per_row * config.seq_len
+        sizes = {"longest": config.seq_len, "largest_tree": tree, "step_tokens": config.batch_size * tree}
+        return cls.choose(config, runtime, members=members, **sizes)
+
     def row_shapes(self) -> Sequences:
         return Sequences._make([jax.ShapeDtypeStruct((self.lanes, self.lengths[-1]), "int32")] * len(Sequences._fields))
 

@@ -20,6 +20,7 @@ from marin_assets.lm.narrow import narrowed
 from marin_assets.lm.sharding import Runtime, full_precision
 from marin_assets.training.config import TrainerConfig
 from marin_assets.training.moving_average import MovingAverage
+from marin_assets.training.muon import Shardings
 from marin_assets.training.objective import Loss, Objective
 from marin_assets.training.optimizer import build_optimizer, learning_rate_schedule
 from marin_assets.training.optimizer_config import AdamConfig
@@ -165,12 +166,19 @@ class Trainer:
             total = jax.lax.fori_loop(0, is_chosen.sum(), add_next, total)
         return total
 
+    def _split_weights(self, model: Model) -> Shardings | None:
+        """On several accelerators. CPUs keep the arithmetic that they were released with."""
+        if self.runtime.platform == "cpu" or self.runtime.mesh.size == 1:
+            return None
+        shapes = with_shardings(model, self.runtime.weight_shardings(model, by_name=isinstance(model, Transformer)))
+        return _shardings(weights_of(shapes))
+
     def update(self, state: TrainState, batch: Any, constants: Any) -> Update:
         config, weights = self.config, self.trained_weights(state.model)
+        optimizer = build_optimizer(config.optimizer, config.num_train_steps, self._split_weights(state.model))
         with full_precision(self.runtime):
             loss, gradient = self.loss_and_gradient(state.model, batch, constants)
-        optimizer = build_optimizer(config.optimizer, config.num_train_steps)
-        updates, optimizer_state = optimizer.update(gradient, state.optimizer, weights)
+            updates, optimizer_state = optimizer.update(gradient, state.optimizer, weights)
         own = state.model.after_step(loss.auxiliary.counts)
         updates = {path: own.updates.get(path, update) for path, update in updates.items()}
         metrics = {**loss.metrics, **own.metrics, "loss": loss.value, "grad_norm": optax.tree.norm(gradient)}
@@ -195,5 +203,5 @@ class Trainer:
             return self.step(*arguments)
 
         step = jax.jit(train_step, donate_argnums=0, out_shardings=(_shardings(shapes), self.runtime.sharding()))
-        traced = step.trace(shapes, jax.tree.map(of_batch, self.objective.row_shapes()), self.objective.constants)
-        return traced.lower(lowering_platforms=(self.runtime.platform.replace("gpu", "cuda"),))
+        batch = jax.tree.map(of_batch, self.objective.row_shapes())
+        return self.runtime.lower(step, shapes, batch, self.objective.constants)

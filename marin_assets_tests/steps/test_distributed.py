@@ -91,12 +91,13 @@ def test_each_process_is_asked_only_for_its_own_rows(project):
     code = """
         import sys
         import jax, numpy as np
+        from marin_assets.lm.config.mesh import MeshShape
         from marin_assets.lm.sharding import Runtime, make_mesh
 
         jax.config.update("jax_num_cpu_devices", 2)
         options = {"cluster_detection_method": "deactivate", "coordinator_bind_address": sys.argv[1]}
         jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), **options)
-        runtime = Runtime(make_mesh((1, 1, 2, 2), jax.devices()))
+        runtime = Runtime(make_mesh(MeshShape(fsdp=2, tensor=2), jax.devices()))
         runtime.place_rows(8, lambda rows: print("rows", *rows) or np.zeros((len(rows), 3)))
     """
     address, script = f"127.0.0.1:{free_port()}", project.write("rank.py", code)

@@ -33,6 +33,8 @@ class Estimate:
     values: dict[str, Any] = field(default_factory=dict)
     lines: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    compiled: dict[str, Any] = field(default_factory=dict)
+    """What `plan --compile` found."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict, Unpack
 
-from marin_assets.accelerators import GPUS, TPUS, Chip, parse_tpu
+from marin_assets.accelerators import GPUS, TPUS, Chip, Hardware, parse_tpu, usable_memory
 from marin_assets.fields import (
     check_choice,
     check_integers,
@@ -80,7 +80,8 @@ class ResourceConfig:
             reject("regions", self.regions, "names of regions, such as 'us-central1'")
         if self.platform == "gpu" and self.variant != "auto":
             normalize(self, "variant", self.variant.upper())
-            check_choice(self, "variant", ("auto", *GPUS))
+            if self.variant not in GPUS:
+                reject("variant", self.variant, f"one of {', '.join(GPUS)}, or 'auto' for any other GPU")
         if self.platform == "tpu" and parse_tpu(self.variant) is None:
             reject("variant", self.variant, _TPU_TYPES)
 
@@ -168,6 +169,12 @@ def requested_devices(resources: ResourceConfig) -> tuple[Chip | None, int]:
     if tpu := parse_tpu(resources.variant):
         return tpu.chip, tpu.chips * resources.slice_count
     return GPUS.get(resources.variant), resources.count * resources.replicas
+
+
+def requested_hardware(resources: ResourceConfig) -> Hardware:
+    (chip, devices), platform = requested_devices(resources), resources.platform
+    neighbours = devices // resources.slice_count if platform == "tpu" else resources.count
+    return Hardware(platform, devices, neighbours, resources.slice_count, chip, usable_memory(platform, chip))
 
 
 def machine_cores() -> int:

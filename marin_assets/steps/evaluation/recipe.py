@@ -67,10 +67,10 @@ class UsesModel(Recipe):
         devices = claim_devices(job)
         from marin_assets.inference.language_model import LanguageModel, inference_runtime
 
-        runtime = inference_runtime(devices, job.resources.slice_count, self.precision)
-        architecture = codec.snapshot(self.architecture, "model", replace=job.path)
+        files, architecture = self.files(job), codec.snapshot(self.architecture, "model", replace=job.path)
+        runtime = inference_runtime(devices, job.resources.slice_count, self.precision, files.parameters())
         return LanguageModel.load(
-            self.files(job), runtime, architecture, window, with_tokenizer=with_tokenizer, generates=generates
+            files, runtime, architecture, window, with_tokenizer=with_tokenizer, generates=generates
         )
 
 

@@ -12,15 +12,22 @@ from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.artifacts.graph.sources import Source
 from marin_assets.errors import ConfigError
 from marin_assets.fields import name_of, reject
-from marin_assets.inference.model_files import ModelFiles
 from marin_assets.lm.config.models import CustomModel, ModelConfig
+from marin_assets.lm.estimates import frozen_parameters
 from marin_assets.steps.sources.model import check_kind, model_sources
 from marin_assets.steps.sources.model_corrections import EXPORTED_FAMILY, TIED_HEAD
-from marin_assets.steps.training.estimate import estimate_run
+from marin_assets.steps.training.estimate import (
+    ASSUMED_VOCAB_SIZE,
+    Inputs,
+    NotBuilt,
+    estimate_run,
+    planned_vocab_size,
+    recipe_of,
+)
 from marin_assets.steps.training.frozen_model import FrozenModel, open_frozen
-from marin_assets.steps.training.recipe import Log, Prepared, Trains
+from marin_assets.steps.training.recipe import Log, Prepared, Trains, find_model, find_vocab_size
 from marin_assets.steps.training.validation import ValidationText
-from marin_assets.training.config import CustomObjective
+from marin_assets.training.config import CustomObjective, TrainerConfig
 from marin_assets.training.data_settings import Cache, DataSettings
 from marin_assets.training.stages import start_steps
 
@@ -84,9 +91,34 @@ class TrainLm(Trains, DataSettings):
         )
 
     def estimate(self, resources: ResourceConfig, inputs: Mapping[str, str]) -> Estimate:
-        return estimate_run(
-            self, self, self.branch, self.open_data, lambda: self.planned_model(inputs), resources, inputs
-        )
+        return estimate_run(self, self, self.branch, self.open_data, self.planned_run, resources, Inputs(inputs))
+
+    def planned_vocab_size(self, inputs: Inputs) -> int | None:
+        built = (manifest["vocab_size"] for cache in self.caches if (manifest := inputs.manifest(cache)))
+        of_data = next(built, None) or planned_vocab_size(self.caches[0])
+        return max(filter(None, [of_data, super().planned_vocab_size(inputs)]), default=None)
+
+    def planned_frozen_models(self, inputs: Inputs) -> dict[str, tuple[ModelConfig, int]]:
+        found = {}
+        for name, frozen in self.frozen_models.items():
+            own = frozen.architecture if isinstance(frozen.architecture, CustomModel) else None
+            if model := own or find_model(frozen.model, inputs):
+                size = find_vocab_size(frozen.model, inputs) or self.planned_vocab_size(inputs)
+                found[name] = model, size or ASSUMED_VOCAB_SIZE
+        return found
+
+    def planned_objective(self, config: TrainerConfig, runtime: "Runtime", inputs: Inputs) -> "Objective":
+        from marin_assets.lm.any_model import model_shapes
+
+        frozen = self.planned_frozen_models(inputs)
+        for name in self.frozen_models.keys() - frozen.keys():
+            raise NotBuilt(f"its {name} is known once {self.frozen_models[name].model} is built")
+        shapes = {
+            name: model_shapes(codec.snapshot(model, "model", inputs.path), size, runtime)
+            for name, (model, size) in frozen.items()
+        }
+        has_chats = any(getattr(recipe_of(cache), "content", None) == "chats" for cache in self.caches)
+        return self._objective(None, shapes, has_chats, inputs.path)
 
     def open_data(self, path_of: Callable[[Cache], str]) -> "TokenData":
         from marin_assets.training.token_data import open_token_data
@@ -100,6 +132,7 @@ class TrainLm(Trains, DataSettings):
         return shared_vocabulary(self.caches, self.validation or (), job.path, log)
 
     def prepare(self, job: Job, devices: list[Any], log: Log, cleanup: ExitStack) -> Prepared:
+        from marin_assets.inference.language_model import LanguageModel
         from marin_assets.training.objective import checked_batches
         from marin_assets.training.step import Trainer
 
@@ -110,36 +143,28 @@ class TrainLm(Trains, DataSettings):
             log(f"warning: {warning}")
         known_to_all = min([start.vocab_size, *(files.config()["vocab_size"] for files, _ in frozen.values())])
         sizes = {"cpu_tokens": _FINE_TUNING_CPU_TOKENS} if data.counts or self.lora else {}
-        config = self.trainer_config(
-            job, start, num_train_steps=data.schedule.steps, draws=data.schedule.draws, **sizes
-        )
-        runtime = self.runtime(job, config, devices, log, [model for _, model in frozen.values()])
-        objective = self._objective(
-            job, checked_batches(data.batches, known_to_all), frozen, runtime, bool(data.counts)
-        )
-        return Prepared(Trainer(config, objective, runtime), start, data.counts)
-
-    def _objective(
-        self,
-        job: Job,
-        batches: Any,
-        frozen: Mapping[str, tuple[ModelFiles, ModelConfig]],
-        runtime: "Runtime",
-        has_chats: bool,
-    ) -> "Objective":
-        from marin_assets.inference.language_model import LanguageModel
-        from marin_assets.training.custom_objective import UserLoss
-        from marin_assets.training.objective import LearnedTokens, NextToken
-
-        shared = (batches, self.seq_len, self.z_loss_weight or 0.0, self.freeze)
-        if self.objective is None:
-            return (LearnedTokens if has_chats else NextToken)(*shared)
+        others = [(model, files.config()["vocab_size"]) for files, model in frozen.values()]
+        sizes |= {"num_train_steps": data.schedule.steps, "frozen_parameters": frozen_parameters(others)}
+        config = self.trainer_config(job, start, draws=data.schedule.draws, **sizes)
+        runtime = self.runtime(job, config, devices, log, [model for model, _ in others])
         models = {
             name: LanguageModel.load(
                 files, runtime, model if isinstance(model, CustomModel) else None, self.seq_len, with_tokenizer=False
             ).weights
             for name, (files, model) in frozen.items()
         }
+        objective = self._objective(checked_batches(data.batches, known_to_all), models, bool(data.counts), job.path)
+        return Prepared(Trainer(config, objective, runtime), start, data.counts)
+
+    def _objective(
+        self, batches: Any, models: dict[str, Any], has_chats: bool, path_of: Callable[[Any], str]
+    ) -> "Objective":
+        from marin_assets.training.custom_objective import UserLoss
+        from marin_assets.training.objective import LearnedTokens, NextToken
+
+        shared = (batches, self.seq_len, self.z_loss_weight or 0.0, self.freeze)
+        if self.objective is None:
+            return (LearnedTokens if has_chats else NextToken)(*shared)
         others = {name: value for name, value in (self.objective.arguments or {}).items() if name not in models}
-        arguments = codec.snapshot(others, "objective", replace=job.path)
+        arguments = codec.snapshot(others, "objective", replace=path_of)
         return UserLoss(*shared, function=self.objective.function, arguments=arguments, constants=models)

@@ -1,6 +1,5 @@
 """What DPO and GRPO share: a trained model to start from, and steps that count examples."""
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, TypedDict
@@ -11,13 +10,13 @@ from marin_assets.artifacts.graph.recipe import Estimate, Job
 from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.errors import MarinError
 from marin_assets.fields import reject
-from marin_assets.lm.config.models import TransformerConfig
+from marin_assets.lm.config.models import ModelConfig, TransformerConfig
 from marin_assets.lm.estimates import count_parameters
 from marin_assets.steps.sources.eval_config import EvalConfig
 from marin_assets.steps.training.derived import fixed_loading_of
-from marin_assets.steps.training.estimate import describe_memory, planned_vocabulary
+from marin_assets.steps.training.estimate import Inputs, describe_memory
 from marin_assets.steps.training.recipe import Log, Trains
-from marin_assets.training.config import MeshConfig, TrainerConfig, TrainingSettings
+from marin_assets.training.config import MeshConfig, TrainerConfig
 from marin_assets.training.data_schedule import MANY_EPOCHS, DataSchedule, schedule_examples
 from marin_assets.training.optimizer_config import AdamConfig, OptimizerConfig
 
@@ -81,8 +80,8 @@ class PostTrains(Trains):
         """The same for two runs that have the same examples."""
         raise NotImplementedError
 
-    def longest_sequence(self, start: "Start") -> int:
-        return min(self.seq_len, getattr(start.model, "max_seq_len", self.seq_len))
+    def longest_sequence(self, model: ModelConfig) -> int:
+        return min(self.seq_len, getattr(model, "max_seq_len", self.seq_len))
 
     def schedule(self, count: Callable[[Self], int]) -> DataSchedule:
         """`count` gives the examples of this run, or of one that it branched from."""
@@ -95,26 +94,31 @@ class PostTrains(Trains):
         for warning in schedule.skip_warnings():
             log(f"warning: {warning}")
 
-    def config_for(self, job: Job, start: "Start", schedule: DataSchedule, seq_len: int) -> TrainerConfig:
+    def workload(self, model: ModelConfig, vocab_size: int) -> dict[str, Any]:
         """On a CPU, a microbatch is one row, since most rows are left empty."""
-        sizes = {"batch_size": self.rows, "seq_len": seq_len, "num_train_steps": schedule.steps, "cpu_tokens": 1}
-        return self.trainer_config(job, start, **sizes)
+        return {
+            "batch_size": self.rows,
+            "seq_len": self.longest_sequence(model),
+            "cpu_tokens": 1,
+            "adds_up_passes": True,
+            "is_post_training": True,
+        }
 
-    def estimate_with(
-        self, sequences: int, seq_len: int, resources: ResourceConfig, inputs: Mapping[str, str]
-    ) -> Estimate:
-        """If each of a step's examples has so many sequences of that length."""
+    def config_for(self, job: Job, start: "Start", schedule: DataSchedule, seq_len: int) -> TrainerConfig:
+        return self.trainer_config(job, start, seq_len=seq_len, num_train_steps=schedule.steps)
+
+    def estimate(self, resources: ResourceConfig, inputs: Mapping[str, str]) -> Estimate:
         try:
-            if not isinstance(model := self.planned_model(inputs), TransformerConfig):
+            planned = self.planned_run(Inputs(inputs))
+            if planned is None or not isinstance(model := planned.config.model, TransformerConfig):
                 return Estimate(warnings=self.optimizer.warnings)
-            vocab_size, assumption = planned_vocabulary(self.init_from, inputs)
-            fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(TrainingSettings)}
-            fields |= {"batch_size": self.rows * sequences, "seq_len": min(seq_len, model.max_seq_len)}
-            fields["microbatch_size"] = self.microbatch_size and self.microbatch_size * sequences
-            memory, line, warnings = describe_memory(TrainingSettings(**fields), model, vocab_size, resources)
+            memory, line, warnings = describe_memory(config := planned.config, resources)
         except MarinError as error:
             return Estimate(warnings=(str(error),))
-        parameters = count_parameters(model, vocab_size)
-        lines = (f"{parameters:,} parameters{assumption}", f"{line}, with sequences of {fields['seq_len']:,} tokens")
+        parameters = count_parameters(model, config.vocab_size)
+        lines = (
+            f"{parameters:,} parameters{planned.assumption}",
+            f"{line}, with sequences of {config.seq_len:,} tokens",
+        )
         values = {"parameters": parameters, "memory_per_device": memory}
         return Estimate(values, lines, (*self.optimizer.warnings, *warnings))

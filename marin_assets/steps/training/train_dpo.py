@@ -2,7 +2,6 @@
 
 import functools
 import time
-from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Unpack
@@ -10,18 +9,20 @@ from typing import TYPE_CHECKING, Any, Unpack
 from marin_assets import storage
 from marin_assets.artifacts.graph.handle import ArtifactStep, make_handle
 from marin_assets.artifacts.graph.pointers import Pointer
-from marin_assets.artifacts.graph.recipe import Estimate, Job
+from marin_assets.artifacts.graph.recipe import Job
 from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.artifacts.graph.sources import Source
 from marin_assets.errors import MarinError
 from marin_assets.fields import check_numbers, normalize, suggests_keywords
-from marin_assets.lm.config.models import CustomModel
+from marin_assets.lm.config.models import CustomModel, ModelConfig
 from marin_assets.lm.lora_config import LoraConfig
 from marin_assets.steps.sources.model import ModelName, check_kind, checked_model, model_sources
+from marin_assets.steps.training.estimate import Inputs
 from marin_assets.steps.training.frozen_model import FrozenModel, open_frozen
 from marin_assets.steps.training.post_training import Options, PostTrains, starting_fields
 from marin_assets.steps.training.recipe import Log, Prepared, quiet
 from marin_assets.steps.training.train_lm import Checkpoint
+from marin_assets.training.config import TrainerConfig
 from marin_assets.training.data_schedule import DataSchedule
 from marin_assets.training.metrics import REFERENCE_FOLDER
 from marin_assets.training.optimizer_config import OptimizerConfig
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from marin_assets.inference.language_model import LanguageModel
     from marin_assets.lm.sharding import Runtime
     from marin_assets.steps.training.start import Start
+    from marin_assets.training.objective import Objective
     from marin_assets.training.preferences import Pairs
     from marin_assets.training.token_data import Vocabulary
 
@@ -67,8 +69,15 @@ class TrainDpo(PostTrains):
             f"at {self.batch_size} pairs a step{self.describe_trained_weights()}."
         )
 
-    def estimate(self, resources: ResourceConfig, inputs: Mapping[str, str]) -> Estimate:
-        return self.estimate_with(2, self.seq_len, resources, inputs)
+    def workload(self, model: ModelConfig, vocab_size: int) -> dict[str, Any]:
+        return super().workload(model, vocab_size) | {"sequences_per_row": 2}
+
+    def planned_objective(self, config: TrainerConfig, runtime: "Runtime", inputs: Inputs) -> "Objective":
+        from marin_assets.training.dpo import Dpo
+        from marin_assets.training.sequence_rows import RowLayout
+
+        no_data: Any = dict.fromkeys(["pairs", "reference", "schedule"])
+        return Dpo(**no_data, layout=RowLayout.largest(config, runtime), beta=self.beta, freeze=self.freeze)
 
     def prepare(self, job: Job, devices: list[Any], log: Log, cleanup: ExitStack) -> Prepared:
         from marin_assets.lm.any_model import check_token_ids
@@ -78,7 +87,7 @@ class TrainDpo(PostTrains):
         from marin_assets.training.step import Trainer
 
         start = self.open_start(job, log)
-        seq_len = self.longest_sequence(start)
+        seq_len = self.longest_sequence(start.model)
         pairs, held_out = self._pairs(job, seq_len, log)
         check_token_ids(pairs.largest_id, start.vocab_size)
         schedule = self.schedule(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 from marin_assets.artifacts.graph import codec
 from marin_assets.artifacts.graph.checks import Check
 from marin_assets.artifacts.graph.handle import ArtifactStep, make_handle
-from marin_assets.artifacts.graph.recipe import Estimate, Job
+from marin_assets.artifacts.graph.recipe import Job
 from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.artifacts.graph.sources import Source
 from marin_assets.errors import ConfigError, MarinError
@@ -25,20 +25,26 @@ from marin_assets.fields import (
     suggests_keywords,
 )
 from marin_assets.inference.config import LONGEST_SCORED, SamplingSettings
+from marin_assets.lm.config.models import ModelConfig
+from marin_assets.lm.estimates import frozen_parameters
 from marin_assets.lm.lora_config import LoraConfig
 from marin_assets.steps.local_copies import local_inputs
 from marin_assets.steps.preview import excerpt
 from marin_assets.steps.sources import corpus
 from marin_assets.steps.sources.model import ModelName, open_model
+from marin_assets.steps.training.estimate import Inputs
 from marin_assets.steps.training.post_training import Options, PostTrains, starting_fields
 from marin_assets.steps.training.recipe import Log, Prepared
 from marin_assets.steps.training.rewards import checked_reward, question_of, samples_table, telling_samples
 from marin_assets.steps.training.train_lm import Checkpoint
+from marin_assets.training.config import TrainerConfig
 from marin_assets.training.metrics import Row
 from marin_assets.training.optimizer_config import OptimizerConfig
 
 if TYPE_CHECKING:
     from marin_assets.data.tokenizer import Tokenizer
+    from marin_assets.lm.sharding import Runtime
+    from marin_assets.training.objective import Objective
     from marin_assets.training.prompts import Task
     from marin_assets.training.token_data import Vocabulary
 
@@ -98,8 +104,40 @@ class TrainGrpo(PostTrains):
             f"{self.describe_trained_weights()}."
         )
 
-    def estimate(self, resources: ResourceConfig, inputs: Mapping[str, str]) -> Estimate:
-        return self.estimate_with(1, _ASSUMED_PROMPT_TOKENS + self.max_tokens, resources, inputs)
+    @property
+    def _copies_start(self) -> bool:
+        """Under an adapter, the model's own weights are the reference."""
+        return bool(self.kl_weight) and not self.lora
+
+    def workload(self, model: ModelConfig, vocab_size: int) -> dict[str, Any]:
+        """The run puts its own prompts' length in the place of the assumed one."""
+        assumed = _whole_lanes(_ASSUMED_PROMPT_TOKENS + self.max_tokens, getattr(model, "max_seq_len", self.seq_len))
+        return super().workload(model, vocab_size) | {
+            "seq_len": self.seq_len if self.model else assumed,
+            "generates": True,
+            "frozen_parameters": frozen_parameters([(model, vocab_size)] if self._copies_start else []),
+        }
+
+    def planned_objective(self, config: TrainerConfig, runtime: "Runtime", inputs: Inputs) -> "Objective":
+        from marin_assets.training.sequence_rows import RowLayout
+
+        return self._objective(config, runtime, RowLayout.largest(config, runtime), None, lambda shapes: shapes)
+
+    def _objective(
+        self, config: TrainerConfig, runtime: "Runtime", layout: Any, sampler: Any, load: Callable[[Any], Any]
+    ) -> "Objective":
+        from marin_assets.lm.any_model import model_shapes
+        from marin_assets.training.grpo import Grpo
+
+        return Grpo(
+            rollouts=sampler,
+            layout=layout,
+            runtime=runtime,
+            temperature=self.temperature,
+            kl_weight=self.kl_weight,
+            freeze=self.freeze,
+            constants=load(model_shapes(config.model, config.vocab_size, runtime)) if self._copies_start else None,
+        )
 
     def vocabulary(self, job: Job, log: Log) -> "Vocabulary":
         return _vocabulary_of(*self._tasks(job)[:2])
@@ -119,8 +157,6 @@ class TrainGrpo(PostTrains):
 
     def prepare(self, job: Job, devices: list[Any], log: Log, cleanup: ExitStack) -> Prepared:
         from marin_assets.data.tokenizer import Tokenizer
-        from marin_assets.lm.any_model import model_shapes
-        from marin_assets.training.grpo import Grpo
         from marin_assets.training.rollouts import Sampler
         from marin_assets.training.sequence_rows import RowLayout
         from marin_assets.training.step import Trainer
@@ -137,7 +173,7 @@ class TrainGrpo(PostTrains):
         )
         self.warn_of_repeats(schedule, "prompts", log)
         longest = min(max(len(task.ids) for task in tasks) + self.max_tokens - 1, window)
-        config = self.config_for(job, start, schedule, window if self.model else min(-(-longest // 128) * 128, window))
+        config = self.config_for(job, start, schedule, window if self.model else _whole_lanes(longest, window))
         try:
             runtime = self.runtime(job, config, devices, log)
         except ConfigError as error:
@@ -157,18 +193,10 @@ class TrainGrpo(PostTrains):
             folder=job.output,
         )
         assert start.weights is not None
-        needs_copy = self.kl_weight and not self.lora
-        objective = Grpo(
-            rollouts=sampler,
-            layout=RowLayout.choose(
-                config, runtime, members=1, longest=longest, largest_tree=longest, step_tokens=self.rows * longest
-            ),
-            runtime=runtime,
-            temperature=self.temperature,
-            kl_weight=self.kl_weight,
-            freeze=self.freeze,
-            constants=start.weights.load(model_shapes(config.model, start.vocab_size, runtime)) if needs_copy else None,
+        layout = RowLayout.choose(
+            config, runtime, members=1, longest=longest, largest_tree=longest, step_tokens=self.rows * longest
         )
+        objective = self._objective(config, runtime, layout, sampler, start.weights.load)
         return Prepared(Trainer(config, objective, runtime), start, {"prompts": len(tasks)})
 
     def on_step(self, job: Job, row: Row, log: Log) -> None:
@@ -179,6 +207,11 @@ class TrainGrpo(PostTrains):
 
     def more_summary(self, job: Job, rows: list[Row]) -> dict[str, Any]:
         return {"samples": samples_table(job.output, len(rows))}
+
+
+def _whole_lanes(tokens: int, window: int) -> int:
+    """A length that every attention kernel takes."""
+    return min(-(-tokens // 128) * 128, window)
 
 
 def _vocabulary_of(tasks: Sequence["Task"], tokenizer: "Tokenizer") -> "Vocabulary":

@@ -1,0 +1,1 @@
+"""Our kernels for GPUs, in Pallas. XLA compiles them through Triton."""

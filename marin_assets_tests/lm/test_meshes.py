@@ -1,0 +1,121 @@
+"""Which mesh a run gets, and where its devices lie."""
+
+import dataclasses
+import itertools
+import re
+
+import jax
+import numpy as np
+import pytest
+
+from marin_assets import MarinError, MeshConfig, MuonConfig, ResourceConfig, llama_8b
+from marin_assets.accelerators import GPUS, chip_of_kind
+from marin_assets.artifacts.graph.resources import requested_hardware
+from marin_assets.lm import sharding
+from marin_assets.lm.config.mesh import MeshShape
+from marin_assets.lm.devices import describe_hardware
+from marin_assets.lm.sharding import Runtime, make_mesh
+from marin_assets.training.memory import estimate_memory
+from marin_assets.training.parallelism import choose_parallelism
+from marin_assets_tests.lm.examples import FAMILIES, lowered_step, trainer_config
+
+LLAMA_70B = dataclasses.replace(llama_8b, hidden_dim=8192, intermediate_dim=28672, num_heads=64, num_layers=80)
+H100S = ResourceConfig.with_gpu("H100", 8, replicas=32)
+
+
+@pytest.mark.parametrize(
+    ("resources", "model", "mesh", "expected"),
+    [
+        (H100S, llama_8b, None, MeshShape(data=32, fsdp=8)),
+        (H100S, LLAMA_70B, None, MeshShape(data=8, fsdp=32)),
+        (H100S, llama_8b, MeshConfig(tensor=2), MeshShape(data=32, fsdp=4, tensor=2)),
+        (H100S, llama_8b, MeshConfig(sequence=16), MeshShape(data=16, sequence=16)),
+        (H100S, llama_8b, MeshConfig(data=2), MeshShape(data=2, fsdp=128)),
+        (H100S, llama_8b, MeshConfig(fsdp=256), MeshShape(fsdp=256)),
+        (ResourceConfig.with_gpu("auto", 8, replicas=32), llama_8b, None, MeshShape(fsdp=256)),
+        (ResourceConfig.with_tpu("v6e-64", slice_count=4), llama_8b, None, MeshShape(slice=4, fsdp=64)),
+        (ResourceConfig.with_tpu("v6e-32", slice_count=8), LLAMA_70B, None, MeshShape(slice=2, fsdp=128)),
+        (ResourceConfig.with_cpu(replicas=2), llama_8b, None, MeshShape(fsdp=2)),
+    ],
+)
+def test_the_default_mesh_keeps_the_weights_as_close_as_they_fit(resources, model, mesh, expected):
+    config = trainer_config(model=model, vocab_size=128_256, batch_size=256, seq_len=4096, precision="bf16", mesh=mesh)
+    hardware = requested_hardware(resources)
+    choice = choose_parallelism(config, hardware, lambda choice: estimate_memory(config, hardware, choice).total)
+    assert choice.mesh == expected
+
+
+@dataclasses.dataclass(frozen=True)
+class Tpu:
+    id: int
+    slice_index: int
+    coords: tuple
+    platform, device_kind, core_on_chip = "tpu", "TPU v5 lite", 0
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        *(MeshShape(slice=2, fsdp=64, **{axis: 4}) for axis in ("data", "expert", "sequence", "tensor")),
+        MeshShape(2, 2, 16, 2, 2, 2),
+        MeshShape(fsdp=256, tensor=2),
+    ],
+)
+def test_two_slices_take_every_axis_and_only_the_outermost_crosses_them(shape, monkeypatch):
+    places = itertools.product(range(2), range(16), range(16))
+    devices = [Tpu(number, own, (x, y, 0)) for number, (own, x, y) in enumerate(places)]
+    monkeypatch.setattr(sharding, "Mesh", lambda arranged, names: arranged)
+    arranged = make_mesh(shape, devices)
+    assert arranged.shape == shape and set(arranged.flat) == set(devices)
+    assert [device.slice_index for device in arranged.flat] == [0] * 256 + [1] * 256
+
+
+@dataclasses.dataclass
+class Gpu:
+    device_kind: str
+    reported: float
+    process_index: int = 0
+    platform = "gpu"
+
+    def memory_stats(self):
+        return {"bytes_limit": int(self.reported * 2**30)}
+
+
+@pytest.mark.parametrize(
+    ("kind", "reported", "counted"),
+    [("NVIDIA H100 80GB HBM3", 71.2, 70.4), ("NVIDIA H100 80GB HBM3", 35.6, 35), ("NVIDIA RTX 6000 Ada", 42.7, 42)],
+)
+def test_a_run_counts_on_the_memory_that_plan_does_unless_it_has_another_amount(kind, reported, counted, monkeypatch):
+    devices = [Gpu(kind, reported, host) for host in (0, 0, 1, 1)]
+    monkeypatch.setattr(jax, "local_devices", lambda: devices[:2])
+    hardware = describe_hardware(devices, 1)
+    assert (hardware.neighbours, hardware.memory / 2**30) == (2, pytest.approx(counted))
+    assert (hardware == requested_hardware(ResourceConfig.with_gpu("H100", 2, replicas=2))) == (counted == 70.4)
+
+
+def test_an_a100_is_told_by_its_memory():
+    kinds = ["NVIDIA A100-SXM4-80GB", "NVIDIA A100 80GB PCIe", "NVIDIA A100-SXM4-40GB"]
+    assert list(map(chip_of_kind, kinds)) == [GPUS["A100-80G"], GPUS["A100-80G"], GPUS["A100"]]
+
+
+def test_muon_in_f32_keeps_the_highest_precision_on_an_accelerator():
+    program = lowered_step(trainer_config(optimizer=MuonConfig()), Runtime(platform="gpu")).as_text()
+    products = re.findall(r"stablehlo\.dot_general.*", program)
+    assert len(products) > 40 and np.all(["HIGHEST" in product for product in products])
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: MeshConfig(tensor=3).shape(8), "multiply to the 8 devices"),
+        (lambda: MeshConfig(sequence=4, expert=4).shape(8), "multiply to the 8 devices"),
+        (lambda: trainer_config().microbatch_rows("gpu", shards=8), "batch_size=4 cannot be split over 8 devices"),
+        (lambda: trainer_config(mesh=MeshConfig(expert=2)), "the model has no experts"),
+        (lambda: trainer_config(mesh=MeshConfig(expert=3), model=FAMILIES["deepseek"]), "divisor of the model's"),
+        (lambda: trainer_config(mesh=MeshConfig(sequence=7)), "sequence must be a divisor of seq_len"),
+        (lambda: ResourceConfig.with_gpu("MI300X"), "or 'auto' for any other GPU"),
+    ],
+)
+def test_a_mesh_that_does_not_fit_is_explained(make, message):
+    with pytest.raises(MarinError, match=message):
+        make()
