@@ -3,9 +3,10 @@
 The library's own reader needs a local file, or a whole shard in memory. The format is a JSON header and raw bytes.
 """
 
+import io
 import json
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import safetensors.numpy
@@ -81,11 +82,20 @@ def with_rows(values: np.ndarray, count: int) -> np.ndarray:
 
 
 def _write_file(path: str, arrays: Mapping[str, np.ndarray]) -> None:
-    """The library's bytes. It builds them in memory, so to a local disk they go one tensor at a time."""
+    if storage.is_local(path):
+        with storage.create(path) as file:
+            _serialize(arrays, file)
+    else:  # A pod may have no disk to spool it on.
+        _serialize(arrays, buffer := io.BytesIO())
+        storage.write_bytes(path, buffer.getvalue())
+
+
+def _serialize(arrays: Mapping[str, np.ndarray], file: IO[bytes]) -> None:
+    """The library's bytes, one tensor at a time. The library itself makes several copies of them all."""
     metadata = {"format": "pt"}
-    if not storage.is_local(path) or any(array.dtype.name not in _CODES for array in arrays.values()):
+    if any(array.dtype.name not in _CODES for array in arrays.values()):
         whole = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-        storage.write_bytes(path, safetensors.numpy.save(whole, metadata=metadata))
+        file.write(safetensors.numpy.save(whole, metadata=metadata))
         return
     names = sorted(arrays, key=lambda name: (_WRITING_ORDER.index(_CODES[arrays[name].dtype.name]), name))
     header: dict[str, Any] = {"__metadata__": metadata}
@@ -95,10 +105,9 @@ def _write_file(path: str, arrays: Mapping[str, np.ndarray]) -> None:
         header[name] = {"dtype": _CODES[array.dtype.name], "shape": array.shape, "data_offsets": (start, end)}
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)
-    with storage.create(path) as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for name in names:
-            file.write(arrays[name].ravel().view(np.uint8).data)
+    file.write(len(text).to_bytes(8, "little") + text)
+    for name in names:
+        file.write(arrays[name].ravel().view(np.uint8).data)
 
 
 def write_tensors(
@@ -117,10 +126,11 @@ def write_tensors(
     for number, names in enumerate(shards, start=1):
         file = WEIGHTS_FILE if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
         files |= dict.fromkeys(names, file)
-        arrays = {name: np.asarray(tensors[name][1]()) for name in names}
-        if folder is not None:
-            _write_file(storage.join(folder, file), arrays)
-        del arrays  # Before the next shard is fetched.
+        if folder is None:
+            for name in names:
+                tensors[name][1]()
+        else:
+            _write_file(storage.join(folder, file), {name: np.asarray(tensors[name][1]()) for name in names})
     if folder is not None and len(shards) > 1:
         total = sum(size for size, _ in tensors.values())
         storage.write_json(storage.join(folder, INDEX_FILE), {"metadata": {"total_size": total}, "weight_map": files})

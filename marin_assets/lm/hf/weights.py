@@ -93,6 +93,8 @@ def _fetch(array: jax.Array, index: tuple[int, ...]) -> np.ndarray:
     """A model that is spread over devices is gathered one tensor at a time, so that none must hold it whole."""
     if isinstance(array.sharding, NamedSharding) and array.sharding.mesh.size > 1:
         return np.asarray(_gather(array, index, NamedSharding(array.sharding.mesh, PartitionSpec())))
+    if index and any(device.platform != "cpu" for device in array.devices()):
+        return np.asarray(array[index])  # JAX would keep the host's copy of the whole stack, and so of the model.
     return np.asarray(array)[index]
 
 
