@@ -88,7 +88,7 @@ class Host:
         count, address = self._manifest["count"], ""
         if count > 1 and not request.is_share and not (address := self._rendezvous(count)):
             return -signal.SIGTERM
-        rank = {"index": self._rank, "count": count, "address": address}
+        rank = {"index": self._rank, "count": count, "address": address, "is_on_cluster": True}
         request = dataclasses.replace(request, rank=rank, result=result_path(self._mailbox.folder, self._rank))
         return run_worker(request, self._on_line, self._should_stop, self._should_kill, python)
 

@@ -222,3 +222,33 @@ def test_two_downloads_fetch_a_file_once_and_commit_nothing_else(project, any_bu
     for folder in map(project.folder, handles):
         names = folder.record().files
         assert {name: storage.read_bytes(storage.join(folder.path, name)).decode() for name in names} == files
+
+
+COMPILING = """
+    import sys
+    from marin_assets import ResourceConfig
+    from marin_assets.artifacts.graph.recipe import Job, Rank
+    from marin_assets.steps.devices import claim_devices
+
+    rank = Rank(is_on_cluster=True)
+    claim_devices(Job("a", "dev", "", {}, {}, ResourceConfig.with_cpu(), print, rank, {}, sys.argv[1]))
+    import jax
+
+    jax.monitoring.register_event_listener(lambda event, **_: print(event))
+    print("result", jax.jit(lambda x: x * x + 1)(6))
+"""
+
+
+def test_a_worker_with_an_empty_disk_finds_what_another_compiled(project, any_bucket, monkeypatch, tmp_path):
+    def is_hit(disk):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / disk))
+        output = project.command("python", script, project.store.cache)
+        assert "result 37" in output
+        assert "arning" not in output
+        return "cache_hits" in output
+
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    script = project.write("compiling.py", COMPILING)
+    assert [is_hit("first"), is_hit("second")] == [False, True]
+    assert project.cli_json("ls") == project.cli_json("gc") == []

@@ -91,11 +91,13 @@ def test_two_hosts_train_together_and_a_preempted_run_ends_like_an_unbroken_one(
     assert not service.secrets
 
 
-def test_two_slices_train_together(project, service, small_tokenizer):
+def test_two_slices_train_together(project, service, small_tokenizer, monkeypatch):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
     resources = 'ResourceConfig.with_tpu("v6e-1", slice_count=2)'
     project.cli("run", write_training(project, small_tokenizer, "sliced", resources, steps=20))
     assert folder(project, "checkpoints/sliced").record().summary["devices"] == "2 x cpu"
     assert service.created[0].spec.multislice_params.node_count == 2
+    assert any("/jit_train_step-" in name for name in storage.list_files(storage.join(project.store.cache, "jax")))
 
 
 def test_code_dependencies_and_variables_arrive_and_no_secret_is_left_anywhere(project, service, bucket, monkeypatch):

@@ -47,6 +47,8 @@ class Rank:
     """Where rank 0 listens for the others."""
     on_machine: int = 0
     """Its local rank: its index among the workers on its machine."""
+    is_on_cluster: bool = False
+    """Whether its machine, with its disk, goes away with the job."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,8 @@ class Job:
     """Goes up when what earlier attempts read for the fields in `ignored_on_resume` cannot be trusted."""
     config_in_0_1: dict[str, Any] | None = None
     """That of release 0.1's last attempt, if it made one. Its work does not say which config it came from."""
+    announce: Callable[[str, int], None] = lambda activity, step: None
+    """Tells the watchdog what the worker turns to. A worker that never calls it has no deadline."""
 
     def path(self, pointer: Pointer) -> str:
         path = as_path(pointer)
