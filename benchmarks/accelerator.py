@@ -11,6 +11,7 @@ import marin_assets
 from marin_assets.lm.estimates import training_flops_per_token
 from marin_assets.lm.forward import Batch
 from marin_assets.training.config import TrainerConfig
+from marin_assets.training.hooks import Hooks
 from marin_assets.training.loop import train
 from marin_assets.training.metrics import read_metrics
 from marin_assets.training.objective import NextToken
@@ -42,7 +43,8 @@ def measure(name: str, steps: int) -> str:
 
     runtime = choose_runtime(config)
     with tempfile.TemporaryDirectory() as folder:
-        train(Trainer(config, NextToken(batches, config.seq_len), runtime), folder)
+        hooks = Hooks(evaluation_at=lambda step: None)
+        train(Trainer(config, NextToken(batches, config.seq_len), runtime), folder, hooks)
         speed = statistics.median(row["tokens_per_second"] for row in read_metrics(folder)[2:])
     mfu = speed * training_flops_per_token(model, VOCAB_SIZE, config.seq_len) / peak_flops(runtime)
     return f"| `{name}` | {describe_devices(runtime)} | {runtime.attention} | {speed:,.0f} | {mfu:.1%} |"

@@ -1,19 +1,21 @@
 """Training state in an object store. Orbax cannot write to S3, and hosts have no disk in common.
 
-    step-<n>/<process>-<part>.bin    the raw bytes of the pieces of arrays that a process holds
+    step-<n>/<process>-<part>.bin    the raw bytes of the pieces of arrays that a process writes
     step-<n>/<process>.sha256        the checksums of its files
     step-<n>/<process>.json          where each piece is, written after them
 
-A step is saved once every process has written its list. Any number of devices can read it back.
+A step is saved once every process has written its list. Any number of devices can read it back. Neither saving nor
+restoring holds more than `HOST_BYTES` of the state in a process's memory.
 """
 
+import collections
 import hashlib
 import itertools
 import json
-import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -22,24 +24,38 @@ from marin_assets import storage
 from marin_assets.errors import MarinError, check_format
 from marin_assets.training.state_checksums import write_checksums
 from marin_assets.training.state_names import BUCKET_PREFIX
+from marin_assets.training.state_pieces import (
+    Box,
+    Piece,
+    assemble,
+    cut,
+    fetch,
+    overlap,
+    shape_of,
+    share_out,
+    size_of,
+    within,
+)
 
 FORMAT = 1
+HOST_BYTES = 16 << 30
 _PART_BYTES = 1 << 26
+_UPLOADS = 16
+_BLOCK_PARTS = 16
+"""A restored block is also on the device, beside the shard that it goes into, so it is far below `HOST_BYTES`."""
 
-Box = list[tuple[int, int]]
-"""The start and end along each axis."""
+
+class _Range(NamedTuple):
+    """Where the elements of a box are stored."""
+
+    box: Box
+    file: str
+    start: int
+    end: int
 
 
 def holds_bucket_states(folder: str) -> bool:
     return any(name.startswith(BUCKET_PREFIX) for name in storage.children(folder))
-
-
-def _box(index: tuple[slice, ...], shape: tuple[int, ...]) -> Box:
-    return [part.indices(size)[:2] for part, size in zip(index, shape, strict=True)]
-
-
-def _within(inner: Box, outer: Box) -> tuple[slice, ...]:
-    return tuple(slice(start - origin, end - origin) for (start, end), (origin, _) in zip(inner, outer, strict=True))
 
 
 class BucketStates:
@@ -74,36 +90,55 @@ class BucketStates:
         return pieces if is_whole and all(sizes.get(p["file"], -1) >= p["bytes"][1] for p in pieces) else None
 
     def start_save(self, step: int, arrays: dict[str, jax.Array]) -> Callable[[Mapping[str, bytes]], None]:
-        """Copies the arrays. The result finishes the save, with some more files, and may run on another thread."""
-        # Copies, because the next step reuses the arrays' memory.
-        held = [
-            (name, _box(shard.index, array.shape), np.array(shard.data, order="C"))
-            for name, array in arrays.items()
-            for shard in array.addressable_shards
-            if shard.replica_id == 0
-        ]
-        return partial(self._write, step, held)
+        """Copies this process's share, since the next step reuses the arrays' memory, and starts to upload it.
 
-    def _write(self, step: int, held: list[tuple[str, Box, np.ndarray]], more_files: Mapping[str, bytes]) -> None:
-        checksums: dict[str, str] = {}
+        It waits for uploads only while the budget is full. The result finishes the save, with some more files, and may
+        run on another thread.
+        """
+        own = (piece for piece in share_out(arrays, _PART_BYTES) if piece.device.process_index == jax.process_index())
+        # A part is there twice while it is joined, and a client may copy what it sends.
+        room = HOST_BYTES - (1 + _UPLOADS) * _PART_BYTES
+        uploads, pieces = dict[str, Future[str]](), list[dict[str, Any]]()
+        held, pool = collections.deque[tuple[Future[str], int]](), ThreadPoolExecutor(_UPLOADS)
+        try:
+            for number, part in enumerate(_parts(own)):
+                file, ends = f"{jax.process_index()}-{number}.bin", list(itertools.accumulate(p.nbytes for p in part))
+                while held and room < ends[-1]:
+                    upload, size = held.popleft()
+                    upload.result()
+                    room += size
+                content = b"".join(fetch(arrays[piece.name], piece).data for piece in part)
+                uploads[file] = pool.submit(self._write, step, file, content)
+                del content
+                held.append((uploads[file], ends[-1]))
+                room -= ends[-1]
+                for (name, box, size, _), end in zip(part, ends, strict=True):
+                    where = {"file": file, "bytes": (end - size, end)}
+                    pieces.append({"name": name, "box": box, "dtype": arrays[name].dtype.name, **where})
+        except BaseException:
+            pool.shutdown(cancel_futures=True)
+            raise
+        return partial(self._finish_save, step, pool, uploads, pieces)
 
-        def write(file: str, content: bytes) -> None:
-            checksums[file] = hashlib.sha256(content).hexdigest()
-            storage.write_bytes(self.path(step, file), content)
+    def _write(self, step: int, file: str, content: bytes) -> str:
+        """Returns the checksum."""
+        storage.write_bytes(self.path(step, file), content)
+        return hashlib.sha256(content).hexdigest()
 
-        def write_part(numbered: tuple[int, list[tuple[str, Box, np.ndarray]]]) -> list[dict[str, Any]]:
-            file, part = f"{jax.process_index()}-{numbered[0]}.bin", numbered[1]
-            write(file, b"".join(values.tobytes() for *_, values in part))
-            ranges = itertools.pairwise([0, *itertools.accumulate(values.nbytes for *_, values in part)])
-            return [
-                {"name": name, "box": box, "dtype": values.dtype.name, "file": file, "bytes": where}
-                for (name, box, values), where in zip(part, ranges, strict=True)
-            ]
-
-        for name, content in more_files.items():
-            write(name, content)
-        pieces = itertools.chain(*storage.in_parallel(self._folder, write_part, enumerate(_parts(held))))
-        listing = json.dumps({"format": FORMAT, "processes": jax.process_count(), "pieces": list(pieces)}).encode()
+    def _finish_save(
+        self,
+        step: int,
+        pool: ThreadPoolExecutor,
+        uploads: Mapping[str, Future[str]],
+        pieces: list[dict[str, Any]],
+        more_files: Mapping[str, bytes],
+    ) -> None:
+        try:
+            checksums = {name: self._write(step, name, content) for name, content in more_files.items()}
+            checksums |= {name: upload.result() for name, upload in uploads.items()}
+        finally:
+            pool.shutdown(cancel_futures=True)
+        listing = json.dumps({"format": FORMAT, "processes": jax.process_count(), "pieces": pieces}).encode()
         listing_file = f"{jax.process_index()}.json"
         write_checksums(self.path(step), checksums | {listing_file: hashlib.sha256(listing).hexdigest()})
         storage.write_bytes(self.path(step, listing_file), listing)
@@ -111,40 +146,42 @@ class BucketStates:
     def restore(self, step: int, wanted: dict[str, Any]) -> dict[str, jax.Array]:
         pieces = self._pieces(step) or []
 
-        def load(name: str) -> jax.Array:
-            like, own = wanted[name], [piece for piece in pieces if piece["name"] == name]
-            return jax.make_array_from_callback(
-                like.shape,
-                like.sharding,
-                lambda index: self._read(step, name, own, _box(index or (), like.shape), like.dtype),
-            )
+        def load(name: str, like: Any) -> jax.Array:
+            own = (piece for piece in pieces if (piece["name"], piece["dtype"]) == (name, like.dtype.name))
+            ranges = [each for piece in own for each in _ranges(piece, like.dtype.itemsize)]
+            return assemble(like, partial(self._read, step, name, ranges, like.dtype), _BLOCK_PARTS * _PART_BYTES)
 
-        return {name: load(name) for name in wanted}
+        return {name: load(name, like) for name, like in wanted.items()}
 
-    def _read(self, step: int, name: str, pieces: list[dict[str, Any]], box: Box, dtype: np.dtype) -> np.ndarray:
-        result = np.empty([end - start for start, end in box], dtype)
+    def _read(self, step: int, name: str, ranges: list[_Range], dtype: np.dtype, box: Box) -> np.ndarray:
+        result = np.empty(shape_of(box), dtype)
 
-        def fill(piece: dict[str, Any]) -> int:
-            shared = [(max(a[0], b[0]), min(a[1], b[1])) for a, b in zip(box, piece["box"], strict=True)]
-            if piece["dtype"] != dtype.name or any(start >= end for start, end in shared):
-                return 0
-            values = np.frombuffer(storage.read_bytes(self.path(step, piece["file"]), *piece["bytes"]), dtype)
-            values = values.reshape([end - start for start, end in piece["box"]])
-            result[_within(shared, box)] = values[_within(shared, piece["box"])]
-            return math.prod(end - start for start, end in shared)
+        def fill(needed: tuple[_Range, Box]) -> int:
+            stored, shared = needed
+            values = np.frombuffer(storage.read_bytes(self.path(step, stored.file), stored.start, stored.end), dtype)
+            result[within(shared, box)] = values.reshape(shape_of(stored.box))[within(shared, stored.box)]
+            return size_of(shared)
 
-        if sum(storage.in_parallel(self._folder, fill, pieces)) != result.size:
+        needed = [(each, shared) for each in ranges if (shared := overlap(box, each.box)) is not None]
+        if sum(storage.in_parallel(self._folder, fill, needed)) != result.size:
             raise MarinError(f"the state in {self.path(step)} does not fit the model: {name} is missing or differs")
         return result
 
 
-def _parts(held: list[tuple[str, Box, np.ndarray]]) -> Iterator[list[tuple[str, Box, np.ndarray]]]:
-    part, size = [], 0
-    for piece in held:
-        part.append(piece)
-        size += piece[2].nbytes
-        if size >= _PART_BYTES:
+def _ranges(piece: dict[str, Any], itemsize: int) -> Iterator[_Range]:
+    """Earlier releases wrote a shard of any size as one piece."""
+    start = piece["bytes"][0]
+    for box in cut(tuple(map(tuple, piece["box"])), _PART_BYTES // itemsize):
+        yield _Range(box, piece["file"], start, start := start + size_of(box) * itemsize)
+
+
+def _parts(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    part, size = list[Piece](), 0
+    for piece in pieces:
+        if part and size + piece.nbytes > _PART_BYTES:
             yield part
             part, size = [], 0
+        part.append(piece)
+        size += piece.nbytes
     if part:
         yield part

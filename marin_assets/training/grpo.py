@@ -59,6 +59,7 @@ class Grpo(OnSequences):
     freeze: Sequence[str] = ()
     constants: Model | None = None
     """The reference for `kl_weight`. Without one, that is the model without its adapter."""
+    samples = True
 
     def row_shapes(self) -> SampleBatch:
         per_sample: Any = jax.ShapeDtypeStruct((self.layout.capacity,), "float32")

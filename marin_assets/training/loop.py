@@ -6,55 +6,32 @@ before its own first step takes the steps up to there as its ancestors did.
 
 import contextlib
 import functools
-import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from marin_assets.errors import Interrupted, MarinError
 from marin_assets.lm.any_model import Model
 from marin_assets.lm.compiler_options import compile_step
+from marin_assets.storage.daemon_pool import DaemonPool
+from marin_assets.training.activities import Activity
+from marin_assets.training.hooks import Hooks
 from marin_assets.training.metrics import (
-    DIVERGED,
     History,
     MetricsLog,
-    Row,
     history_to_resume,
-    is_built_in_metric,
     with_last_evaluations,
 )
 from marin_assets.training.norms import norms_of_step
-from marin_assets.training.processes import in_any_process, wait_for_all
+from marin_assets.training.processes import wait_for_all
 from marin_assets.training.profiling import Profiler
 from marin_assets.training.read_ahead import ReadAhead
+from marin_assets.training.recording import QueuedStep, Recorder, wait_for
 from marin_assets.training.saved_states import Keeping, SavedStates, open_states
 from marin_assets.training.step import Trainer, TrainState
-
-SAVE_SECONDS = 600
-
-
-@dataclass(frozen=True, kw_only=True)
-class Hooks:
-    starting_weights: Callable[[Model], Model | None] = lambda shapes: None
-    """Called, with the model's shapes and shardings, if there is no state to resume or that has only an adapter."""
-    on_resume: Callable[[int], None] = lambda step: None
-    """Called with the step of the newest intact state, or with 0."""
-    on_start: Callable[[Model], None] = lambda model: None
-    """Called before the first step that this attempt takes."""
-    more_metrics: Callable[[Row, Model], Row] = lambda row, model: {}
-    scored: Mapping[str, str] = field(default_factory=dict)
-    """For each prefix of the evaluations among `more_metrics`, a hash of what they are scored on."""
-    rescored_since_0_1: tuple[str, ...] = ()
-    """Those prefixes that release 0.1, whose states have no such hashes, scored on something else in this folder."""
-    on_step: Callable[[Row], None] = lambda row: None
-    log: Callable[[str], None] = print
-    should_stop: Callable[[], bool] = lambda: False
-    """Once this is true in any process, the state is saved and `Interrupted` is raised."""
 
 
 @dataclass(frozen=True)
@@ -108,10 +85,10 @@ def train(trainer: Trainer, folder: str, hooks: Hooks | None = None, earlier: Se
         return jax.device_put(state.result, jax.tree.map(lambda shape: shape.sharding, own.shapes.model))
 
     with contextlib.ExitStack() as stack:
+        own = _Stepper(trainer, background := stack.enter_context(ThreadPoolExecutor(1)))
         states = stack.enter_context(
             open_states(folder, lambda step: trainer.saved_part(shapes_at(step)), keeping, hooks.log)
         )
-        own = _Stepper(trainer, background := stack.enter_context(ThreadPoolExecutor(1)))
         if config.last_step > keeping.branch_step and not config.batch_stages:
             own.compiling(config.batch_size)  # While the state is read.
         state, saved = _starting_point(trainer_at(0), shapes_at, states, hooks)
@@ -124,12 +101,12 @@ def train(trainer: Trainer, folder: str, hooks: Hooks | None = None, earlier: Se
         wait_for_all("read the metrics")
         log = stack.enter_context(contextlib.closing(MetricsLog(folder, history, writes=jax.process_index() == 0)))
         profiler = stack.enter_context(contextlib.closing(Profiler(folder, config.profile_steps)))
-        run = _Run(trainer, hooks, states, keeping, log, profiler, result)
+        recorder = Recorder(trainer, hooks, states, keeping, log, profiler, result)
         for phase in (phase for phase in phases if int(state.step) < phase.until):
             stepper = own if phase is phases[-1] else _Stepper(phase.trainer(), background)
             state = stepper.trainer.taking_over(state, stepper.shapes) if earlier else state
-            with stepper.loading(range(int(state.step), phase.until)) as loading:
-                state = run.take_steps(stepper, loading, state, phase.until)
+            state = _take_steps(stepper, recorder, state, range(int(state.step) + 1, phase.until + 1))
+        hooks.announce(Activity.EXPORT, config.last_step)
     return result(state)
 
 
@@ -148,75 +125,61 @@ def _starting_point(
     return state, resumed[1]
 
 
-@dataclass
-class _Run:
-    trainer: Trainer
-    """The run's own. Its settings for saving and for norms also hold in earlier phases."""
-    hooks: Hooks
-    states: SavedStates
-    keeping: Keeping
-    log: MetricsLog
-    profiler: Profiler
-    result: Callable[[TrainState], Model]
-    last_save: float = field(default_factory=time.monotonic)
+def _take_steps(stepper: _Stepper, recorder: Recorder, state: TrainState, steps: range) -> TrainState:
+    """A step is queued before the host waits for the one before it, unless something needs the state between them."""
+    config, objective = stepper.trainer.config, stepper.trainer.objective
+    norms_every, announce = recorder.trainer.config.norms_every, recorder.hooks.announce
 
-    def take_steps(self, stepper: _Stepper, loading: Iterator[Any], state: TrainState, until: int) -> TrainState:
-        config, objective = stepper.trainer.config, stepper.trainer.objective
-        norms_every = self.trainer.config.norms_every
-        for step in range(int(state.step) + 1, until + 1):
-            rows = config.rows_of_step(step - 1)
-            advance = stepper.compiling(rows).result()
-            self.profiler.before(step)
-            began, norms = time.perf_counter(), {}
-            data = next(loading)
-            data_seconds = time.perf_counter() - began
-            batch, batch_metrics = objective.prepare(step - 1, data, state.model)
-            if norms_every and step % norms_every == 0:
-                paused, norms = time.perf_counter(), stepper.norms(rows)(state, batch)
-                began += time.perf_counter() - paused
-            state, metrics = advance(state, batch, objective.constants)
-            metrics = jax.device_get(metrics | batch_metrics) | norms
-            row: Row = {"step": step, **{name: float(value) for name, value in metrics.items()}}
-            row = {name: value for name, value in row.items() if is_built_in_metric(name) or math.isfinite(value)}
-            tokens = batch_metrics.get("tokens", rows * config.seq_len)
-            row["tokens_per_second"] = round(tokens / (time.perf_counter() - began), 1)
-            row["data_seconds"] = round(data_seconds, 6)
-            self.profiler.after(step)
-            self._finish_step(row | ({"batch_size": rows} if config.batch_stages else {}), state)
-        return state
+    def has_norms(step: int) -> bool:
+        return bool(norms_every and step % norms_every == 0)
 
-    def _finish_step(self, row: Row, state: TrainState) -> None:
-        config, hooks, step = self.trainer.config, self.hooks, row["step"]
-        self._check_finite(row, step)
-        # A step's line is written before its state is saved, so no saved step lacks its line.
-        row |= hooks.more_metrics(row, self.result(state))
-        self._check_finite(row, step)
-        self.log.append(row)
-        hooks.on_step(row)
-        is_overdue = config.checkpoint_every is None and time.monotonic() - self.last_save > SAVE_SECONDS
-        # Saving takes every process, so they must agree on when to do it.
-        is_stopping, is_overdue = in_any_process(hooks.should_stop(), is_overdue)
-        is_due = step == config.last_step or bool(config.checkpoint_every and step % config.checkpoint_every == 0)
-        if is_stopping or is_overdue or is_due or step in self.keeping:
-            self._check_finite({"largest weight": float(_largest(state))}, step)
-            self.states.save(step, self.trainer.saved_part(state), self.log.flush())
-            self.last_save = time.monotonic()
-        if is_stopping:
-            raise Interrupted(f"saved at step {step}")
+    def is_new_size(step: int) -> bool:
+        return step == steps[0] or config.rows_of_step(step - 1) != config.rows_of_step(step - 2)
 
-    def _check_finite(self, metrics: Row, step: int) -> None:
-        for name, value in metrics.items():
-            if not math.isfinite(value):
-                saved = self.states.latest_step
-                kept = "No state had been saved yet." if saved is None else f"The state of step {saved} is kept."
-                raise MarinError(
-                    f"{DIVERGED}: the {name.replace('_', ' ')} is {'NaN' if math.isnan(value) else 'infinite'} "
-                    f"at step {step}. {kept} Try a lower learning_rate or a longer warmup, "
-                    "or `branch` from an earlier step."
-                )
+    def queue(step: int, state: TrainState) -> tuple[TrainState, QueuedStep]:
+        rows = config.rows_of_step(step - 1)
+        if is_new_size(step):
+            announce(Activity.COMPILATION, step)
+        advance = stepper.compiling(rows).result()
+        recorder.profiler.before(step)
+        announce(Activity.SAMPLING if objective.samples else Activity.STEP, running.step if running else step)
+        asked, data, got = time.perf_counter(), next(loading), time.perf_counter()
+        batch, batch_metrics = objective.prepare(step - 1, data, state.model)
+        norms, norms_seconds = {}, 0.0
+        if has_norms(step):
+            announce(Activity.NORMS, step)
+            paused, norms = time.perf_counter(), stepper.norms(rows)(state, batch)
+            norms_seconds = time.perf_counter() - paused
+        if objective.samples or has_norms(step):
+            announce(Activity.STEP, step)
+        state, metrics = advance(state, batch, objective.constants)
+        # On a thread of its own, so that the step's end is timed even if the host is then busy with the next.
+        outcome = waiter.submit(wait_for, metrics, batch_metrics, norms)
+        tokens = batch_metrics.get("tokens", rows * config.seq_len)
+        settings = {"batch_size": rows} if config.batch_stages else {}
+        return state, QueuedStep(step, tokens, outcome, settings, asked, got, norms_seconds)
 
+    def may_follow_at_once(step: int) -> bool:
+        """The first step of a size shows how slow those are. Slow work on the host must not hold back a line."""
+        if step == steps[-1] or is_new_size(step) or recorder.must_finish(step):
+            return False
+        return not (objective.samples or has_norms(step + 1) or is_new_size(step + 1))
 
-@jax.jit
-def _largest(state: TrainState) -> jax.Array:
-    weights = [x for x in jax.tree.leaves(state.model) if jnp.issubdtype(x.dtype, jnp.floating)]
-    return jnp.stack([jnp.where(jnp.isfinite(x), jnp.abs(x), jnp.inf).max() for x in weights]).max()
+    running: QueuedStep | None = None
+    with (
+        stepper.loading(range(steps.start - 1, steps.stop - 1)) as loading,
+        contextlib.closing(DaemonPool(1)) as waiter,
+    ):
+        for step in steps:
+            try:
+                state, queued = queue(step, state)
+            except Exception:
+                if running:  # It has been taken, and if it diverged, that is the error to report.
+                    recorder.write_line(running, None)
+                raise
+            if running:
+                recorder.record(running, None)
+            running = queued if may_follow_at_once(step) else None
+            if running is None:
+                recorder.record(queued, state)
+    return state

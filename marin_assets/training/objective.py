@@ -39,6 +39,8 @@ class Objective(abc.ABC):
     """Globs over the paths of weights."""
     constants: Any = None
     """Arrays that `loss` needs and nothing trains, such as a reference model. They are not saved with the state."""
+    samples = False
+    """Whether `prepare` samples from the current weights."""
     lengths: Sequence[int] = ()
     """If given, rising lengths. A microbatch is then `shortened` to the least one that holds its rows' `used` lengths.
 

@@ -1,6 +1,9 @@
 """Training state on a disk: `<step>/` is a checkpoint as Orbax's `CheckpointManager` lays it out, with our checksums.
 
 It is written under another name, and gets its own only once the checksums are in it.
+
+Orbax shares the writing among replicas. But it copies a process's whole share to the host first: `save_concurrent_gb`
+bounds only the writing, and `save_device_host_concurrent_gb` never divides an array. So a large state goes elsewhere.
 """
 
 import contextlib
@@ -19,6 +22,7 @@ from marin_assets.training.state_checksums import write_checksums
 
 _ITEM = "default"
 _PARTIAL = ".partial"
+_RESTORE_GB = 16
 
 
 class OrbaxStates:
@@ -58,7 +62,7 @@ class OrbaxStates:
 
     def restore(self, step: int, wanted: dict[str, Any]) -> dict[str, jax.Array]:
         """Through the handler, as a checkpointer would wait for a process that has failed to read its part."""
-        with contextlib.closing(ocp.StandardCheckpointHandler()) as handler:
+        with contextlib.closing(ocp.StandardCheckpointHandler(restore_concurrent_gb=_RESTORE_GB)) as handler:
             return handler.restore(Path(self.path(step), _ITEM), args=ocp.args.StandardRestore(wanted))
 
 

@@ -21,9 +21,8 @@ class Profiler:
             jax.profiler.start_trace(self._scratch.name)
         self._last = step
 
-    def after(self, step: int) -> None:
-        if step + 1 not in self._steps:
-            self.close()
+    def has(self, step: int) -> bool:
+        return step in self._steps
 
     def close(self) -> None:
         """The profiler cannot write to every store, so it writes to this machine first."""

@@ -16,12 +16,14 @@ from marin_assets.inference.language_model import LanguageModel
 from marin_assets.lm.any_model import Model, model_shapes
 from marin_assets.lm.config.models import CustomModel, TransformerConfig
 from marin_assets.lm.narrow import kernel_weights
+from marin_assets.training.activities import Activity
 from marin_assets.training.causality import find_leaks
 from marin_assets.training.config import TrainerConfig
 from marin_assets.training.export import export
+from marin_assets.training.hooks import Hooks
 from marin_assets.training.init_from import StartingModel
 from marin_assets.training.leaks import describe_leaks, write_leaks
-from marin_assets.training.loop import Hooks, Phase, train
+from marin_assets.training.loop import Phase, train
 from marin_assets.training.metrics import TEXT_PREFIXES, Row, read_metrics
 from marin_assets.training.runtime import describe_devices, peak_flops
 from marin_assets.training.step import Trainer
@@ -44,6 +46,7 @@ def run_training(
     log: Callable[[str], None] = print,
     earlier: Sequence[Phase] = (),
     on_resume: Callable[[int], None] = lambda step: None,
+    announce: Callable[[Activity, int], None] = lambda activity, step: None,
 ) -> dict[str, Any]:
     """Write a checkpoint into `folder`, and return its totals and a sample. Every process must call this.
 
@@ -78,9 +81,14 @@ def run_training(
     def with_tokenizer(model: Model) -> LanguageModel:
         return LanguageModel(model, runtime, config.evaluation_window, tokenizer)
 
-    def more_metrics(row: Row, model: Model) -> Row:
-        evaluations = validation.metrics(row["step"], with_tokenizer(model), config)
-        if validation.is_due(row["step"], config):
+    def evaluation_at(step: int) -> Activity | None:
+        if validation.has_tasks_due(step, config):
+            return Activity.TASKS
+        return Activity.VALIDATION if validation.is_due(step, config) else None
+
+    def more_metrics(row: Row, model: Model | None) -> Row:
+        evaluations = {} if model is None else validation.metrics(row["step"], with_tokenizer(model), config)
+        if model is not None and validation.is_due(row["step"], config):
             evaluations |= trainer.objective.evaluate(with_tokenizer(model))
         on_step(row, evaluations)
         return {"mfu": float(f"{max(row['tokens_per_second'], 0.1) * flops_per_token / peak:.6g}"), **evaluations}
@@ -103,12 +111,14 @@ def run_training(
             starting_weights=lambda shapes: init_from.load(shapes) if init_from else None,
             on_resume=on_resume,
             on_start=check_causality,
+            evaluation_at=evaluation_at,
             more_metrics=more_metrics,
             scored=validation.scored(),
             rescored_since_0_1=TEXT_PREFIXES if validation.has_other_text_than_0_1 else (),
             on_step=lambda row: tracker.log(row) if row["step"] > branch_step else None,
             log=log,
             should_stop=should_stop,
+            announce=announce,
         )
         model = train(trainer, folder, hooks, earlier)
     check_causality(model, is_untrained=False)

@@ -21,7 +21,7 @@ import jax
 
 from marin_assets import storage
 from marin_assets.errors import Interrupted
-from marin_assets.training.bucket_states import BucketStates, holds_bucket_states
+from marin_assets.training.bucket_states import HOST_BYTES, BucketStates, holds_bucket_states
 from marin_assets.training.metrics import METRICS_FILE, History, read_history
 from marin_assets.training.orbax_states import OrbaxStates, open_orbax_states
 from marin_assets.training.processes import in_any_process, wait_for_all
@@ -202,6 +202,13 @@ class SavedStates:
             self._states.remove(step)
 
 
+def _is_too_large_for_orbax(path: str, shapes_at: Callable[[int], TrainState]) -> bool:
+    """Only the bucket's format is saved in bounded memory. A run that began in Orbax's keeps to that."""
+    if any(name.isdecimal() for name in storage.children(path)):
+        return False
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes_at(0))) > HOST_BYTES
+
+
 @contextlib.contextmanager
 def open_states(
     folder: str, shapes_at: Callable[[int], TrainState], keeping: Keeping, log: Callable[[str], None]
@@ -209,7 +216,7 @@ def open_states(
     """The states of the run in `folder`, which is finished if the block ends without an exception."""
     path = storage.join(folder, STATE_FOLDER)
     # A run that was copied from a bucket to a disk goes on in the bucket's format.
-    is_bucket = not storage.is_local(path) or holds_bucket_states(path)
+    is_bucket = not storage.is_local(path) or holds_bucket_states(path) or _is_too_large_for_orbax(path, shapes_at)
     with contextlib.ExitStack() as stack:
         stored = BucketStates(path) if is_bucket else stack.enter_context(open_orbax_states(path))
         states = SavedStates(folder, stored, stack.enter_context(ThreadPoolExecutor(1)), shapes_at, keeping, log)

@@ -37,6 +37,9 @@ class Validation:
     def is_due(self, step: int, config: TrainerConfig) -> bool:
         return step % self.texts_every == 0 or step == config.last_step
 
+    def has_tasks_due(self, step: int, config: TrainerConfig) -> bool:
+        return bool(self.tasks) and (step % self.tasks_every == 0 or step == config.last_step)
+
     def metrics(self, step: int, model: LanguageModel, config: TrainerConfig) -> Row:
         """Those that are due at a step. All are at the last."""
         metrics: Row = {}
@@ -46,7 +49,7 @@ class Validation:
             metrics |= _loss_metrics("", total(losses.values()))
             for label, loss in losses.items() if len(losses) > 1 else ():
                 metrics |= _loss_metrics(f"/{label}", loss)
-        if self.tasks and (step % self.tasks_every == 0 or step == config.last_step):
+        if self.tasks and self.has_tasks_due(step, config):
             for task, metric, value, error, _ in self.tasks.run(model).rows():
                 metrics |= {f"{TASK_PREFIX}{task}/{metric}": value, f"{TASK_PREFIX}{task}/{metric}_stderr": error}
         return {name: value for name, value in metrics.items() if value is not None}

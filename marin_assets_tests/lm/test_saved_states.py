@@ -10,6 +10,7 @@ import pytest
 
 from marin_assets import CustomModel, storage
 from marin_assets.errors import Interrupted
+from marin_assets.training import recording
 from marin_assets.training.loop import Hooks, train
 from marin_assets.training.metrics import METRICS_FILE, read_metrics
 from marin_assets.training.processes import wait_for_all
@@ -232,6 +233,16 @@ def on_two_processes(root):
             return [leaf.addressable_data(0) for leaf in jax.tree.leaves(train(trainer, folder, hooks))]
 
     expected = run(f"{root}/unbroken")
+    # With steps queued ahead, one process alone asks to stop, and both save the step that is under way.
+    recording.SLOW_CPU_STEP_SECONDS, seen = float("inf"), []
+    hooks = Hooks(
+        evaluation_at=lambda step: None,
+        on_step=seen.append,
+        should_stop=lambda: (jax.process_index(), len(seen)) == (1, 3),
+    )
+    with pytest.raises(Interrupted, match="saved at step 4"):
+        train(make_trainer(CONFIG, trainer.runtime), f"{root}/queued", hooks)
+    assert_trees_close(run(f"{root}/queued"), expected, rtol=0)
     storage.make_folder(f"{root}/bucket/state/step-0")  # With this in it, a folder on a disk gets a bucket's format.
     for folder in (f"{root}/disk", f"{root}/bucket"):
         run(folder, stop_at=7)
