@@ -24,6 +24,10 @@ class WorkerKilled(WorkerLost):
     """Something on this machine killed a worker. That may be for lack of memory, so it is restarted less often."""
 
 
+class DeviceFault(WorkerLost):
+    """A device, the network or JAX's runtime failed or hung. Restarts go on only for as long as they make progress."""
+
+
 class StopSignal:
     """Asks workers to save and stop, or, when that is not enough, kills them."""
 

@@ -14,12 +14,15 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 
-from marin_assets.compute.protocol import WorkerRequest
+from marin_assets import storage
+from marin_assets.compute.protocol import WorkerRequest, WorkerResult, parse_activity
+from marin_assets.compute.watchdog import Watchdog
 from marin_assets.redaction import redactor
 
 Flag = Callable[[], bool]
 
 _POLL_SECONDS = 0.05
+_EXIT_SECONDS = 60
 _DEFAULT_VARIABLES = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "HF_HUB_VERBOSITY": "error",
@@ -63,20 +66,29 @@ def run_worker(
     assert process.stdin is not None and process.stdout is not None
     lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
     output = io.TextIOWrapper(process.stdout, "utf-8", errors="replace")
-    threading.Thread(target=_read_lines, args=[output, lines, redactor(environment)], daemon=True).start()
+    watchdog = Watchdog(request.hang_seconds)
+    threading.Thread(target=_read_lines, args=[output, lines, redactor(environment), watchdog], daemon=True).start()
     try:
         with contextlib.suppress(BrokenPipeError):
             process.stdin.write(json.dumps(dataclasses.asdict(request)).encode() + b"\n")
             process.stdin.flush()
-        _watch(process, lines, on_line, should_stop, should_kill)
+        _watch(process, lines, on_line, should_stop, lambda: should_kill() or watchdog.has_expired())
     finally:
         _kill_group(process)
         with contextlib.suppress(BrokenPipeError):
             process.stdin.close()
-    return process.wait()
+    if watchdog.verdict and not storage.exists(request.result):
+        result = WorkerResult(status="failed", error=watchdog.verdict, fault="hang")
+        storage.write_json(request.result, dataclasses.asdict(result))
+    try:
+        return process.wait(_EXIT_SECONDS)
+    except subprocess.TimeoutExpired:  # A process that is stuck in a device's driver outlives even SIGKILL.
+        return -signal.SIGKILL
 
 
-def _read_lines(output: io.TextIOWrapper, lines: "queue.SimpleQueue[str | None]", hide: Callable[[str], str]) -> None:
+def _read_lines(
+    output: io.TextIOWrapper, lines: "queue.SimpleQueue[str | None]", hide: Callable[[str], str], watchdog: Watchdog
+) -> None:
     held = ""
     with output:
         while part := output.readline(_MAX_LINE_CHARACTERS):
@@ -85,7 +97,11 @@ def _read_lines(output: io.TextIOWrapper, lines: "queue.SimpleQueue[str | None]"
                 # An overlong line is passed on in parts. Its end may be half a secret, so that waits for the next.
                 line = hide(line)
                 line, held = line[:-_HELD_CHARACTERS], line[-_HELD_CHARACTERS:]
-            lines.put(line.removesuffix("\n"))
+            text, announcement = parse_activity(line.removesuffix("\n"))
+            if announcement:
+                watchdog.note(*announcement)
+            if text or not announcement:
+                lines.put(text)
     if held:
         lines.put(held)
     lines.put(None)

@@ -1,7 +1,8 @@
 """What passes between a coordinator and its worker, as JSON.
 
-The request is the first line of the worker's standard input. Progress comes back as marked lines among its output. The
-result is a file in the attempt's folder, and only that file means success, never the exit code.
+The request is the first line of the worker's standard input. Progress, and what the watchdog is told, come back as
+marked lines among its output. The result is a file in the attempt's folder, and only that file means success, never the
+exit code.
 """
 
 import dataclasses
@@ -12,8 +13,10 @@ from typing import Any, Literal
 from marin_assets.artifacts.graph.checks import CheckResults
 from marin_assets.artifacts.graph.recipe import Progress
 from marin_assets.artifacts.store.record import Files
+from marin_assets.training.activities import Activity
 
 _PROGRESS_MARK = "\x01marin-progress "
+_ACTIVITY_MARK = "\x01marin-activity "
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +41,8 @@ class WorkerRequest:
     round: int = 0
     first_share: int = 0
     rank: dict[str, Any] = field(default_factory=dict)
+    hang_seconds: int = 0
+    """The coordinator's setting for the watchdog, which 0 turns off."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +50,8 @@ class WorkerResult:
     status: Literal["succeeded", "failed", "interrupted"]
     error: str = ""
     traceback: str = ""
+    fault: Literal["device", "hang", "peer"] | None = None
+    """Set if the failure was not the step's own, so that a restart may help."""
     began: float = 0
     """When it had imported the user's code, and started the step."""
     written_on_import: list[str] = field(default_factory=list)
@@ -65,4 +72,18 @@ def parse_line(line: str) -> tuple[str, Progress | None]:
     try:
         return text, Progress(**json.loads(report)) if mark else None
     except (ValueError, TypeError):
+        return line, None
+
+
+def activity_line(activity: str, step: int) -> str:
+    return f"{_ACTIVITY_MARK}{activity} {step}\n"
+
+
+def parse_activity(line: str) -> tuple[str, tuple[Activity, int] | None]:
+    """Split a line of output into the step's own text and the announcement that may follow it."""
+    text, mark, announcement = line.partition(_ACTIVITY_MARK)
+    activity, _, step = announcement.partition(" ")
+    try:
+        return text, (Activity(activity), int(step)) if mark else None
+    except ValueError:
         return line, None

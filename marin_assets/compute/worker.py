@@ -18,7 +18,8 @@ from marin_assets.artifacts.store.output_files import close_files_under, hash_fi
 from marin_assets.artifacts.store.provenance import describe_machine
 from marin_assets.artifacts.user_code.modules import import_projects_from_source
 from marin_assets.artifacts.user_code.tracebacks import describe_error
-from marin_assets.compute.protocol import WorkerRequest, WorkerResult, progress_line
+from marin_assets.compute.faults import fault_of
+from marin_assets.compute.protocol import WorkerRequest, WorkerResult, activity_line, progress_line
 from marin_assets.compute.signals import ignore_stop_signals, interrupt_on_stop_signals
 from marin_assets.errors import Interrupted
 from marin_assets.redaction import redact
@@ -57,6 +58,10 @@ class _ProgressWriter:
                 os.write(1, progress_line(self._last).encode())
 
 
+def _announce(activity: str, step: int) -> None:
+    os.write(1, activity_line(activity, step).encode())
+
+
 def _build(request: WorkerRequest, recipe: Recipe) -> WorkerResult:
     progress = _ProgressWriter(not request.rank.get("index"))
     job = Job(
@@ -75,6 +80,7 @@ def _build(request: WorkerRequest, recipe: Recipe) -> WorkerResult:
         config_in_0_1=request.config_in_0_1,
         missing=request.missing,
         doubts=request.doubts,
+        announce=_announce,
     )
     try:
         if request.is_share:
@@ -134,9 +140,8 @@ def main() -> None:
     except Interrupted as stop:
         result = WorkerResult(status="interrupted", error=str(stop))
     except BaseException as error:
-        result = WorkerResult(
-            status="failed", error=redact(describe_error(error)), traceback=redact(traceback.format_exc())
-        )
+        message, trace = redact(describe_error(error)), redact(traceback.format_exc())
+        result = WorkerResult(status="failed", error=message, traceback=trace, fault=fault_of(error))
     ignore_stop_signals()
     try:
         storage.write_json(request.result, dataclasses.asdict(result) | {"began": began, "written_on_import": written})

@@ -1,6 +1,7 @@
 """Several processes and devices, through the whole product."""
 
 import os
+import re
 import signal
 
 import psutil
@@ -68,6 +69,21 @@ def test_a_lost_process_restarts_the_run_instead_of_hanging_it(project, cache):
     handle = checkpoint({cache: 1}, resources=ResourceConfig.with_cpu(replicas=2), **SETTINGS)
     signal_past(project, handle, 0, signal.SIGKILL)
     assert [attempt.status for attempt in project.folder(handle).attempts()] == ["interrupted", "succeeded"]
+
+
+@pytest.mark.slow
+def test_a_frozen_rank_is_noticed_and_the_run_ends_with_an_unbroken_runs_weights(project, cache, monkeypatch):
+    settings = SETTINGS | {"resources": ResourceConfig.with_cpu(replicas=2), "checkpoint_every": 60}
+    settings["num_train_steps"] = 180
+    project.build(unbroken := checkpoint({cache: 1}, "unbroken", **settings))
+    monkeypatch.setenv("MARIN_HANG_SECONDS", "5")
+    signal_past(project, handle := checkpoint({cache: 1}, **settings), 121, signal.SIGSTOP)
+    frozen, resumed = project.folder(handle).attempts()
+    assert (frozen.status, resumed.status) == ("interrupted", "succeeded")
+    assert re.match(r"step 1\d\d hung for \d+ seconds", frozen.error)
+    with open(resumed.log) as log:
+        assert re.search("resuming from step (60|120)", log.read())  # The second save may have been under way.
+    assert project.folder(handle).record().digest == project.folder(unbroken).record().digest
 
 
 @pytest.mark.slow

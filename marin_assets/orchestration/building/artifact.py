@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import time
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -15,15 +14,15 @@ from marin_assets.artifacts.store.damage import kind_of_damage, note_damage
 from marin_assets.artifacts.store.folder import Folder
 from marin_assets.artifacts.store.lease import Lease, hold_lease
 from marin_assets.artifacts.store.record import Record
-from marin_assets.compute.job_request import WorkerKilled, WorkerLost
+from marin_assets.compute.job_request import WorkerLost
 from marin_assets.compute.reservations import Reservation
 from marin_assets.errors import Interrupted, MarinError
 from marin_assets.orchestration.building.attempt import AttemptRun, BuildContext, Disturbed
 from marin_assets.orchestration.building.events import Finished, Notice
+from marin_assets.orchestration.building.restarts import Restarts
 
 _POLL_SECONDS = 0.1
 _LOOK_SECONDS = 5
-_LOCAL_RESTARTS = 3
 
 
 @dataclass(frozen=True)
@@ -128,7 +127,7 @@ class Builder(BuildContext):
         for warning in self.compute.warnings(self.handle, self.store.prefix):
             self._warn(warning)
         self._note_damage(folder, decision)
-        restarts, cause = Counter[bool](), ""
+        restarts, cause = Restarts(self.compute.cluster.max_restarts), ""
         tolerated: frozenset[str] = frozenset()
         while True:
             if decision.action not in BUILDS:
@@ -139,14 +138,7 @@ class Builder(BuildContext):
             except (WorkerLost, Disturbed) as loss:
                 if self.stop.requested.is_set():
                     raise Interrupted from loss
-                is_local = isinstance(loss, WorkerKilled | Disturbed)
-                limit = _LOCAL_RESTARTS if is_local else self.compute.cluster.max_restarts
-                if restarts[is_local] == limit:
-                    used_up = f"it was restarted {limit} times" if is_local else f"max_restarts={limit} is used up"
-                    advice = "Run again." if isinstance(loss, Disturbed) else "Run again to resume."
-                    raise MarinError(f"{loss}, and {used_up}. {advice}") from loss
-                restarts[is_local] += 1
-                cause = f"{loss} (restart {restarts[is_local]} of at most {limit})"
+                cause = restarts.take(loss, folder.last_attempt())
                 tolerated |= getattr(loss, "maybe_own", frozenset())
                 decision = self._next_attempt(folder, decision, run.build)
 

@@ -9,6 +9,7 @@ from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.artifacts.store.attempt import Attempt
 from marin_assets.artifacts.store.folder import Folder
 from marin_assets.artifacts.store.lease import LeaseLost
+from marin_assets.compute.faults import fatal_message
 from marin_assets.compute.protocol import parse_line
 from marin_assets.orchestration.building.events import Event, Notice, Output, ProgressReport
 from marin_assets.redaction import redactor
@@ -23,6 +24,8 @@ class Relay:
         self._copied = dict.fromkeys(handle.recipe.live_files, 0)
         self._next_copy = 0.0
         self.last_line = ""
+        self.fatal_line = ""
+        """What JAX's runtime said as it aborted a worker. A stack trace follows that."""
         self.began = 0.0
         """When the first worker started the step, if that is known."""
         self.written_on_import: set[str] = set()
@@ -31,6 +34,7 @@ class Relay:
         text, progress = parse_line(line)
         if text.strip():
             self.last_line = self._hide(text)
+            self.fatal_line = self.fatal_line or fatal_message(self.last_line)
             self.log(self.last_line)
             self._emit(Output(self._handle, self.last_line))
         if progress is not None:

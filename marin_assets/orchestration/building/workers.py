@@ -13,12 +13,16 @@ from marin_assets.artifacts.graph.recipe import Progress
 from marin_assets.artifacts.graph.resources import count_processes
 from marin_assets.artifacts.planning.resuming import Build
 from marin_assets.artifacts.store.attempt import Attempt
-from marin_assets.compute.job_request import JobRequest, result_path
+from marin_assets.compute.faults import fault_of_exit
+from marin_assets.compute.job_request import DeviceFault, JobRequest, result_path
 from marin_assets.compute.placement import Compute
 from marin_assets.compute.protocol import WorkerRequest, WorkerResult, parse_line, progress_line
+from marin_assets.compute.watchdog import hang_seconds
 from marin_assets.errors import Interrupted, MarinError
 from marin_assets.orchestration.building.relay import Relay
 from marin_assets.steps.context_metrics import combine_progress
+
+_ENDED_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
 
 
 def make_request(
@@ -39,6 +43,7 @@ def make_request(
         cache=cache,
         python_path=[os.path.abspath(entry) for entry in sys.path],
         arguments=sys.argv,
+        hang_seconds=hang_seconds(),
     )
 
 
@@ -84,20 +89,36 @@ def _run_job(request: JobRequest, compute: Compute, relay: Relay) -> WorkerResul
     relay.written_on_import.update(path for result in results for path in result.written_on_import)
     if not relay.began and len(results) == request.count:
         relay.began = min(result.began for result in results)
-    for status in (status for status, result in zip(statuses, written, strict=True) if result is None):
-        was_stopped = request.should_stop() or status in (-signal.SIGTERM, -signal.SIGINT)
-        error = "" if was_stopped else _explain_exit(status, relay.last_line)
-        results.append(WorkerResult(status="interrupted" if was_stopped else "failed", error=error))
-    # A rank that could say what went wrong explains more than one that was ended because of it.
-    result = next((each for each in results if each.status != "succeeded"), results[0])
+    silent = [status for status, result in zip(statuses, written, strict=True) if result is None]
+    result = _most_telling(results, {status: _result_of_exit(status, request, relay) for status in silent})
     relay.log(result.traceback or result.error)
     if result.status == "interrupted":
         raise Interrupted(result.error)
+    if result.fault and request.handle.recipe.is_distributed:
+        raise DeviceFault(result.error)
     if result.status == "failed":
         is_shard = request.worker.is_share and request.handle.recipe.has_fixed_shares and result in written
         where = f"shard {request.worker.first_share + written.index(result)}: " if is_shard else ""
         raise MarinError(where + result.error)
     return result
+
+
+def _most_telling(written: list[WorkerResult], silent: dict[int, WorkerResult]) -> WorkerResult:
+    """One rank's end takes the others with it. Theirs must neither hide its cause, nor get an error restarted."""
+    failures = [each for each in written if each.status != "succeeded"]
+    failures += [each for status, each in silent.items() if -status not in _ENDED_FROM_OUTSIDE]
+    ranked = [each for fault in (None, "device", "hang", "peer") for each in failures if each.fault == fault]
+    return [*ranked, *silent.values(), *written][0]
+
+
+def _result_of_exit(status: int, request: JobRequest, relay: Relay) -> WorkerResult:
+    if request.should_stop() or status in (-signal.SIGTERM, -signal.SIGINT):
+        return WorkerResult(status="interrupted")
+    error, fault = _explain_exit(status, relay.last_line), None
+    if request.handle.recipe.is_distributed:
+        fault = fault_of_exit(status, relay.fatal_line or relay.last_line, is_fatal=bool(relay.fatal_line))
+        error = f"JAX's runtime aborted its worker: {relay.fatal_line}" if relay.fatal_line else error
+    return WorkerResult(status="failed", error=error, fault=fault)
 
 
 def _read_result(folder: str, rank: int) -> WorkerResult | None:

@@ -33,6 +33,7 @@ from marin_assets.steps.training.estimate import ASSUMED_VOCAB_SIZE, Inputs, Pla
 from marin_assets.steps.training.progress import StepReporter
 from marin_assets.steps.training.summary import summarize, summarize_branch
 from marin_assets.steps.training.validation import ValidationText, tasks_identity
+from marin_assets.training.activities import Activity
 from marin_assets.training.config import TrainerConfig, TrainingSettings
 from marin_assets.training.data_settings import RunLength
 from marin_assets.training.metrics import ARITHMETIC_FILE, METRICS_FILE, Row, read_metrics
@@ -254,6 +255,7 @@ class Trains(TrainingSettings, RunLength, MayBranch):
             return self._train(job, cleanup)
 
     def _train(self, job: Job, cleanup: ExitStack) -> dict[str, Any]:
+        job.announce(Activity.START_UP, 0)
         devices = claim_devices(job)
         from marin_assets.data.chat import chat_template
         from marin_assets.steps.training.past import open_origin
@@ -289,8 +291,10 @@ class Trains(TrainingSettings, RunLength, MayBranch):
             log=log,
             earlier=earlier,
             on_resume=origin.check_start if origin else lambda step: None,
+            announce=job.announce,
         )
         release_devices(job)
+        job.announce(Activity.DONE, 0)
         if job.rank.index:
             return {}
         rows = read_metrics(job.output)

@@ -22,6 +22,7 @@ from marin_assets.steps.training.frozen_model import FrozenModel, open_frozen
 from marin_assets.steps.training.post_training import Options, PostTrains, starting_fields
 from marin_assets.steps.training.recipe import Log, Prepared, quiet
 from marin_assets.steps.training.train_lm import Checkpoint
+from marin_assets.training.activities import Activity
 from marin_assets.training.config import TrainerConfig
 from marin_assets.training.data_schedule import DataSchedule
 from marin_assets.training.metrics import REFERENCE_FOLDER
@@ -98,12 +99,16 @@ class TrainDpo(PostTrains):
         runtime = self.runtime(job, config, devices, log)
         reference = functools.cache(lambda: self._reference(job, start, config.model, runtime, seq_len))
 
+        def log_progress(text: str) -> None:
+            job.announce(Activity.START_UP, 0)  # Scoring all pairs may take longer than the watchdog allows.
+            log(text)
+
         def scored(pairs: "Pairs", split: str) -> Any:
             parts = [
                 (storage.join(job.output, REFERENCE_FOLDER, prefix + split), indices)
                 for prefix, indices in self._pairs_to_score(schedule, len(pairs), split)
             ]
-            return reference_log_probabilities(pairs, parts, reference, log)
+            return reference_log_probabilities(pairs, parts, reference, log_progress)
 
         began, sizes = time.perf_counter(), {"longest": pairs.longest, "largest_tree": pairs.largest_tree}
         objective = Dpo(

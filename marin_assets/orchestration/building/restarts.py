@@ -1,0 +1,46 @@
+"""How often the build of one artifact is restarted."""
+
+import contextlib
+from collections import Counter
+
+from marin_assets import storage
+from marin_assets.artifacts.store.attempt import Attempt
+from marin_assets.compute.job_request import DeviceFault, WorkerKilled
+from marin_assets.errors import MarinError
+from marin_assets.orchestration.building.attempt import Disturbed
+from marin_assets.training.state_names import state_folders
+
+_LOCAL_RESTARTS = 3
+_FAULT_RESTARTS = 3
+
+
+class Restarts:
+    """Lost machines, trouble on this machine and device faults each have a budget of their own."""
+
+    def __init__(self, max_restarts: int) -> None:
+        self._max_restarts, self._used, self._newest_state = max_restarts, Counter[str](), 0
+
+    def take(self, loss: MarinError, attempt: Attempt | None) -> str:
+        """The reason for the attempt after the one that was lost. Raises if there may be none."""
+        kind, limit, used_up = "lost", self._max_restarts, f"max_restarts={self._max_restarts} is used up"
+        advice = "Run again." if isinstance(loss, Disturbed) else "Run again to resume."
+        if isinstance(loss, WorkerKilled | Disturbed):
+            kind, limit, used_up = "local", _LOCAL_RESTARTS, f"it was restarted {_LOCAL_RESTARTS} times"
+        elif isinstance(loss, DeviceFault):
+            kind, advice = "fault", advice + (f"\nLog: {attempt.log}" if attempt else "")
+            if limit >= _FAULT_RESTARTS:
+                limit, used_up = _FAULT_RESTARTS, f"{_FAULT_RESTARTS} restarts in a row saved no progress"
+            if attempt and self._has_progressed(attempt):
+                self._used[kind] = 0
+        if self._used[kind] == limit:
+            # The runtime's own words may be several sentences, so they get a line to themselves.
+            joint = "\nIt is not restarted again: " if kind == "fault" else ", and "
+            raise MarinError(f"{loss}{joint}{used_up}. {advice}") from loss
+        self._used[kind] += 1
+        return f"{loss} (restart {self._used[kind]} of at most {limit})"
+
+    def _has_progressed(self, attempt: Attempt) -> bool:
+        before = self._newest_state
+        with contextlib.suppress(OSError):
+            self._newest_state = max([before, *state_folders(storage.list_files(attempt.work))])
+        return self._newest_state > before
