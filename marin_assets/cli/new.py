@@ -17,7 +17,7 @@ from marin_assets.errors import MarinError
 TEMPLATES = {"tiny-stories": [], "speech-asr": ["speech"], "chat": []}
 """With the extras that each needs."""
 
-_EXTRAS = ("gpu", "tpu", "kubernetes", "tpu-vm", "gcs", "s3", "curation", "eval")
+_EXTRAS = ("gpu", "tpu", "compile", "kubernetes", "tpu-vm", "gcs", "s3", "curation", "eval")
 _IGNORED = (
     ".venv/",
     ".dagster/",

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import glob
 import os
 import platform
 import sys
@@ -62,6 +63,15 @@ def find_devices(kind: str, variant: str, chip: Chip | None, count: int) -> list
         found = f"{len(devices)} x {devices[0].device_kind}"
         raise MarinError(f"it asks for {count} x {variant} {kind.upper()}, and there are {found}")
     return devices[:count]
+
+
+def first_device() -> Any:
+    """For work outside of a step. With a GPU compiler installed and no GPU, JAX would print a traceback first."""
+    import jax
+
+    if not glob.glob("/dev/nvidia[0-9]*") + glob.glob("/dev/dxg"):
+        os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
+    return jax.local_devices()[0]
 
 
 def describe_hardware(devices: Sequence[Any], slices: int) -> Hardware:

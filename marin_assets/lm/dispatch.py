@@ -40,12 +40,13 @@ def _megablox(x: Array, weights: Array, sizes: Array, interpret: bool) -> Array:
     return output[: len(x)]
 
 
-def _swiglu(inputs: Array, experts: Swiglu, sizes: Array, runtime: Runtime) -> Array:
+def _swiglu(inputs: Array, experts: Swiglu, sizes: Array, runtime: Runtime, keeps: bool = True) -> Array:
+    """If it `keeps` them, its products are not computed again for the gradient."""
     gate, up, down = experts
 
     def times(x: Array, weights: Array) -> Array:
         product = grouped_product(x, weights, sizes, runtime)
-        return product if runtime.platform == "cpu" else checkpoint_name(product, KEPT)
+        return checkpoint_name(product, KEPT) if keeps else product
 
     return times(jax.nn.silu(times(inputs, gate)) * times(inputs, up), down)
 
@@ -69,7 +70,7 @@ def _with_all_experts(x: Array, chosen: Array, weights: Array, experts: Swiglu, 
         jnp.argsort(order),
     )
     if runtime.platform == "cpu":  # Its gradients are summed in the order that was released.
-        outputs = _swiglu(rows[order // count], experts, sizes, runtime)[inverse]
+        outputs = _swiglu(rows[order // count], experts, sizes, runtime, keeps=False)[inverse]
     else:
         inputs = _permute(jnp.repeat(rows, count, axis=0), order, inverse)
         outputs = _permute(_swiglu(inputs, experts, sizes, runtime), inverse, order)
@@ -95,11 +96,14 @@ def _with_own_experts(x: Array, chosen: Array, weights: Array, experts: Swiglu, 
     def add_pass(total: Array, number: Any) -> tuple[Array, None]:
         ends, tokens = jnp.clip(bounds - number * room, 0, room), order[number] // count
         is_used = (jnp.arange(room) < ends[-1])[:, None]
-        outputs = _swiglu(jnp.where(is_used, rows[tokens], 0), experts, jnp.diff(ends), runtime)
+        outputs = _swiglu(
+            jnp.where(is_used, rows[tokens], 0), experts, jnp.diff(ends), runtime, keeps=isinstance(number, int)
+        )
         weighted = jnp.where(is_used, outputs, 0).astype(jnp.float32) * weights.ravel()[order[number], None]
         return total.at[tokens].add(weighted), None
 
     def later_passes(total: Array) -> Array:
+        """They are rare, so they keep nothing, which would take its room whether they run or not."""
         return jax.lax.scan(jax.checkpoint(add_pass), total, jnp.arange(1, len(order)))[0]
 
     total = add_pass(jnp.zeros(rows.shape, jnp.float32), 0)[0]

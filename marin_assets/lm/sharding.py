@@ -14,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from marin_assets.accelerators import Hardware
 from marin_assets.lm.config.mesh import MeshShape
+from marin_assets.lm.devices import first_device
 
 KEPT = "kept"
 """Names what an accelerator or a `Runtime.lean` pass keeps for the gradient. The rest is cheap to compute again."""
@@ -66,7 +67,7 @@ def make_mesh(shape: MeshShape, devices: Sequence[Any]) -> Mesh:
 class Runtime:
     """Where and how a model computes. By default: on one device, in f32, with plain attention."""
 
-    mesh: Mesh = field(default_factory=lambda: make_mesh(MeshShape(), jax.local_devices()[:1]))
+    mesh: Mesh = field(default_factory=lambda: make_mesh(MeshShape(), [first_device()]))
     platform: str = field(default_factory=jax.default_backend)
     precision: str = "f32"
     attention: str = "xla"
@@ -140,7 +141,8 @@ class Runtime:
     def compile(self, lowered: jax.stages.Lowered, options: Mapping[str, Any] | None = None) -> jax.stages.Compiled:
         """Without a GPU to time kernels on, the compiler takes its first choice of each."""
         is_absent = self.platform == "gpu" and jax.default_backend() == "cpu" and not self.interprets
-        return lowered.compile({**(options or {}), **({"xla_gpu_autotune_level": 0} if is_absent else {})} or None)
+        untimed: dict[str, Any] = {"xla_gpu_autotune_level": 0} if is_absent else {}
+        return lowered.compile({**(options or {}), **untimed} or None)
 
     def by_rows(self, shape: Sequence[int]) -> NamedSharding:
         return self.sharding(shape, "batch", *[None] * (len(shape) - 1))

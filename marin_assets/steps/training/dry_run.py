@@ -9,10 +9,10 @@ from marin_assets.artifacts.graph import codec
 from marin_assets.artifacts.graph.recipe import Estimate
 from marin_assets.artifacts.graph.resources import ResourceConfig, requested_hardware
 from marin_assets.artifacts.user_code.tracebacks import describe_error
-from marin_assets.errors import MarinError
+from marin_assets.errors import MarinError, Unavailable
 from marin_assets.redaction import redacted_start
 from marin_assets.steps.training.estimate import Inputs, NotBuilt, gibibytes, too_large
-from marin_assets.steps.training.recipe import Trains
+from marin_assets.steps.training.recipe import Log, Trains
 from marin_assets.training.dry_run.devices import absent_gpus, absent_tpus, start_jax_without_devices
 
 if TYPE_CHECKING:
@@ -36,10 +36,12 @@ def compile_run(recipe: Trains, resources: ResourceConfig, built: Mapping[str, s
     except MarinError as error:
         return Estimate({"compiles": None}, warnings=(f"not compiled: {error}",))
     try:
-        trainer = _trainer(recipe, Inputs(built, asks_hub=True), devices, hardware, lines)
+        trainer = shaped_trainer(recipe, Inputs(built, asks_hub=True), devices, hardware, lines.append)
         values, state = _measure(trainer)
     except NotBuilt as reason:
         return Estimate(lines=(f"not compiled: {reason}",))
+    except Unavailable as error:
+        return Estimate({"compiles": None}, warnings=(f"not compiled: {error}",))
     except Exception as error:  # The user's own model or loss may raise anything.
         cause = redacted_start(describe_error(error), 600)
         if "RESOURCE_EXHAUSTED" in cause:  # The TPU compiler refuses a step that the GPU compiler only warns of.
@@ -55,13 +57,14 @@ def compile_run(recipe: Trains, resources: ResourceConfig, built: Mapping[str, s
     return Estimate(values, tuple(lines), warnings)
 
 
-def _trainer(recipe: Trains, inputs: Inputs, devices: list[Any], hardware: Hardware, lines: list[str]) -> "Trainer":
+def shaped_trainer(recipe: Trains, inputs: Inputs, devices: list[Any], hardware: Hardware, say: Log) -> "Trainer":
+    """One that makes the run's choices, and has shapes in the place of data."""
     from marin_assets.training.runtime import choose_runtime
     from marin_assets.training.step import Trainer
 
     def log(text: str) -> None:
         """The devices go by the name that the compiler was given, so they are left out."""
-        lines.append(text.partition(", ")[2] + assumption)
+        say(text.partition(", ")[2] + assumption)
 
     if (planned := recipe.planned_run(inputs)) is None:
         raise NotBuilt(f"its model is known once {recipe.init_from} is built")

@@ -1,6 +1,7 @@
 """What a training run would take, for `plan`. This imports no JAX, and uses the network only for `--compile`."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -65,12 +66,17 @@ class Inputs:
     def model_config(self, model: str | Pointer) -> dict[str, Any]:
         """The config.json of a model, if that is at hand."""
         if isinstance(model, str) and means_hub(model):
-            return open_on_hub(model).config() if self.asks_hub else {}
+            return _config_on_hub(model) if self.asks_hub else {}
         folder = storage.absolute(model) if isinstance(model, str) else self.find(model)
         file = folder and (storage.locate(folder, "config.json") or storage.locate(folder, f"{HF_FOLDER}/config.json"))
         with contextlib.suppress(ValueError):
             return storage.read_json(file) if file else {}
         return {}
+
+
+@functools.cache
+def _config_on_hub(model: str) -> dict[str, Any]:
+    return open_on_hub(model).config()
 
 
 class PlannedRun(NamedTuple):

@@ -45,6 +45,7 @@ def start_jax_without_devices() -> None:
     """No accelerator of this machine is opened, and the TPU library asks no metadata server where it is."""
     os.environ.update(
         JAX_PLATFORMS="cpu",
+        JAX_ENABLE_COMPILATION_CACHE="false",
         TPU_SKIP_MDS_QUERY="1",
         TPU_WORKER_HOSTNAMES="localhost",
         TPU_ACCELERATOR_TYPE="v5litepod-4",
