@@ -25,7 +25,8 @@ from marin_assets.steps.training.estimate import (
     recipe_of,
 )
 from marin_assets.steps.training.frozen_model import FrozenModel, open_frozen
-from marin_assets.steps.training.recipe import Log, Prepared, Trains, find_model, find_vocab_size
+from marin_assets.steps.training.planned import find_model, find_vocab_size
+from marin_assets.steps.training.recipe import Log, Prepared, Trains
 from marin_assets.steps.training.validation import ValidationText
 from marin_assets.training.config import CustomObjective, TrainerConfig
 from marin_assets.training.data_settings import Cache, DataSettings

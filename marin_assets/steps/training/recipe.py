@@ -1,6 +1,5 @@
 """What the recipes of all checkpoints share: where they start, how they are validated, and how they run."""
 
-import dataclasses
 import functools
 import itertools
 import math
@@ -13,23 +12,21 @@ from marin_assets import storage
 from marin_assets.artifacts.graph import codec
 from marin_assets.artifacts.graph.checks import Check, CheckResults
 from marin_assets.artifacts.graph.diff import flatten_values
-from marin_assets.artifacts.graph.handle import ArtifactStep
-from marin_assets.artifacts.graph.pointers import Pointer, as_path
+from marin_assets.artifacts.graph.pointers import Pointer
 from marin_assets.artifacts.graph.recipe import Job, Payload
 from marin_assets.artifacts.graph.sources import Source
 from marin_assets.errors import ConfigError, shorten_list
 from marin_assets.fields import check_choice, check_integers, check_text_list, name_of, normalize, operational, reject
 from marin_assets.inference.model_files import HF_FOLDER
 from marin_assets.lm.config.models import CustomModel, ModelConfig, TransformerConfig
-from marin_assets.lm.estimates import frozen_parameters
-from marin_assets.lm.hf.config import from_hf_config
 from marin_assets.redaction import redact
 from marin_assets.steps.devices import claim_devices, release_devices
 from marin_assets.steps.sources.eval_config import EvalConfig
 from marin_assets.steps.sources.model import check_kind, checked_model, model_sources
 from marin_assets.steps.training.branch_point import MayBranch
 from marin_assets.steps.training.checks import CAUSAL, LOSS_FALLING, LOSS_FINITE, REPLAY_EXACT, Trend, check_run
-from marin_assets.steps.training.estimate import ASSUMED_VOCAB_SIZE, Inputs, PlannedRun
+from marin_assets.steps.training.estimate import recipe_of
+from marin_assets.steps.training.planned import Planned
 from marin_assets.steps.training.progress import StepReporter
 from marin_assets.steps.training.summary import summarize, summarize_branch
 from marin_assets.steps.training.validation import ValidationText, tasks_identity
@@ -44,7 +41,6 @@ if TYPE_CHECKING:
     from marin_assets.lm.sharding import Runtime
     from marin_assets.steps.training.start import Start
     from marin_assets.training.loop import Phase
-    from marin_assets.training.objective import Objective
     from marin_assets.training.step import Trainer
     from marin_assets.training.token_data import Vocabulary
     from marin_assets.training.validation import Validation
@@ -67,7 +63,7 @@ class Prepared(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trains(TrainingSettings, RunLength, MayBranch):
+class Trains(Planned, MayBranch):
     kind = "checkpoint"
     payload = Payload(HF_FOLDER + "/")
     live_files = (METRICS_FILE,)
@@ -79,8 +75,6 @@ class Trains(TrainingSettings, RunLength, MayBranch):
     """The objective's chief metrics, which show while it trains and are drawn afterwards."""
     trend: ClassVar[Trend] = (LOSS_FALLING, "loss", -1)
 
-    model: ModelConfig | None = None
-    init_from: str | Pointer | None = None
     validation: tuple[Pointer, ...] | None = None
     max_eval_batches: int | None = None
     evals: EvalConfig | None = None
@@ -170,38 +164,6 @@ class Trains(TrainingSettings, RunLength, MayBranch):
 
     def run_checks(self, job: Job) -> CheckResults:
         return check_run(job.output, self.checks(), self.trend, self.branch_step)
-
-    def planned_model(self, inputs: Inputs) -> ModelConfig | None:
-        """As far as it is known without building anything."""
-        return self.model if self.model is not None or self.init_from is None else find_model(self.init_from, inputs)
-
-    def planned_vocab_size(self, inputs: Inputs) -> int | None:
-        return find_vocab_size(self.init_from, inputs) if self.init_from else None
-
-    def planned_frozen_models(self, inputs: Inputs) -> dict[str, tuple[ModelConfig, int]]:
-        """The other models that its step runs, by name and with their vocabularies' sizes, as far as they are known."""
-        return {}
-
-    def workload(self, model: ModelConfig, vocab_size: int) -> dict[str, Any]:
-        """The fields of a `TrainerConfig` that its objective sets, for the plan and the run alike."""
-        return {}
-
-    def planned_run(self, inputs: Inputs) -> PlannedRun | None:
-        if (model := self.planned_model(inputs)) is None:
-            return None
-        vocab_size = (known := self.planned_vocab_size(inputs)) or ASSUMED_VOCAB_SIZE
-        fields = self._settings()
-        fields |= {"model": model, "num_train_steps": self.num_train_steps or 1}
-        fields["frozen_parameters"] = frozen_parameters(self.planned_frozen_models(inputs).values())
-        config = TrainerConfig(**fields | self.workload(model, vocab_size), vocab_size=vocab_size)
-        return PlannedRun(config, "" if known else f", if the vocabulary has {ASSUMED_VOCAB_SIZE:,} tokens")
-
-    def planned_objective(self, config: TrainerConfig, runtime: "Runtime", inputs: Inputs) -> "Objective":
-        """One without data, which can be compiled and not run."""
-        raise NotImplementedError
-
-    def _settings(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(TrainingSettings)}
 
     def vocabulary(self, job: Job, log: Log) -> "Vocabulary":
         """That of its data."""
@@ -331,16 +293,4 @@ class Trains(TrainingSettings, RunLength, MayBranch):
 
 
 def training_of(model: object) -> Trains | None:
-    handle = as_path(model).artifact if isinstance(model, Pointer) else None
-    return handle.recipe if isinstance(handle, ArtifactStep) and isinstance(handle.recipe, Trains) else None
-
-
-def find_model(model: str | Pointer, inputs: Inputs) -> ModelConfig | None:
-    if earlier := training_of(model):
-        return earlier.planned_model(inputs)
-    return from_hf_config(stored, str(model)) if (stored := inputs.model_config(model)) else None
-
-
-def find_vocab_size(model: str | Pointer, inputs: Inputs) -> int | None:
-    earlier = training_of(model)
-    return inputs.model_config(model).get("vocab_size") or (earlier.planned_vocab_size(inputs) if earlier else None)
+    return recipe if isinstance(recipe := recipe_of(model), Trains) else None

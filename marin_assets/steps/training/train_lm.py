@@ -121,7 +121,8 @@ def train_lm(
         precision: `"f32"`, or `"bf16"` for the computation with f32 weights. Use `"bf16"` on an accelerator.
         remat: Whether each layer is computed again in the backward pass, to save memory. By default it is, on an
             accelerator whose memory would be tight.
-        mesh: A `MeshConfig` that says how devices share the work. By default all split the batch and the weights.
+        mesh: A `MeshConfig` that says how devices share the work. By default all split the batch, and the weights
+            are split within a GPU host or a TPU slice if they fit there.
         checkpoint_every: The steps between saves, of which the newest two are kept. By default ten minutes' worth.
         keep_checkpoint_every: Also saves, and keeps for good, the state of each step that is a multiple of this.
         wandb: Whether to log to Weights & Biases if there is a key for it.
