@@ -22,6 +22,7 @@ _LEAST = {
 }
 _UNKNOWN = 72
 """Like `_LEAST`, a multiple of `hang_seconds`. It is for the other activities, and for the first of any kind."""
+_PARTS_OF_A_STEP = (Activity.SAMPLING, Activity.NORMS, Activity.STEP)
 _LONGEST_TICK_SECONDS = 2
 
 
@@ -49,7 +50,8 @@ class Watchdog:
             if self._activity in self._durations:
                 self._durations[self._activity].append(self._elapsed)
             # A step waits for the other processes, which may still be at what came before it.
-            inherited = self._limit if activity is Activity.STEP and self._activity is not Activity.STEP else 0
+            has_ended_a_step = self._activity is Activity.STEP and step != self._step
+            inherited = self._limit if activity in _PARTS_OF_A_STEP and not has_ended_a_step else 0
             self._activity, self._step, self._elapsed = activity, step, 0.0
             self._limit = max(self._limit_of(activity), inherited)
 

@@ -7,7 +7,7 @@ before its own first step takes the steps up to there as its ancestors did.
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -102,12 +102,24 @@ def train(trainer: Trainer, folder: str, hooks: Hooks | None = None, earlier: Se
         log = stack.enter_context(contextlib.closing(MetricsLog(folder, history, writes=jax.process_index() == 0)))
         profiler = stack.enter_context(contextlib.closing(Profiler(folder, config.profile_steps)))
         recorder = Recorder(trainer, hooks, states, keeping, log, profiler, result)
+        stack.enter_context(_saving_after_an_error(states, hooks))
         for phase in (phase for phase in phases if int(state.step) < phase.until):
             stepper = own if phase is phases[-1] else _Stepper(phase.trainer(), background)
             state = stepper.trainer.taking_over(state, stepper.shapes) if earlier else state
             state = _take_steps(stepper, recorder, state, range(int(state.step) + 1, phase.until + 1))
         hooks.announce(Activity.EXPORT, config.last_step)
     return result(state)
+
+
+@contextlib.contextmanager
+def _saving_after_an_error(states: SavedStates, hooks: Hooks) -> Iterator[None]:
+    """An error is reported once the last save is written. That wait must not pass for a step that hangs."""
+    try:
+        yield
+    except Exception:
+        if states.latest_step:
+            hooks.announce(Activity.SAVE, states.latest_step)
+        raise
 
 
 def _starting_point(
@@ -142,7 +154,8 @@ def _take_steps(stepper: _Stepper, recorder: Recorder, state: TrainState, steps:
             announce(Activity.COMPILATION, step)
         advance = stepper.compiling(rows).result()
         recorder.profiler.before(step)
-        announce(Activity.SAMPLING if objective.samples else Activity.STEP, running.step if running else step)
+        if running is None:  # Otherwise that one keeps its deadline until it is over.
+            announce(Activity.SAMPLING if objective.samples else Activity.STEP, step)
         asked, data, got = time.perf_counter(), next(loading), time.perf_counter()
         batch, batch_metrics = objective.prepare(step - 1, data, state.model)
         norms, norms_seconds = {}, 0.0
@@ -179,6 +192,7 @@ def _take_steps(stepper: _Stepper, recorder: Recorder, state: TrainState, steps:
                 raise
             if running:
                 recorder.record(running, None)
+                announce(Activity.STEP, step)
             running = queued if may_follow_at_once(step) else None
             if running is None:
                 recorder.record(queued, state)

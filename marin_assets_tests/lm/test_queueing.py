@@ -23,12 +23,12 @@ def no_step_is_slow(monkeypatch):
     monkeypatch.setattr(recording, "SLOW_CPU_STEP_SECONDS", float("inf"))
 
 
-def run(folder, validated=(), stop_at=None, batches=random_batch, samples=False, **settings):
+def run(folder, validated=(), stop_at=None, batches=random_batch, samples=False, announced=None, **settings):
     """In `order`, q3 is the queueing of step 3, and 3 its line."""
     trainer, order, weights = make_trainer(dataclasses.replace(CONFIG, **settings), batches=batches), [], {}
     trainer.objective.prepare = lambda number, data, model: order.append(f"q{number + 1}") or (data, {})
     trainer.objective.samples = samples
-    seen = types.SimpleNamespace(weights=weights, announced=[])
+    seen = types.SimpleNamespace(weights=weights, announced=[] if announced is None else announced)
 
     def evaluate(row, model):
         weights[row["step"]] = jax.tree.map(np.array, model)
@@ -60,8 +60,11 @@ def test_a_step_is_queued_before_the_last_is_awaited_unless_its_state_is_needed(
     assert (one_by_one.order, seen.order) == (ONE_BY_ONE, "q1 1 q2 q3 2 q4 3 4 q5 q6 5 6 q7 q8 7 8")
     assert_trees_close(seen.weights[4], one_by_one.weights[4], rtol=0)
     assert_trees_close(seen.model, one_by_one.model, rtol=0)
-    others = [each for each in seen.announced if not each.startswith("step")]
-    assert others == ["compilation 1", "validation 4", "save 6", "save 8", "export 8"]
+    # Once each: only the first announcement after a save has that save's deadline.
+    assert ", ".join(seen.announced) == (
+        "compilation 1, step 1, step 2, step 3, step 4, validation 4, step 5, step 6, save 6, step 7, step 8, save 8, "
+        "export 8"
+    )
 
 
 def test_norms_and_profiles_cover_their_own_steps_alone(tmp_path, monkeypatch):
@@ -94,7 +97,8 @@ def test_divergence_names_its_own_step_although_the_next_was_queued(tmp_path, is
         return batch._replace(weights=batch.weights * np.nan) if number == 4 else batch
 
     with pytest.raises(MarinError, match=r"NaN at step 5\. The state of step 3 is kept"):
-        run(tmp_path, batches=poisoned, checkpoint_every=3)
+        run(tmp_path, batches=poisoned, announced=(announced := []), checkpoint_every=3)
+    assert announced[-1] == "save 3"  # The error waits for that upload, which is not a step that hangs.
     assert (saved(str(tmp_path)), len(read_metrics(str(tmp_path)))) == ([3], 4)
 
 
