@@ -11,12 +11,13 @@ from typing import Literal
 Fault = Literal["device", "peer"]
 
 _TRANSIENT = "ABORTED|CANCELLED|DATA_LOSS|DEADLINE_EXCEEDED|UNAVAILABLE"
-_STATUS = re.compile(f"({_TRANSIENT})|FAILED_PRECONDITION|INTERNAL|UNKNOWN")
+_STATUS = re.compile(f"(?:({_TRANSIENT})|FAILED_PRECONDITION|INTERNAL|UNKNOWN):")
 _LASTING = re.compile(
-    r"RESOURCE_EXHAUSTED|out.of.memory|ALLOC_FAILED|bad_alloc|compil|ptxas|Mosaic|RET_CHECK|Unknown flag|Traceback",
+    r"RESOURCE_EXHAUSTED|out.of.memory|ALLOC_FAILED|bad_alloc|RET_CHECK|Unknown flag|Traceback"
+    r"|compil(?!er|ation cache)|ptxas|Mosaic",
     re.IGNORECASE,
 )
-"""A traceback in the message is that of the user's callback."""
+"""A traceback in the message is that of the user's callback. A TPU that halts speaks of the compiler, too."""
 _PEER = re.compile(r"gloo|nccl|coordination.?service|distributed service|barrier|heartbeat|rendezvous", re.IGNORECASE)
 _DEVICE = re.compile(r"CUDA_ERROR|CUDA error|_STATUS_EXECUTION_FAILED|\b(ECC|ICI|TPU)\b|(?i:halted|megascale|nvlink)")
 _FATAL_LOG = re.compile(r"(?:F\d{4} [\d:.]+ +\d+|[-\d]+ [\d:.]+: F) \S+:\d+\] (.+)")

@@ -5,6 +5,7 @@ import types
 
 import pytest
 
+from marin_assets import storage
 from marin_assets.compute.faults import fatal_message, fault_of, fault_of_exit
 from marin_assets.compute.job_request import DeviceFault
 from marin_assets.compute.protocol import WorkerResult
@@ -43,6 +44,7 @@ def watch(*activities, seconds=10, sleep=0):
         ([(SAVE, 1), (STEP, 1), (SAVE, 999)], "the save at step 3 hung for 120"),
         ([(SAVE, 1), (STEP, 1), (SAVE, 1), (STEP, 100)], None),
         ([(Activity.SAMPLING, 50), (STEP, 1), (Activity.SAMPLING, 999)], "the sampling at step 3 hung for 500"),
+        ([(Activity.SAMPLING, 1), (STEP, 1), (SAVE, 1), (Activity.SAMPLING, 100)], None),
         ([(STEP, 1), (Activity.DONE, 999)], None),
     ],
 )
@@ -66,6 +68,7 @@ def test_a_wrong_setting_is_named(monkeypatch):
     [
         (JaxRuntimeError("INTERNAL: CUDA error: CUDA_ERROR_ECC_UNCORRECTABLE"), "device"),
         (JaxRuntimeError("INTERNAL: Core halted unexpectedly"), "device"),
+        (JaxRuntimeError("INTERNAL: Core halted unexpectedly: no compiler metadata was provided"), "device"),
         (JaxRuntimeError("UNAVAILABLE: Socket closed"), "device"),
         (JaxRuntimeError("INTERNAL: NCCL operation ncclGroupEnd() failed: remote process exited"), "peer"),
         (ValueError("UNKNOWN: Gloo all-reduce failed: Connection reset by peer"), "peer"),
@@ -75,6 +78,7 @@ def test_a_wrong_setting_is_named(monkeypatch):
         (JaxRuntimeError("INTERNAL: CpuCallback error calling callback: Traceback: no TPU"), None),
         (JaxRuntimeError("INVALID_ARGUMENT: wrong shape for NCCL"), None),
         (ValueError("UNAVAILABLE: my reward's server"), None),
+        (ValueError("UNKNOWN word: barrier"), None),
         (RuntimeError("NCCL"), None),
         (MarinError("training diverged"), None),
     ],
@@ -87,6 +91,7 @@ def test_a_worker_that_left_no_result_is_a_fault_if_the_runtime_ended_it():
     words = fatal_message("F0102 03:04:05.678901   42 client.h:80] Terminating: the JAX distributed service failed")
     assert fault_of_exit(1, words, is_fatal=True) == "peer"
     assert fault_of_exit(-signal.SIGSEGV, "", is_fatal=False) == "device"
+    assert fault_of_exit(-signal.SIGBUS, "warning: going on without the compilation cache", is_fatal=False) == "device"
     assert fault_of_exit(-signal.SIGABRT, "what():  std::bad_alloc", is_fatal=False) is None
     assert fault_of_exit(1, "", is_fatal=False) is fault_of_exit(-signal.SIGKILL, "", is_fatal=False) is None
 
@@ -113,3 +118,13 @@ def test_only_a_newer_saved_state_renews_the_restarts_after_faults(tmp_path):
         restarts.take(fault, attempt)
     with pytest.raises(MarinError, match="max_restarts=0 is used up"):
         Restarts(0).take(fault, attempt)
+
+
+def test_a_state_that_not_every_host_has_written_is_no_progress(tmp_path):
+    attempt, restarts = types.SimpleNamespace(work=str(tmp_path), log=""), Restarts(100)
+
+    def restart_after(name):
+        storage.write_json(f"{tmp_path}/state/step-5/{name}", {"processes": 2})
+        return restarts.take(DeviceFault("a hang"), attempt).removeprefix("a hang (restart ")[0]
+
+    assert list(map(restart_after, ["0-0.bin", "0.json", "1.json"])) == ["1", "2", "1"]

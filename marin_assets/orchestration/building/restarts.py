@@ -8,7 +8,7 @@ from marin_assets.artifacts.store.attempt import Attempt
 from marin_assets.compute.job_request import DeviceFault, WorkerKilled
 from marin_assets.errors import MarinError
 from marin_assets.orchestration.building.attempt import Disturbed
-from marin_assets.training.state_names import state_folders
+from marin_assets.training.state_names import BUCKET_PREFIX, state_folders
 
 _LOCAL_RESTARTS = 3
 _FAULT_RESTARTS = 3
@@ -41,6 +41,16 @@ class Restarts:
 
     def _has_progressed(self, attempt: Attempt) -> bool:
         before = self._newest_state
-        with contextlib.suppress(OSError):
-            self._newest_state = max([before, *state_folders(storage.list_files(attempt.work))])
+        with contextlib.suppress(OSError, ValueError, LookupError):
+            folders = state_folders(storage.list_files(attempt.work))
+            newer = (step for step in sorted(folders, reverse=True) if step > before)
+            self._newest_state = next((step for step in newer if _is_written(attempt.work, folders[step])), before)
         return self._newest_state > before
+
+
+def _is_written(work: str, folder: str) -> bool:
+    """Orbax's states appear whole. One in a bucket's layout is written once each process has added its list."""
+    if BUCKET_PREFIX not in folder:
+        return True
+    lists = [name for name in storage.children(storage.join(work, folder)) if name.endswith(".json")]
+    return bool(lists) and len(lists) == storage.read_json(storage.join(work, folder, lists[0]))["processes"]
