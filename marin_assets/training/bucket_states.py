@@ -95,6 +95,7 @@ class BucketStates:
         It waits for uploads only while the budget is full. The result finishes the save, with some more files, and may
         run on another thread.
         """
+        arrays = {name: jax.random.key_data(each) if _is_key(each) else each for name, each in arrays.items()}
         own = (piece for piece in share_out(arrays, _PART_BYTES) if piece.device.process_index == jax.process_index())
         # A part is there twice while it is joined, and a client may copy what it sends.
         room = HOST_BYTES - (1 + _UPLOADS) * _PART_BYTES
@@ -147,6 +148,10 @@ class BucketStates:
         pieces = self._pieces(step) or []
 
         def load(name: str, like: Any) -> jax.Array:
+            if _is_key(like):
+                bits = jax.eval_shape(jax.random.key_data, like)
+                stored = load(name, jax.ShapeDtypeStruct(bits.shape, bits.dtype, sharding=like.sharding))
+                return jax.random.wrap_key_data(stored, impl=jax.random.key_impl(jax.numpy.zeros((), like.dtype)))
             own = (piece for piece in pieces if (piece["name"], piece["dtype"]) == (name, like.dtype.name))
             ranges = [each for piece in own for each in _ranges(piece, like.dtype.itemsize)]
             return assemble(like, partial(self._read, step, name, ranges, like.dtype), _BLOCK_PARTS * _PART_BYTES)
@@ -166,6 +171,11 @@ class BucketStates:
         if sum(storage.in_parallel(self._folder, fill, needed)) != result.size:
             raise MarinError(f"the state in {self.path(step)} does not fit the model: {name} is missing or differs")
         return result
+
+
+def _is_key(array: Any) -> bool:
+    """An optimizer that draws noise keeps one. It is stored as its bits."""
+    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
 def _ranges(piece: dict[str, Any], itemsize: int) -> Iterator[_Range]:

@@ -105,6 +105,12 @@ def test_a_released_state_with_one_huge_piece_is_read_in_ranges(tmp_path, monkey
     assert max(sizes) == PART
 
 
+def test_an_optimizers_random_key_is_saved_too(tmp_path):
+    states, arrays = BucketStates(str(tmp_path)), {"key": jax.random.key(7, impl="rbg")}
+    states.start_save(1, arrays)({})
+    assert states.restore(1, arrays)["key"] == arrays["key"]
+
+
 def test_on_a_disk_a_state_over_the_budget_is_saved_in_pieces_unless_the_run_began_with_orbax(tmp_path, monkeypatch):
     attempt(str(tmp_path / "begun"), stop_at=1)
     monkeypatch.setattr(saved_states, "HOST_BYTES", 100)
