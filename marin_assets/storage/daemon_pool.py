@@ -38,3 +38,4 @@ class DaemonPool:
                 future.set_result(call())
             except BaseException as error:
                 future.set_exception(error)
+            del future, call  # An idle thread would keep its last result alive.

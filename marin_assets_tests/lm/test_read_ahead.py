@@ -2,17 +2,20 @@ import contextlib
 import subprocess
 import sys
 import threading
+import weakref
 
 import jax
 import numpy as np
 import pytest
 
 from marin_assets.errors import MarinError
+from marin_assets.lm.config.mesh import MeshShape
 from marin_assets.lm.sharding import Runtime, make_mesh
+from marin_assets.storage.daemon_pool import DaemonPool
 from marin_assets.training import read_ahead
-from marin_assets.training.config import MeshConfig
 from marin_assets.training.objective import NextToken
 from marin_assets.training.read_ahead import ReadAhead
+from marin_assets_tests.support.project import wait_until
 
 SEQ_LEN, ROW_BYTES, PATIENCE = 4, 64, 60
 
@@ -22,7 +25,7 @@ def loading(read, numbers, rows_of_step=lambda number: 2):
         read(number)
         return np.full((len(rows), SEQ_LEN), number)
 
-    runtime = Runtime(make_mesh(MeshConfig().shape(1, 1), jax.devices()[:1]), "cpu", "f32")
+    runtime = Runtime(make_mesh(MeshShape(), jax.devices()[:1]), "cpu", "f32")
     return contextlib.closing(ReadAhead(NextToken(batches, SEQ_LEN), runtime, rows_of_step, numbers))
 
 
@@ -80,3 +83,9 @@ def test_closing_waits_for_no_read_and_drops_the_queued_ones():
 def test_a_process_ends_while_a_read_hangs():
     program = "import threading, marin_assets.storage.daemon_pool as d; d.DaemonPool(1).submit(threading.Event().wait)"
     assert subprocess.run([sys.executable, "-c", program], timeout=PATIENCE, check=False).returncode == 0
+
+
+def test_a_reader_does_not_hold_on_to_a_batch_that_was_taken():
+    with contextlib.closing(DaemonPool(1)) as pool:
+        batch = weakref.ref(pool.submit(np.zeros, 3).result())
+        wait_until(lambda: batch() is None)
