@@ -21,6 +21,7 @@ from marin_assets import (
 from marin_assets.cli.trace import trace
 from marin_assets.data.tokenizer import Tokenizer
 from marin_assets.errors import MarinError
+from marin_assets.steps.training.arguments import vary
 from marin_assets.training.metrics import read_metrics
 from marin_assets_tests.support.text import jsonl, sentences
 
@@ -211,3 +212,23 @@ def test_the_losses_of_pairs_are_the_log_probabilities_that_the_run_logged(proje
 )
 def test_options_that_make_no_sense_are_refused(arguments, message):
     assert message in CliRunner().invoke(trace, ["run", *arguments]).stderr
+
+
+def test_a_branch_and_a_trace_see_the_batches_of_a_swept_run_that_shuffles_blocks(project, small_tokenizer):
+    cache = tokenized("web", project.write("web.jsonl", jsonl(sentences(90))), small_tokenizer, "dev")
+    plain = train_lm("run", "dev", model=MODEL, datasets={cache: 1}, batch_size=3, num_train_steps=8)
+    run = vary(plain, "run", {"shuffle_block": 40, "keep_checkpoint_every": 3}, "a sweep")
+    project.build(resumed := branch("resumed", run, 4, "dev"))
+    assert project.folder(resumed).record().digest == project.folder(run).record().digest
+    assert project.folder(resumed).record().summary["steps_replayed"] == 1
+
+    def texts_of_step_7(handle):
+        batch = handle.recipe.open_data(lambda cache: str(project.path(cache))).batches(6, range(3))
+        rows = ([ids[0], *targets] for ids, targets in zip(batch["inputs"], batch["targets"], strict=True))
+        texts = (Tokenizer.from_folder(str(small_tokenizer)).decode(row, with_special=True) for row in rows)
+        return sorted(part for text in texts for part in text.split("<|endoftext|>") if part)
+
+    documents = traced("resumed", "--step", 7)
+    seen = sorted(part for each in documents for part in each["seen"] if part)
+    assert seen == texts_of_step_7(run) != texts_of_step_7(plain)
+    assert 7 in [each["step"] for each in traced("run", "--text", max(seen, key=len))]
