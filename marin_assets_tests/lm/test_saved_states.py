@@ -192,7 +192,9 @@ def as_release_0_1_wrote_it(folder):
 def test_states_without_checksums_resume_if_they_can_be_read(folder, unbroken):
     attempt(folder, stop_at=5, keep=2)
     as_release_0_1_wrote_it(folder)
-    cut(state_files(folder, 5)[-1])
+    files = state_files(folder, 5)
+    for path in [path for path in files if "/d/" in path] or files[-1:]:  # Orbax may not need its largest data file.
+        cut(path)
     last = attempt(folder)
     assert "the saved state of step 5 is damaged" in last.log
     assert (last.steps, saved(folder)) == ([5, 6, 7, 8], [2, 4, 8])
