@@ -1,5 +1,6 @@
 """A model with its tokenizer: text in, text out."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 from marin_assets.data.tokenizer import Tokenizer
 from marin_assets.errors import MarinError
 from marin_assets.inference.config import SamplingSettings
-from marin_assets.inference.model_files import ModelFiles
+from marin_assets.inference.model_files import ModelFiles, ModelSize
 from marin_assets.inference.packing import Scored
 from marin_assets.inference.sampling import Continuation, generate
 from marin_assets.inference.scoring import score
@@ -31,13 +32,16 @@ _WEIGHT_SHARE = 1 / 3
 """Of a chip's memory. Generation needs room for a copy of the weights, and for its cache."""
 
 
-def inference_runtime(devices: Sequence[Any], slices: int, precision: str, parameters: int | None = None) -> Runtime:
-    """All devices split the batch. The weights are split within a host or slice if so many `parameters` fit there."""
+def inference_runtime(devices: Sequence[Any], slices: int, precision: str, size: ModelSize | None = None) -> Runtime:
+    """All devices split the batch. Weights are split within a host or slice if a model of that `size` fits there."""
     if devices[0].platform == "cpu" and jax.process_count() == 1:
         devices = devices[:1]
     hardware = describe_hardware(devices, slices)
-    fits = parameters and 4 * parameters / hardware.neighbours <= _WEIGHT_SHARE * (hardware.memory or 0)
-    fsdp = hardware.neighbours if fits else len(devices) // slices
+    fsdp = len(devices) // slices
+    if size and hardware.platform != "cpu":  # Only a number of devices that divides the width can split the weights.
+        near = math.gcd(hardware.neighbours, size.width)
+        fits = 4 * size.parameters / near <= _WEIGHT_SHARE * (hardware.memory or 0)
+        fsdp = near if fits else math.gcd(fsdp, size.width)
     mesh = make_mesh(MeshShape(slices, len(devices) // slices // fsdp, fsdp), devices)
     return Runtime(mesh, hardware.platform, precision, hardware=hardware)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from marin_assets import storage
 from marin_assets.data.declarations import Declarations
@@ -18,6 +18,11 @@ if TYPE_CHECKING:
 
 HF_FOLDER = "hf"
 _COMPARED_BYTES = 1 << 18
+
+
+class ModelSize(NamedTuple):
+    parameters: int
+    width: int
 
 
 @dataclass(frozen=True)
@@ -67,11 +72,12 @@ class ModelFiles:
             raise MarinError(f"{self.label} is a custom model. Name it by its checkpoint, which knows its code.")
         return from_hf_config(stored, self.label).max_seq_len
 
-    def parameters(self) -> int | None:
+    def size(self) -> ModelSize | None:
         """None for a custom model."""
         if (stored := self.config()).get("model_type") == CUSTOM_TYPE:
             return None
-        return count_parameters(from_hf_config(stored, self.label), stored["vocab_size"])
+        model = from_hf_config(stored, self.label)
+        return ModelSize(count_parameters(model, stored["vocab_size"]), model.hidden_dim)
 
     def stores_other_head(self) -> bool:
         """Whether a tied model holds a head that differs from its embedding, going by the ends of the two."""

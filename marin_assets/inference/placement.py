@@ -14,10 +14,10 @@ from jax.sharding import Mesh
 
 from marin_assets.lm.any_model import Model
 from marin_assets.lm.blocks import Block
-from marin_assets.lm.config.mesh import MeshShape
+from marin_assets.lm.config.mesh import WEIGHT_AXES, MeshShape
 from marin_assets.lm.estimates import generation_shards
 from marin_assets.lm.model import Transformer
-from marin_assets.lm.sharding import WEIGHT_AXES, Runtime
+from marin_assets.lm.sharding import Runtime
 
 
 def generation_runtime(model: Model, runtime: Runtime) -> Runtime:

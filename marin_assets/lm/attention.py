@@ -8,10 +8,11 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from marin_assets.lm.config.mesh import SHARDING
 from marin_assets.lm.cpu import operations
 from marin_assets.lm.mask import Layout, Segments, attention_mask
 from marin_assets.lm.rope import Heads
-from marin_assets.lm.sharding import KEPT, SHARDING, Runtime
+from marin_assets.lm.sharding import KEPT, Runtime
 
 _SMALLEST_QUERY_BLOCK = 256
 _MOST_QUERY_BLOCKS = 8

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
-from marin_assets.lm.sharding import KEPT, SHARDING, Runtime
+from marin_assets.lm.config.mesh import SHARDING
+from marin_assets.lm.sharding import KEPT, Runtime
 
 Swiglu = tuple[Array, Array, Array]
 """Each expert's gate, up and down matrix."""

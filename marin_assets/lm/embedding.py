@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from marin_assets.lm.sharding import SHARDING, Runtime
+from marin_assets.lm.config.mesh import SHARDING
+from marin_assets.lm.sharding import Runtime
 
 _MOST_POOLING_DEVICES = 32
 """With more, each has only a sliver of a row, and looking that up for all their tokens is slow."""

@@ -61,5 +61,8 @@ def generation_shards(model: TransformerConfig, vocab_size: int, precision: str,
         share = 1 / 8 if shards < hardware.neighbours and model.num_kv_heads % (2 * shards) == 0 else 1 / 3
         return size / shards <= share * (hardware.memory or math.inf)
 
-    counts = (count for count in range(1, hardware.devices) if hardware.devices % count == 0)
-    return next(filter(is_enough, counts), hardware.devices)
+    # A matrix that they do not divide would stay whole. A group lies within a host, or has whole hosts.
+    most = math.gcd(hardware.devices, model.num_heads * head_sizes(model)[1], model.intermediate_dim)
+    counts = [count for count in range(1, most + 1) if most % count == 0]
+    counts = [count for count in counts if math.gcd(count, hardware.neighbours) in (count, hardware.neighbours)]
+    return next(filter(is_enough, counts), counts[-1])

@@ -20,9 +20,10 @@ from jax.custom_derivatives import SymbolicZero
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
+from marin_assets.lm.config.mesh import SHARDING
 from marin_assets.lm.cpu.operations import matmul
 from marin_assets.lm.estimates import loss_chunk_tokens
-from marin_assets.lm.sharding import SHARDING, Runtime
+from marin_assets.lm.sharding import Runtime
 
 Scalar = Float[Array, ""]
 PerToken = Float[Array, " tokens"]

@@ -1,4 +1,4 @@
-"""One mesh and one table for data, fully sharded, expert, sequence and tensor parallelism."""
+"""One mesh for data, fully sharded, expert, sequence and tensor parallelism. `config.mesh` has the table of axes."""
 
 import contextlib
 import math
@@ -13,40 +13,11 @@ from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from marin_assets.accelerators import Hardware
-from marin_assets.lm.config.mesh import MeshShape
+from marin_assets.lm.config.mesh import SHARDING, MeshShape, weight_axes
 from marin_assets.lm.devices import first_device
 
 KEPT = "kept"
 """Names what an accelerator or a `Runtime.lean` pass keeps for the gradient. The rest is cheap to compute again."""
-
-# Logical axis to mesh axes. Nothing but the batch is split over `slice` and `data`, so only gradients travel on them.
-SHARDING = {
-    "batch": ("slice", "data", "fsdp", "expert"),
-    "seq": ("sequence",),
-    "tokens": ("slice", "data", "fsdp", "expert", "sequence"),
-    "copies": ("slice", "data"),
-    "width": ("fsdp", "expert", "sequence"),
-    "experts": ("expert",),
-    "expert_width": ("fsdp", "sequence"),
-    "heads": ("tensor",),
-    "mlp": ("tensor",),
-    "vocab": ("tensor",),
-}
-
-# The logical axes of each weight's last two dimensions. Layers, norms and biases are not split.
-WEIGHT_AXES: dict[str, tuple[str | None, ...]] = {
-    **dict.fromkeys(["embedding", "head"], ("vocab", "width")),
-    **dict.fromkeys(["query", "key", "value", "query_up", "latent_up"], ("width", "heads")),
-    **dict.fromkeys(["query_down", "latent_down", "router"], ("width", None)),
-    **dict.fromkeys(["gate", "up"], ("width", "mlp")),
-    "position_embedding": (None, "width"),
-    "output": ("heads", "width"),
-    "down": ("mlp", "width"),
-}
-ROUTED_AXES: dict[str, tuple[str | None, ...]] = {
-    **dict.fromkeys(["gate", "up"], ("experts", "expert_width", "mlp")),
-    "down": ("experts", "mlp", "expert_width"),
-}
 
 
 def make_mesh(shape: MeshShape, devices: Sequence[Any]) -> Mesh:
@@ -123,8 +94,7 @@ class Runtime:
 
         def of_weight(path: tuple[Any, ...], weight: Any) -> NamedSharding:
             if by_name:
-                is_routed = any(getattr(part, "name", None) == "routed" for part in path)
-                return self.sharding(weight.shape, *(ROUTED_AXES if is_routed else WEIGHT_AXES).get(path[-1].name, ()))
+                return self.sharding(weight.shape, *weight_axes(jax.tree_util.keystr(path, simple=True, separator=".")))
             sizes = [size if size % self.shards("width") == 0 else 0 for size in weight.shape]
             longest = int(np.argmax(sizes)) if weight.ndim > 1 else None
             return self.sharding(weight.shape, *("width" if axis == longest else None for axis in range(weight.ndim)))

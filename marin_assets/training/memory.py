@@ -54,7 +54,8 @@ def estimate_memory(config: TrainerConfig, hardware: Hardware, choice: Paralleli
     peak = saved + max(head + 12 * tokens * model.hidden_dim - gradient, layers)
     if config.generates and platform != "cpu":
         shards = generation_shards(model, config.vocab_size, config.precision, hardware)
-        copy = size * count_parameters(model, config.vocab_size) // shards if hardware.devices > 1 else 0
+        copy = size * MeshShape(tensor=shards).entries_held(weight_shapes(model, config.vocab_size))
+        copy *= hardware.devices > 1
         peak = max(peak, held + copy + 2 * GENERATION_CACHE_BYTES - state)
     return Memory(state, peak)
 
@@ -62,15 +63,13 @@ def estimate_memory(config: TrainerConfig, hardware: Hardware, choice: Paralleli
 def _state_bytes(config: TrainerConfig, model: TransformerConfig, mesh: MeshShape) -> tuple[int, int]:
     """Of all that lasts from step to step, and of one gradient. An adapter is not split."""
     shapes = weight_shapes(model, config.vocab_size)
-    trained = {path: math.prod(shapes[path]) for path in unfrozen(shapes, config.freeze)}
-    own = count_adapter_parameters(model, config.lora) if config.lora else sum(trained.values()) // mesh.weight_shards
+    trained = {} if config.lora else {path: shapes[path] for path in unfrozen(shapes, config.freeze)}
+    own = count_adapter_parameters(model, config.lora) if config.lora else mesh.entries_held(trained)
     moments = 2 * own
     if isinstance(config.optimizer, MuonConfig):  # It keeps one for the layers, and two for the embedding and the head.
-        moments = (
-            own
-            + (0 if config.lora else sum(trained.get(name, 0) for name in ("embedding", "head"))) // mesh.weight_shards
-        )
-    weights = (count_parameters(model, config.vocab_size) + config.frozen_parameters) // mesh.weight_shards
+        moments = own + mesh.entries_held({path: trained[path] for path in trained.keys() & {"embedding", "head"}})
+    weights = mesh.entries_held(shapes)
+    weights += weights * config.frozen_parameters // count_parameters(model, config.vocab_size)
     return 4 * (weights + moments + own * (bool(config.lora) + bool(config.ema_decay))), 4 * own
 
 

@@ -66,8 +66,11 @@ def choose_runtime(
 def _memory(config: TrainerConfig, hardware: Hardware, choice: Parallelism) -> int:
     if isinstance(config.model, TransformerConfig):
         return estimate_memory(config, hardware, choice).total
-    parameters = sum(leaf.size for leaf in jax.tree.leaves(model_shapes(config.model, config.vocab_size, Runtime())))
-    return _CUSTOM_BYTES_PER_PARAMETER * parameters // (choice.mesh.weight_shards // choice.mesh.tensor)
+    weights, shards = model_shapes(config.model, config.vocab_size, Runtime()), choice.mesh.shards("width")
+    return _CUSTOM_BYTES_PER_PARAMETER * sum(
+        weight.size // (shards if any(size % shards == 0 for size in weight.shape) else 1)
+        for weight in jax.tree.leaves(weights)
+    )
 
 
 def _attention_calls(model: ModelConfig, config: TrainerConfig, rows: int, runtime: Runtime) -> set[AttentionCall]:

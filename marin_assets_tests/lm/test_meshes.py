@@ -7,20 +7,32 @@ import re
 import jax
 import numpy as np
 import pytest
+from jax.sharding import AbstractMesh
 
-from marin_assets import MarinError, MeshConfig, MuonConfig, ResourceConfig, llama_8b
-from marin_assets.accelerators import GPUS, chip_of_kind
+from marin_assets import CustomModel, MarinError, MeshConfig, MuonConfig, ResourceConfig, llama_8b
+from marin_assets.accelerators import GPUS, Hardware, chip_of_kind
 from marin_assets.artifacts.graph.resources import requested_hardware
+from marin_assets.inference import language_model
+from marin_assets.inference.model_files import ModelSize
 from marin_assets.lm import sharding
+from marin_assets.lm.any_model import model_shapes
 from marin_assets.lm.config.mesh import MeshShape
+from marin_assets.lm.config.weight_shapes import weight_shapes
 from marin_assets.lm.devices import describe_hardware
+from marin_assets.lm.estimates import generation_shards
 from marin_assets.lm.sharding import Runtime, make_mesh
+from marin_assets.steps.training.estimate import describe_memory
+from marin_assets.training.dry_run.report import held_bytes
 from marin_assets.training.memory import estimate_memory
 from marin_assets.training.parallelism import choose_parallelism
-from marin_assets_tests.lm.examples import FAMILIES, lowered_step, trainer_config
+from marin_assets_tests.lm.examples import FAMILIES, Bigram, lowered_step, trainer_config
 
 LLAMA_70B = dataclasses.replace(llama_8b, hidden_dim=8192, intermediate_dim=28672, num_heads=64, num_layers=80)
 H100S = ResourceConfig.with_gpu("H100", 8, replicas=32)
+
+
+def large_config(model, **changes):
+    return trainer_config(model=model, vocab_size=128_256, seq_len=4096, precision="bf16", **changes)
 
 
 @pytest.mark.parametrize(
@@ -36,13 +48,43 @@ H100S = ResourceConfig.with_gpu("H100", 8, replicas=32)
         (ResourceConfig.with_tpu("v6e-64", slice_count=4), llama_8b, None, MeshShape(slice=4, fsdp=64)),
         (ResourceConfig.with_tpu("v6e-32", slice_count=8), LLAMA_70B, None, MeshShape(slice=2, fsdp=128)),
         (ResourceConfig.with_cpu(replicas=2), llama_8b, None, MeshShape(fsdp=2)),
+        (ResourceConfig.with_cpu(replicas=3), llama_8b, None, MeshShape(fsdp=3)),
+        (ResourceConfig.with_gpu("H100", 6), llama_8b, None, MeshShape(data=3, fsdp=2)),
+        (ResourceConfig.with_gpu("L4", 8, replicas=6), llama_8b, None, MeshShape(data=3, fsdp=16)),
+        (ResourceConfig.with_tpu("v4-384"), llama_8b, None, MeshShape(data=3, fsdp=64)),
+        (ResourceConfig.with_tpu("v4-384", slice_count=2), LLAMA_70B, None, MeshShape(data=3, fsdp=128)),
     ],
 )
 def test_the_default_mesh_keeps_the_weights_as_close_as_they_fit(resources, model, mesh, expected):
-    config = trainer_config(model=model, vocab_size=128_256, batch_size=256, seq_len=4096, precision="bf16", mesh=mesh)
     hardware = requested_hardware(resources)
+    config = large_config(model, batch_size=hardware.devices, mesh=mesh)
     choice = choose_parallelism(config, hardware, lambda choice: estimate_memory(config, hardware, choice).total)
     assert choice.mesh == expected
+
+
+def test_weights_that_the_devices_do_not_divide_count_whole():
+    config = large_config(llama_8b, batch_size=6, mesh=MeshConfig(fsdp=6))
+    memory, _, warnings = describe_memory(config, ResourceConfig.with_gpu("H100", 6))
+    assert memory > 16 * 8e9
+    assert "6 does not divide hidden_dim=4096" in warnings[0] and warnings[1].startswith("it will not fit")
+
+
+@pytest.mark.parametrize("mesh", [MeshShape(fsdp=2, expert=2, tensor=2), MeshShape(fsdp=3, expert=4, tensor=3)])
+def test_the_estimate_counts_the_entries_that_a_device_holds(mesh):
+    model, runtime = FAMILIES["deepseek"], Runtime(AbstractMesh(tuple(mesh), mesh._fields))
+    weights = model_shapes(model, 97, runtime)
+    assert held_bytes(weights) == 4 * mesh.entries_held(weight_shapes(model, 97))
+
+
+@pytest.mark.parametrize(("kind", "model", "expected"), [("A100", llama_8b, 4), ("H100", LLAMA_70B, 8)])
+def test_three_hosts_generate_in_groups_that_divide_the_matrices(kind, model, expected):
+    hardware = requested_hardware(ResourceConfig.with_gpu(kind, 8, replicas=3))
+    assert generation_shards(model, 128_256, "bf16", hardware) == expected
+
+
+def test_a_model_of_the_users_own_is_not_said_to_be_rematerialized():
+    config, hardware = trainer_config(model=CustomModel(Bigram)), Hardware("gpu", 1, 1, memory=1)
+    assert not choose_parallelism(config, hardware, lambda choice: 2).remat
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,6 +133,15 @@ def test_a_run_counts_on_the_memory_that_plan_does_unless_it_has_another_amount(
     hardware = describe_hardware(devices, 1)
     assert (hardware.neighbours, hardware.memory / 2**30) == (2, pytest.approx(counted))
     assert (hardware == requested_hardware(ResourceConfig.with_gpu("H100", 2, replicas=2))) == (counted == 70.4)
+
+
+@pytest.mark.parametrize(("parameters", "fsdp"), [(8e9, 8), (70e9, 16)])
+def test_six_hosts_evaluate_with_weights_that_are_really_split(parameters, fsdp, monkeypatch):
+    devices = [Gpu("NVIDIA H100 80GB HBM3", 71.2, number // 8) for number in range(48)]
+    monkeypatch.setattr(jax, "local_devices", lambda: devices[:8])
+    monkeypatch.setattr(language_model, "make_mesh", lambda shape, devices: shape)
+    runtime = language_model.inference_runtime(devices, 1, "bf16", ModelSize(parameters, 4096))
+    assert runtime.mesh == MeshShape(data=48 // fsdp, fsdp=fsdp)
 
 
 def test_an_a100_is_told_by_its_memory():

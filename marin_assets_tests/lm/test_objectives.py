@@ -9,14 +9,17 @@ import numpy as np
 import pytest
 
 from marin_assets import CustomModel, MarinError, MuonConfig
+from marin_assets.accelerators import Hardware
 from marin_assets.errors import Interrupted
 from marin_assets.lm.any_model import create_model, weights_of
+from marin_assets.lm.config.mesh import MeshShape
 from marin_assets.lm.forward import ForwardPass
 from marin_assets.lm.sharding import Runtime
 from marin_assets.training.loop import Hooks, train
 from marin_assets.training.memory import estimate_memory
 from marin_assets.training.metrics import read_metrics
 from marin_assets.training.objective import Loss, Objective
+from marin_assets.training.parallelism import Parallelism
 from marin_assets.training.step import Trainer
 from marin_assets_tests.lm import examples
 from marin_assets_tests.lm.examples import (
@@ -142,8 +145,7 @@ def test_freezing_saves_the_memory_of_gradients_and_moments():
     compiled = [lowered_step(config, Runtime()).compile().memory_analysis() for config in configs]
     assert compiled[0].argument_size_in_bytes - compiled[1].argument_size_in_bytes == 2 * frozen_bytes
     assert compiled[1].temp_size_in_bytes < compiled[0].temp_size_in_bytes
-    options = {"platform": "cpu", "mesh_shape": (1, 1, 1, 1), "remat": False}
-    estimates = [estimate_memory(config, model, 20_000, **options) for config in configs]
+    estimates = [estimate_memory(config, Hardware("cpu", 1, 1), Parallelism(MeshShape(), False)) for config in configs]
     assert estimates[0].state - estimates[1].state == 3 * frozen_bytes
 
 

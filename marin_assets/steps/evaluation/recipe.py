@@ -68,7 +68,7 @@ class UsesModel(Recipe):
         from marin_assets.inference.language_model import LanguageModel, inference_runtime
 
         files, architecture = self.files(job), codec.snapshot(self.architecture, "model", replace=job.path)
-        runtime = inference_runtime(devices, job.resources.slice_count, self.precision, files.parameters())
+        runtime = inference_runtime(devices, job.resources.slice_count, self.precision, files.size())
         return LanguageModel.load(
             files, runtime, architecture, window, with_tokenizer=with_tokenizer, generates=generates
         )

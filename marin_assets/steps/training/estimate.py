@@ -146,19 +146,27 @@ def planned_vocab_size(cache: Pointer) -> int | None:
 
 
 def describe_memory(config: TrainerConfig, resources: ResourceConfig) -> tuple[int, str, list[str]]:
-    """The bytes on each device, a line that says so, and a warning if they do not fit."""
+    """The bytes on each device, a line that says so, and warnings, as when they do not fit."""
     hardware = requested_hardware(resources)
     choice = choose_parallelism(config, hardware, lambda choice: estimate_memory(config, hardware, choice).total)
     memory, limit = estimate_memory(config, hardware, choice), hardware.memory
     line = f"about {gibibytes(memory.total)} on each of {hardware.devices} {resources.platform.upper()} device(s)"
     if layout := ", ".join(filter(None, [choice.mesh.describe(), "rematerialized" * choice.remat])):
         line += f" ({layout})"
+    warnings, shards = [], choice.mesh.shards("width")
+    if resources.platform != "cpu" and isinstance(config.model, TransformerConfig) and config.model.hidden_dim % shards:
+        warnings.append(
+            f"its weights are not split over the {shards} devices of fsdp, expert and sequence, "
+            f"since {shards} does not divide hidden_dim={config.model.hidden_dim}"
+        )
     if resources.platform == "cpu":
         limit = size_bytes(resources.ram) or psutil.virtual_memory().total // hardware.devices
     if limit is None:
         enough = math.ceil(memory.total / SAFE_SHARE / USABLE_SHARE["gpu"] / 2**30)
-        return memory.total, f"{line}; its kind of GPU is left open, and one with {enough} GiB or more will do", []
-    return memory.total, line, [too_large(limit, memory.state, choice.remat)] if memory.total > limit else []
+        line += f"; its kind of GPU is left open, and one with {enough} GiB or more will do"
+    elif memory.total > limit:
+        warnings.append(too_large(limit, memory.state, choice.remat))
+    return memory.total, line, warnings
 
 
 def too_large(limit: int, state: int, remat: bool) -> str:
