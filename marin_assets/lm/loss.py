@@ -189,8 +189,16 @@ def _scatters(runtime: Runtime, head: Array) -> bool:
 def _on_devices(method: Any, outputs: Any, runtime: Runtime, hidden: Array, head: Array, *per_token: Array) -> Any:
     function = partial(method, _Shard(runtime, len(head)))
     head = jnp.pad(head.astype(hidden.dtype), [(0, -len(head) % runtime.shards("vocab")), (0, 0)])
+    # A pass may be shorter than `seq_len`, which alone is known to divide. The tokens that fill it up have no weight.
+    more = -len(hidden) % runtime.shards("tokens")
+    padded = [jnp.pad(x, [(0, more)] + [(0, 0)] * (x.ndim - 1)) for x in (hidden, *per_token)]
     inputs = (_BY_TOKEN, _BY_VOCABULARY, *[_BY_TOKEN] * len(per_token))
-    return runtime.per_device(function, inputs, outputs)(hidden, head, *per_token)
+    results = runtime.per_device(function, inputs, outputs)(padded[0], head, *padded[1:])
+    return tuple(x[: len(hidden)] if spec is _BY_TOKEN else x for x, spec in zip(results, outputs, strict=True))
+
+
+def _forward(runtime: Runtime, hidden: Array, head: Array, targets: Array) -> tuple[Array, Array]:
+    return _on_devices(_Shard.forward, (_BY_TOKEN, _BY_TOKEN), runtime, hidden, head, targets)
 
 
 def _loss_and_gradients(arrays: tuple[Array, ...], terms: Terms, runtime: Runtime, trains_head: bool) -> Any:
@@ -208,7 +216,7 @@ def cross_entropy(
     terms: Terms, runtime: Runtime, hidden: Hidden, head: Head, targets: Targets, weights: PerToken
 ) -> Scalar:
     """The weighted sum of the tokens' losses."""
-    target_logits, log_total = _on_devices(_Shard.forward, _BY_TOKEN, runtime, hidden, head, targets)
+    target_logits, log_total = _forward(runtime, hidden, head, targets)
     return terms.total(target_logits, log_total, weights)
 
 
@@ -226,7 +234,7 @@ def _cross_entropy_backward(_: Terms, __: Runtime, gradients: Any, upstream: Any
 def log_probs(runtime: Runtime, hidden: Hidden, head: Head, targets: Targets) -> PerToken:
     """The log-probability of each target."""
     # The two terms are rounded separately, which could leave a certain target just above zero.
-    return jnp.minimum(jnp.subtract(*_on_devices(_Shard.forward, _BY_TOKEN, runtime, hidden, head, targets)), 0)
+    return jnp.minimum(jnp.subtract(*_forward(runtime, hidden, head, targets)), 0)
 
 
 def _log_probs_forward(runtime: Runtime, *arguments: Any) -> Any:

@@ -12,6 +12,7 @@ from marin_assets.accelerators import Hardware
 from marin_assets.inference.config import SamplingSettings
 from marin_assets.inference.placement import generation_runtime
 from marin_assets.inference.sampling import generate
+from marin_assets.lm import loss
 from marin_assets.lm.config.mesh import MeshShape
 from marin_assets.lm.dispatch import apply_experts
 from marin_assets.lm.estimates import count_parameters
@@ -84,6 +85,25 @@ def crowded_experts():
 
     mesh = make_mesh(MeshShape(expert=8), jax.devices())
     split = results(Runtime(mesh, "gpu", experts="grouped", interprets=True))
+    return [float(np.abs(np.asarray(a) - np.asarray(b)).max()) for a, b in zip(split, results(Runtime()), strict=True)]
+
+
+def uneven_tokens():
+    """The largest error of the loss and each gradient, when the devices along the sequence do not divide the tokens."""
+    generator = np.random.default_rng(0)
+    arrays = [generator.normal(size=shape).astype("float32") for shape in [(16, 12), (11, 12)]]
+    targets, weights = generator.integers(-1, 11, size=16), generator.random(16, "float32")
+
+    def results(runtime):
+        runtime = dataclasses.replace(runtime, skips_targets=True)
+
+        def total(*arrays):
+            weighted = loss.cross_entropy(loss.Terms(0.1), runtime, *arrays, targets, weights)
+            return weighted + weights @ loss.log_probs(runtime, *arrays, targets)
+
+        return jax.tree.leaves(jax.jit(jax.value_and_grad(total, (0, 1)))(*arrays))
+
+    split = results(Runtime(make_mesh(MeshShape(fsdp=2, sequence=3), jax.devices()[:6]), "gpu", interprets=True))
     return [float(np.abs(np.asarray(a) - np.asarray(b)).max()) for a, b in zip(split, results(Runtime()), strict=True)]
 
 

@@ -40,6 +40,11 @@ def test_no_token_is_dropped_when_all_want_the_experts_of_one_device():
 
 
 @pytest.mark.slow
+def test_a_pass_may_have_a_length_that_the_sequence_axis_does_not_divide():
+    assert max(on_many_devices("uneven_tokens")) < 1e-5
+
+
+@pytest.mark.slow
 def test_weights_that_are_laid_out_for_generation_give_the_tokens_of_one_device():
     result = on_many_devices("generated")
     assert (result["eight"], result["tensor"]) == (result["one"], 2)
