@@ -22,9 +22,11 @@ from marin_assets.lm.sharding import Runtime
 
 def generation_runtime(model: Model, runtime: Runtime) -> Runtime:
     """The same devices, in groups that each hold the model by tensor parallelism and have rows of their own."""
-    if runtime.platform == "cpu" or runtime.hardware is None or runtime.mesh.size == 1:
+    if runtime.platform == "cpu" or runtime.hardware is None:
         return runtime
     if not isinstance(model, Transformer):  # It reads its whole window for each token, as in training.
+        return runtime
+    if runtime.mesh.size == 1 and not model.adapter:  # With one, merging makes a copy anyway.
         return runtime
     tensor = generation_shards(model.config, model.vocab_size, runtime.precision, runtime.hardware)
     shape = MeshShape(data=runtime.mesh.size // tensor, tensor=tensor)
@@ -44,8 +46,10 @@ def moved(model: Transformer, source: Runtime, target: Runtime) -> Transformer:
             weights = jax.lax.with_sharding_constraint(weights, runtime.weight_shardings(weights, by_name=True))
         return weights
 
-    # A layer at a time, because the compiler may gather a whole array on the way.
     model = model.merged()
+    if source.mesh.size == 1:
+        return move(model)
+    # A layer at a time, because the compiler may gather a whole array on the way.
     stacks, others = eqx.partition(model, _is_stack, is_leaf=_is_stack)
     stacks = jax.tree.map(partial(jax.lax.map, move), stacks, is_leaf=_is_stack)
     model = eqx.combine(stacks, move(others), is_leaf=_is_stack)

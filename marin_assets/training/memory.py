@@ -55,7 +55,7 @@ def estimate_memory(config: TrainerConfig, hardware: Hardware, choice: Paralleli
     if config.generates and platform != "cpu":
         shards = generation_shards(model, config.vocab_size, config.precision, hardware)
         copy = size * MeshShape(tensor=shards).entries_held(weight_shapes(model, config.vocab_size))
-        copy *= hardware.devices > 1
+        copy *= hardware.devices > 1 or bool(config.lora)
         peak = max(peak, held + copy + 2 * GENERATION_CACHE_BYTES - state)
     return Memory(state, peak)
 

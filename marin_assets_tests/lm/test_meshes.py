@@ -2,18 +2,22 @@
 
 import dataclasses
 import itertools
+import os
 import re
+import subprocess
+import sys
 
 import jax
 import numpy as np
 import pytest
 from jax.sharding import AbstractMesh
 
-from marin_assets import CustomModel, MarinError, MeshConfig, MuonConfig, ResourceConfig, llama_8b
+from marin_assets import CustomModel, LoraConfig, MarinError, MeshConfig, MuonConfig, ResourceConfig, llama_8b
 from marin_assets.accelerators import GPUS, Hardware, chip_of_kind
 from marin_assets.artifacts.graph.resources import requested_hardware
 from marin_assets.inference import language_model
 from marin_assets.inference.model_files import ModelSize
+from marin_assets.inference.placement import for_generation
 from marin_assets.lm import sharding
 from marin_assets.lm.any_model import model_shapes
 from marin_assets.lm.config.mesh import MeshShape
@@ -24,8 +28,8 @@ from marin_assets.lm.sharding import Runtime, make_mesh
 from marin_assets.steps.training.estimate import describe_memory
 from marin_assets.training.dry_run.report import held_bytes
 from marin_assets.training.memory import estimate_memory
-from marin_assets.training.parallelism import choose_parallelism
-from marin_assets_tests.lm.examples import FAMILIES, Bigram, lowered_step, trainer_config
+from marin_assets.training.parallelism import Parallelism, choose_parallelism
+from marin_assets_tests.lm.examples import FAMILIES, Bigram, lowered_step, make_trainer, trainer_config
 
 LLAMA_70B = dataclasses.replace(llama_8b, hidden_dim=8192, intermediate_dim=28672, num_heads=64, num_layers=80)
 H100S = ResourceConfig.with_gpu("H100", 8, replicas=32)
@@ -80,6 +84,25 @@ def test_the_estimate_counts_the_entries_that_a_device_holds(mesh):
 def test_three_hosts_generate_in_groups_that_divide_the_matrices(kind, model, expected):
     hardware = requested_hardware(ResourceConfig.with_gpu(kind, 8, replicas=3))
     assert generation_shards(model, 128_256, "bf16", hardware) == expected
+
+
+def test_one_gpu_generates_from_an_adapter_with_a_narrow_copy_that_the_estimate_counts():
+    hardware = Hardware("gpu", 1, 1)
+    runtime = Runtime(platform="gpu", precision="bf16", interprets=True, hardware=hardware)
+    model = make_trainer(trainer_config(lora=LoraConfig()), runtime).state_shapes().model
+    copy = jax.eval_shape(lambda model: for_generation(model, runtime)[0], model)
+    assert copy.adapter is None and copy.dense.mlp.up.dtype == "bfloat16"
+    config = large_config(llama_8b, batch_size=1, lora=LoraConfig(), generates=True)
+    assert estimate_memory(config, hardware, Parallelism(MeshShape(), remat=True)).total > (4 + 2) * 8e9
+
+
+def test_a_dry_run_opens_no_accelerator_even_if_the_experiment_has_imported_jax():
+    program = (
+        "import jax; from marin_assets.training.dry_run.devices import start_jax_without_devices as start; start(); "
+        "print(jax.config.jax_platforms, jax.config.jax_enable_compilation_cache)"
+    )
+    variables = os.environ | {"JAX_PLATFORMS": "", "JAX_ENABLE_COMPILATION_CACHE": "true"}
+    assert subprocess.check_output([sys.executable, "-c", program], env=variables, text=True) == "cpu False\n"
 
 
 def test_a_model_of_the_users_own_is_not_said_to_be_rematerialized():

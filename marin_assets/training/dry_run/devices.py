@@ -44,8 +44,6 @@ gpu_device_info {{
 def start_jax_without_devices() -> None:
     """No accelerator of this machine is opened, and the TPU library asks no metadata server where it is."""
     os.environ.update(
-        JAX_PLATFORMS="cpu",
-        JAX_ENABLE_COMPILATION_CACHE="false",
         TPU_SKIP_MDS_QUERY="1",
         TPU_WORKER_HOSTNAMES="localhost",
         TPU_ACCELERATOR_TYPE="v5litepod-4",
@@ -53,6 +51,11 @@ def start_jax_without_devices() -> None:
         ALLOW_MULTIPLE_LIBTPU_LOAD="1",
     )
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    import jax
+
+    # Not by the environment, which JAX has read already if the experiment imports it.
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_enable_compilation_cache", False)
 
 
 def absent_gpus(hardware: Hardware) -> list[Any]:
