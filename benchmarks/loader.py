@@ -92,8 +92,9 @@ def measure(shuffle_block: int | None, hosts: int, steps: int, traffic: Any) -> 
     """From a cold start to the last step, so that no read is done before the clock starts or left when it stops."""
     import jax
 
+    from marin_assets.lm.config.mesh import MeshShape
     from marin_assets.lm.sharding import Runtime, make_mesh
-    from marin_assets.training.config import MeshConfig, TrainingSettings
+    from marin_assets.training.config import TrainingSettings
     from marin_assets.training.data_settings import DataSettings
     from marin_assets.training.objective import NextToken, checked_batches
     from marin_assets.training.read_ahead import ReadAhead
@@ -102,7 +103,7 @@ def measure(shuffle_block: int | None, hosts: int, steps: int, traffic: Any) -> 
     data = DataSettings(datasets={CACHE: 1}, num_train_steps=steps, shuffle_block=shuffle_block)
     settings = TrainingSettings(optimizer=AdamConfig(), batch_size=HOST_ROWS * hosts, seq_len=SEQ_LEN)
     batches = open_token_data(data, settings, str).batches
-    runtime = Runtime(make_mesh(MeshConfig().shape(1, 1), jax.devices()[:1]), "cpu", "f32")
+    runtime = Runtime(make_mesh(MeshShape(), jax.devices()[:1]), "cpu", "f32")
     objective = NextToken(checked_batches(batches, VOCAB_SIZE), SEQ_LEN)
     traffic[:], began, cpu_began = (0, 0), time.perf_counter(), time.process_time()
     with contextlib.closing(ReadAhead(objective, runtime, lambda number: HOST_ROWS, range(steps))) as loader:

@@ -2,7 +2,7 @@
 
 With plain attention, a row holds prefix trees: a prompt is computed once for all its answers, and several examples
 share a row. A batch has a row for each example, so that the worst case fits, and the loop leaves out the empty ones.
-A fused kernel or a user's model cannot follow a tree, so there each sequence has a lane of its own.
+With a fused kernel or a user's model, each sequence has a lane of its own.
 """
 
 import bisect

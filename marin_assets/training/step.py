@@ -150,17 +150,23 @@ class Trainer:
         def accumulate(total: Any, part: tuple[Any, Array]) -> tuple[Any, None]:
             return jax.tree.map(jnp.add, total, of_part(part)), None
 
+        def part_at(index: Array | int) -> tuple[Any, Array]:
+            return jax.tree.map(lambda array: array[index], parts)
+
         parts = jax.tree.map(split, whole)
-        zero = jax.tree.map(jnp.zeros_like, of_part.eval_shape(jax.tree.map(lambda array: array[0], parts)))
-        if not self.objective.lengths:
+        zero = jax.tree.map(jnp.zeros_like, of_part.eval_shape(part_at(0)))
+        if not self.objective.lengths and runtime.platform == "cpu":
             return jax.lax.scan(accumulate, zero, parts)[0]
+        if not self.objective.lengths:
+            # If XLA knows the count, it pipelines this loop's collectives, and holds two microbatches' activations.
+            count = jax.lax.optimization_barrier(jnp.int32(config.batch_size // rows))
+            return jax.lax.fori_loop(0, count, lambda number, total: accumulate(total, part_at(number))[0], zero)
         total, used = zero, split(self.objective.used(batch)).max(axis=1)
         for shorter, length in itertools.pairwise([0, *self.objective.lengths]):
             is_chosen = (shorter < used) & (used <= length)
 
             def add_next(number: Array, total: Any, is_chosen: Array = is_chosen, length: int = length) -> Any:
-                index = jnp.argsort(~is_chosen, stable=True)[number]
-                part, shares = jax.tree.map(lambda array: array[index], parts)
+                part, shares = part_at(jnp.argsort(~is_chosen, stable=True)[number])
                 return accumulate(total, (self.objective.shortened(part, length), shares))[0]
 
             total = jax.lax.fori_loop(0, is_chosen.sum(), add_next, total)

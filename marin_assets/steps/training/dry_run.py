@@ -11,14 +11,12 @@ from marin_assets.artifacts.graph.resources import ResourceConfig, requested_har
 from marin_assets.artifacts.user_code.tracebacks import describe_error
 from marin_assets.errors import MarinError, Unavailable
 from marin_assets.redaction import redacted_start
-from marin_assets.steps.training.estimate import Inputs, NotBuilt, gibibytes, too_large
+from marin_assets.steps.training.estimate import ASSUMED_GPU, Inputs, NotBuilt, gibibytes, too_large, with_known_chip
 from marin_assets.steps.training.recipe import Log, Trains
 from marin_assets.training.dry_run.devices import absent_gpus, absent_tpus, start_jax_without_devices
 
 if TYPE_CHECKING:
     from marin_assets.training.step import Trainer
-
-_ASSUMED_GPU = "H100"
 
 
 def compile_run(recipe: Trains, resources: ResourceConfig, built: Mapping[str, str]) -> Estimate:
@@ -26,10 +24,8 @@ def compile_run(recipe: Trains, resources: ResourceConfig, built: Mapping[str, s
     if resources.platform == "cpu":
         return Estimate(lines=("not compiled: it runs on a CPU",))
     start_jax_without_devices()
-    lines = []
-    if resources.variant == "auto":
-        resources = dataclasses.replace(resources, variant=_ASSUMED_GPU)
-        lines.append(f"compiled for an {_ASSUMED_GPU}, since it takes any GPU")
+    lines = [f"compiled for an {ASSUMED_GPU}, since it takes any GPU"] if resources.variant == "auto" else []
+    resources = with_known_chip(resources)
     hardware, tpu = requested_hardware(resources), parse_tpu(resources.variant)
     try:
         devices = absent_tpus(tpu, resources.slice_count) if tpu else absent_gpus(hardware)

@@ -1,6 +1,7 @@
 """What a training run would take, for `plan`. This imports no JAX, and uses the network only for `--compile`."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import psutil
 
 from marin_assets import storage
-from marin_assets.accelerators import USABLE_SHARE
+from marin_assets.accelerators import USABLE_SHARE, Hardware
 from marin_assets.artifacts.graph.pointers import Pointer, as_path
 from marin_assets.artifacts.graph.recipe import Estimate
 from marin_assets.artifacts.graph.resources import ResourceConfig, requested_hardware, size_bytes
@@ -24,14 +25,15 @@ from marin_assets.steps.sources.model import open_on_hub
 from marin_assets.steps.training.branch_point import BranchPoint
 from marin_assets.training.config import TrainerConfig, TrainingSettings
 from marin_assets.training.data_settings import DataSettings
-from marin_assets.training.memory import estimate_memory
-from marin_assets.training.parallelism import SAFE_SHARE, choose_parallelism
+from marin_assets.training.memory import Memory, estimate_memory
+from marin_assets.training.parallelism import SAFE_SHARE, Parallelism, choose_parallelism
 from marin_assets.training.stages import start_step
 
 if TYPE_CHECKING:
     from marin_assets.training.token_data import TokenData
 
 ASSUMED_VOCAB_SIZE = 128_256
+ASSUMED_GPU = "H100"
 WILL_NOT_FIT = "it will not fit"
 
 
@@ -145,11 +147,21 @@ def planned_vocab_size(cache: Pointer) -> int | None:
     return None
 
 
+def with_known_chip(resources: ResourceConfig) -> ResourceConfig:
+    is_open = resources.platform == "gpu" and resources.variant == "auto"
+    return dataclasses.replace(resources, variant=ASSUMED_GPU) if is_open else resources
+
+
+def _planned_memory(config: TrainerConfig, hardware: Hardware) -> tuple[Parallelism, Memory]:
+    choice = choose_parallelism(config, hardware, lambda choice: estimate_memory(config, hardware, choice).total)
+    return choice, estimate_memory(config, hardware, choice)
+
+
 def describe_memory(config: TrainerConfig, resources: ResourceConfig) -> tuple[int, str, list[str]]:
     """The bytes on each device, a line that says so, and warnings, as when they do not fit."""
-    hardware = requested_hardware(resources)
-    choice = choose_parallelism(config, hardware, lambda choice: estimate_memory(config, hardware, choice).total)
-    memory, limit = estimate_memory(config, hardware, choice), hardware.memory
+    hardware = requested_hardware(with_known_chip(resources))
+    choice, memory = _planned_memory(config, hardware)
+    limit = hardware.memory
     line = f"about {gibibytes(memory.total)} on each of {hardware.devices} {resources.platform.upper()} device(s)"
     if layout := ", ".join(filter(None, [choice.mesh.describe(), "rematerialized" * choice.remat])):
         line += f" ({layout})"
@@ -161,10 +173,11 @@ def describe_memory(config: TrainerConfig, resources: ResourceConfig) -> tuple[i
         )
     if resources.platform == "cpu":
         limit = size_bytes(resources.ram) or psutil.virtual_memory().total // hardware.devices
-    if limit is None:
-        enough = math.ceil(memory.total / SAFE_SHARE / USABLE_SHARE["gpu"] / 2**30)
-        line += f"; its kind of GPU is left open, and one with {enough} GiB or more will do"
-    elif memory.total > limit:
+    if resources != with_known_chip(resources):
+        least = _planned_memory(config, requested_hardware(resources))[1].total
+        enough = math.ceil(least / SAFE_SHARE / USABLE_SHARE["gpu"] / 2**30)
+        line += f" if that is an {ASSUMED_GPU}; its kind of GPU is left open, and one with {enough} GiB or more will do"
+    elif limit is not None and memory.total > limit:
         warnings.append(too_large(limit, memory.state, choice.remat))
     return memory.total, line, warnings
 
