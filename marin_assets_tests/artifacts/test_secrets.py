@@ -17,6 +17,7 @@ from marin_assets.cli import commands
 from marin_assets.cli.report import render
 from marin_assets.compute import process
 from marin_assets.compute.tpu import startup
+from marin_assets.compute.watchdog import Watchdog
 from marin_assets.data.readers.records import describe_fields
 from marin_assets.orchestration.building.console import Console
 from marin_assets.orchestration.display import format_table, printable
@@ -118,7 +119,7 @@ def test_a_secret_is_hidden_before_text_is_cut(monkeypatch):
 @pytest.mark.parametrize("before", [process._MAX_LINE_CHARACTERS - 9, process._MAX_LINE_CHARACTERS - len(TOKEN)])
 def test_a_secret_is_hidden_where_an_overlong_line_is_split(before):
     lines, hide = queue.SimpleQueue(), redactor({"SERVICE_TOKEN": TOKEN})
-    process._read_lines(io.StringIO("a" * before + TOKEN), lines, hide)
+    process._read_lines(io.StringIO("a" * before + TOKEN), lines, hide, Watchdog(0))
     assert "".join(map(hide, iter(lines.get, None))) == "a" * before + "[hidden]"
 
 
