@@ -9,6 +9,7 @@ from typing import Any
 from marin_assets import storage
 from marin_assets.accelerators import GPUS, TPUS, parse_tpu
 from marin_assets.artifacts.graph.resources import REGION, ResourceConfig, check_size
+from marin_assets.compute.slurm.settings import limit_minutes, sbatch_options
 from marin_assets.errors import ConfigError, MarinError
 from marin_assets.fields import (
     check_choice,
@@ -20,7 +21,7 @@ from marin_assets.fields import (
     reject,
 )
 
-BACKENDS = ("local", "kubernetes", "tpu-vm")
+BACKENDS = ("local", "kubernetes", "tpu-vm", "slurm")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,10 +87,18 @@ class Cluster:
     network: Mapping[str, Any] = field(default_factory=dict)
     endpoints: Mapping[str, str] = field(default_factory=dict)
 
+    partition: str | None = None
+    account: str | None = None
+    time_limit: Any = None
+    options: Any = ()
+
     def __post_init__(self) -> None:
         check_choice(self, "backend", BACKENDS)
         check_choice(self, "cloud", ("gke", "eks", "aks", "other"))
         check_texts(self, "prefix", "context", "namespace", "image", "project", "service_account", optional=True)
+        check_texts(self, "partition", "account", optional=True)
+        normalize(self, "time_limit", limit_minutes(self.time_limit))
+        normalize(self, "options", sbatch_options(self.options))
         check_numbers(self, "wait_minutes")
         check_integers(self, "max_restarts", minimum=0)
         check_integers(self, "max_steps_at_once")
@@ -138,10 +147,11 @@ class Cluster:
         raise MarinError(f"the cluster {self.name} has no {device} in {' or '.join(known)}. {advice}")
 
 
-_REQUIRED_KEYS = {"local": (), "kubernetes": ("image",), "tpu-vm": ("project", "regions")}
+_REQUIRED_KEYS = {"local": (), "kubernetes": ("image",), "tpu-vm": ("project", "regions"), "slurm": ()}
 _OWN_KEYS = {
     "kubernetes": {"context", "namespace", "image", "cloud", "selectors", "pod", "container"},
     "tpu-vm": {"project", "service_account", "network", "endpoints", "zones"},
+    "slurm": {"partition", "account", "time_limit", "options"},
 }
 
 

@@ -85,13 +85,13 @@ def _parse(path: str) -> Any:
 
 
 def _prepare(root: Any) -> None:
-    """Refuse repeated keys and runaway aliases, and keep each variable as it was typed: 007 is not 7."""
+    """Refuse repeated keys and runaway aliases, and keep variables and times as typed: 007 is not 7, nor 1:30 90."""
     stack = [(root, "", "")] if root else []
     for _ in range(_MAX_VALUES):
         if not stack:
             return
         node, key, section = stack.pop()
-        if node.id == "scalar" and section == "env" and not node.tag.endswith(":null"):
+        if node.id == "scalar" and (section == "env" or key == "time_limit") and not node.tag.endswith(":null"):
             node.tag = "tag:yaml.org,2002:str"
         elif node.id == "sequence":
             stack += [(item, "", "") for item in node.value]

@@ -64,7 +64,7 @@ def test_the_file_reads_the_same_however_it_was_saved_and_from_a_folder_below(pr
         ("env: {A: b}\nenv: {C: d}", "line 2: this key is repeated"),
         ("cluster: {}", "Did you mean `clusters`?"),
         ("clusters: {a: {image: b}}", "cluster a: it needs `backend`"),
-        ("clusters: {a: {backend: slurm}}", "backend must be one of"),
+        ("clusters: {a: {backend: pbs}}", "backend must be one of"),
         ("clusters: {a: {backend: kubernetes}}", "needs `image`"),
         ("clusters: {a: {backend: tpu-vm, image: b}}", "`image` is not a key here"),
         ("clusters: {a: {backend: local, regions: {b: {devices: [H1000]}}}}", "region b: each of devices must be"),

@@ -148,6 +148,8 @@ class Recipe:
     """How many times sharded workers run `build_share`. All have finished one round before any starts the next."""
     is_light: ClassVar[bool] = False
     """Whether it is too little work for a cluster, and runs beside the coordinator."""
+    needs_internet: ClassVar[bool] = False
+    """Whether its work is to fetch or to call a service. On Slurm it then runs beside the coordinator."""
     adopts: ClassVar[bool] = False
     """Whether the artifact's files are those of its only source, left where they are."""
     accepts_missing_inputs: ClassVar[bool] = False
@@ -231,6 +233,12 @@ class Recipe:
 
     def check_ancestors(self, locate: Callable[[ArtifactRef], str | None]) -> None:
         """Raise if those that are built, whose paths `locate` gives, show that building the others would be in vain."""
+
+    def prefetch(self, sources: Mapping[str, SourceState], cache: str) -> None:
+        """Fetch all that its workers would, so that those that share this user's disk need no internet.
+
+        It runs in the coordinator. The arguments are those of the coming `Job`.
+        """
 
     def build(self, job: Job) -> dict[str, Any]:
         """Write the artifact under `job.output`, in a worker. Returns a JSON summary for the record."""
