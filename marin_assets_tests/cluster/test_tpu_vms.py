@@ -11,7 +11,9 @@ import pytest
 import yaml
 from packaging.requirements import Requirement
 
-from marin_assets import storage
+from marin_assets import MarinError, storage
+from marin_assets.compute.clusters import Cluster, Region
+from marin_assets.compute.tpu.backend import TpuVms
 from marin_assets_tests.cluster import experiments
 from marin_assets_tests.cluster.experiments import folder, losses, write_step, write_training
 from marin_assets_tests.cluster.rig import servers
@@ -179,6 +181,23 @@ def test_no_capacity_anywhere_fails_in_bounded_time(project, service):
     output = project.cli("run", write_step(project, WRITE, ONE_CHIP), status=1)
     assert re.search("no zone had a v6e-1 within wait_minutes=0.1 .*no more capacity.*us-central1-b", output)
     assert not service.secrets
+
+
+def test_access_is_checked_without_asking_for_a_tpu(tmp_path):
+    with TpuService(tmp_path, tmp_path) as service:
+        regions, endpoints = (
+            dict.fromkeys(["us-central1", "mars1"], Region()),
+            dict.fromkeys(["tpu", "secrets"], service.url),
+        )
+        backend = TpuVms(Cluster(name="a", backend="tpu-vm", project="made-up", regions=regions, endpoints=endpoints))
+        service.plant("theirs", {}, {})
+        assert "1 queued resource in us-central1-a, us-central1-b," in backend.check_access("us-central1")
+        with pytest.raises(MarinError, match="no zone with TPUs in mars1"):
+            backend.check_access("mars1")
+        assert not (service.created or service.secrets or service.violations)
+        for service.denied in ("GET .*/queuedResources", "POST .*/secrets$", ":addVersion", "DELETE .*/secrets/"):
+            with pytest.raises(MarinError, match=r"cannot .*Permission denied.*iam\.sh made-up"):
+                backend.check_access("us-central1")
 
 
 def test_a_lack_of_quota_fails_at_once(project, service):

@@ -39,10 +39,11 @@ class Namespace:
             which = f"the context {context}" if context else "a context"
             raise MarinError(f"cannot use {which} of your kubeconfig: {error}") from None
         settings.retries = False
-        self.name, self._host = name or default, settings.host
+        self.name, self.host = name or default, settings.host
         connection = client.ApiClient(settings)
         self._apis = {
             "job": client.BatchV1Api(connection),
+            "review": client.AuthorizationV1Api(connection),
             **dict.fromkeys(("pod", "secret"), client.CoreV1Api(connection)),
         }
 
@@ -59,8 +60,25 @@ class Namespace:
     def delete(self, kind: str, name: str) -> None:
         self._call("delete", kind, name, self.name, tolerate=404, propagation_policy="Background")
 
-    def _call(self, verb: str, kind: str, *arguments: Any, tolerate: int = 0, **options: Any) -> dict[str, Any]:
-        method: Callable[..., Any] = getattr(self._apis[kind], f"{verb}_namespaced_{kind}")
+    def allows(self, verb: str, kind: str) -> bool:
+        """Every user may ask this about themselves, and nothing is stored."""
+        group = "batch" if kind == "job" else ""
+        attributes = {"namespace": self.name, "verb": verb, "group": group, "resource": f"{kind}s"}
+        review = {
+            "apiVersion": "authorization.k8s.io/v1",
+            "kind": "SelfSubjectAccessReview",
+            "spec": {"resourceAttributes": attributes},
+        }
+        method = self._apis["review"].create_self_subject_access_review
+        return self._send("review your rights", method, review)["status"]["allowed"]
+
+    def _call(self, verb: str, kind: str, *arguments: Any, **options: Any) -> dict[str, Any]:
+        method = getattr(self._apis[kind], f"{verb}_namespaced_{kind}")
+        return self._send(f"{verb} a {kind}", method, *arguments, **options)
+
+    def _send(
+        self, action: str, method: Callable[..., Any], *arguments: Any, tolerate: int = 0, **options: Any
+    ) -> dict[str, Any]:
         options |= {"_preload_content": False, "_request_timeout": _TIMEOUT_SECONDS}
         try:
             return retrying(_is_retryable, attempts=5)(lambda: json.loads(method(*arguments, **options).data))
@@ -71,8 +89,9 @@ class Namespace:
                 return {}
             cause = _explain(error)
             if not _is_retryable(error):
-                raise MarinError(f"Kubernetes refused to {verb} a {kind} in {self.name}: {cause}") from None
-        raise Unavailable(f"cannot reach Kubernetes at {self._host}: {cause}")
+                advice = ". Log in again, or renew the kubeconfig's credentials." * (error.status == 401)
+                raise MarinError(f"Kubernetes refused to {action} in {self.name}: {cause}{advice}") from None
+        raise Unavailable(f"cannot reach Kubernetes at {self.host}: {cause}")
 
 
 def _is_retryable(error: Any) -> bool:

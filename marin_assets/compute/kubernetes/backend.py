@@ -20,6 +20,7 @@ _RETRYABLE_REASONS = ("ErrImagePull", "ImagePullBackOff", "CreateContainerConfig
 _OVER_LIMIT = re.compile("limit|Container worker was using")
 _RETRY_SECONDS = 120
 _QUIET_SECONDS = 15
+_NEEDED_VERBS = {"job": ("create", "delete", "get", "list"), "pod": ("list",), "secret": ("create", "delete")}
 
 
 class Kubernetes:
@@ -45,10 +46,24 @@ class Kubernetes:
             raise MarinError(
                 f"it asks for {resources.count} GPUs in each pod, and no node has over {limit}. Use replicas."
             )
-        context = self._context(next(iter(regions), None))
-        if is_in_pod() and context != self._context(self._home):
-            raise MarinError(f"{regions[0]} is another Kubernetes cluster, which a run in this one cannot reach")
-        self._namespace(context)
+        self._reachable_namespace(next(iter(regions), None))
+
+    def _reachable_namespace(self, region: str | None) -> Namespace:
+        if is_in_pod() and self._context(region) != self._context(self._home):
+            raise MarinError(f"{region} is another Kubernetes cluster, which a run in this one cannot reach")
+        return self._namespace(self._context(region))
+
+    def check_access(self, region: str | None) -> str:
+        """Ask the API server whether these credentials have every right that a coordinator uses."""
+        namespace = self._reachable_namespace(region)
+        needed = [(verb, kind) for kind, verbs in _NEEDED_VERBS.items() for verb in verbs]
+        where = f"the namespace {namespace.name} at {namespace.host}"
+        if denied := [f"{verb} {kind}s" for verb, kind in needed if not namespace.allows(verb, kind)]:
+            raise MarinError(
+                f"you may not {', '.join(denied)} in {where}. Check `context` and `namespace`, or have the role "
+                "marin-coordinator of deploy/kubernetes/rbac.yaml bound to you."
+            )
+        return f"you may manage Jobs and Secrets, and list pods, in {where}"
 
     @contextlib.contextmanager
     def launch(self, launch: Launch) -> Iterator[Probe]:

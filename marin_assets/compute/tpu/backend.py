@@ -6,15 +6,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 
 from marin_assets.artifacts.graph.resources import ResourceConfig, size_bytes
-from marin_assets.compute.backend import OWNER, OWNER_LABEL, ClusterResource, Launch, Probe
+from marin_assets.compute.backend import OWNER, OWNER_LABEL, ClusterResource, Launch, Probe, unique_name
 from marin_assets.compute.clusters import Cluster
 from marin_assets.compute.tpu.queued_resource import HOLDER_KEY, LEASE_KEY, RUN_LABEL, network_of
 from marin_assets.compute.tpu.service import RPC_OPTIONS, Service, reporting_errors
 from marin_assets.compute.tpu.slices import Slices
-from marin_assets.errors import MarinError
+from marin_assets.errors import MarinError, Unavailable
 
 _DISK = "100g"
 _SUBMITTED_SECRET_LIFETIME = datetime.timedelta(days=7)
+_CHECK_SECRET_LIFETIME = datetime.timedelta(minutes=10)
 
 
 class TpuVms:
@@ -44,6 +45,27 @@ class TpuVms:
             others = [region for region in self._cluster.regions if self._zones_with(resources.variant, [region])]
             advice = f"It is in {', '.join(others)}: pick one with --region." if others else "Nor does another region."
             raise MarinError(f"no zone of {' or '.join(regions)} has {resources.variant}. {advice}")
+
+    def check_access(self, region: str | None) -> str:
+        """List the region's queued resources, and make and delete a secret. No TPU is asked for."""
+        network_of(self._cluster)
+        project, regions = self._cluster.project, [region] if region else list(self._cluster.regions)
+        try:
+            zones = self._zones_in(regions)
+            count = sum(len(self._service.resources(zone)) for zone in zones)
+            self._service.put_secret(name := unique_name("check"), {}, _CHECK_SECRET_LIFETIME)
+            self._service.delete_secret(name)
+        except Unavailable:
+            raise
+        except MarinError as error:
+            raise MarinError(
+                f"{str(error).rstrip('.')}. `deploy/tpu-vm/iam.sh {project} BUCKET` enables the services, and gives "
+                "the account marin-coordinator the rights that are needed."
+            ) from error
+        if not zones:
+            raise MarinError(f"{project} has no zone with TPUs in {' or '.join(regions)}. Check `regions`.")
+        resources = f"{count} queued resource" + "s" * (count != 1)
+        return f"the project {project} has {resources} in {', '.join(zones)}, and you may make and delete secrets"
 
     @contextlib.contextmanager
     def launch(self, launch: Launch) -> Iterator[Probe]:

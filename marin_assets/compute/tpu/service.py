@@ -95,6 +95,10 @@ class Service:
             return self.tpu.get_queued_resource(name=name, **RPC_OPTIONS)
         return None
 
+    def resources(self, zone: str) -> list[tpu_v2.QueuedResource]:
+        with reporting_errors(f"list the TPUs in {zone}"):
+            return list(self.tpu.list_queued_resources(parent=self.zone(zone), **RPC_OPTIONS))
+
     def delete_resource(self, name: str) -> bool:
         """False if the service will not yet, as it does while the slice is being provisioned."""
         with reporting_errors(f"delete {name}"), contextlib.suppress(exceptions.NotFound):

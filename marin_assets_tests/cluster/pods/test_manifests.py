@@ -6,11 +6,12 @@ import types
 import pytest
 import yaml
 
-from marin_assets import ResourceConfig
+from marin_assets import MarinError, ResourceConfig
 from marin_assets.accelerators import GPUS
 from marin_assets.compute.backend import Launch, unique_name
 from marin_assets.compute.clusters import Cluster
 from marin_assets.compute.kubernetes import manifests
+from marin_assets.compute.kubernetes.backend import Kubernetes
 from marin_assets.compute.kubernetes.manifests import _GKE_GPUS
 from marin_assets.compute.placement import count_workers
 from marin_assets_tests.artifacts.test_handle import checkpoint
@@ -54,6 +55,19 @@ def test_no_account_may_read_secrets_or_leave_its_namespace(node, account):
     assert (
         node.kubectl("auth", "can-i", "create", "jobs", "--as=system:serviceaccount:marin:marin-coordinator") == "yes\n"
     )
+
+
+def test_the_check_of_access_names_the_rights_that_are_missing(node, monkeypatch):
+    def check(token):
+        monkeypatch.setenv("KUBECONFIG", str(node.write_kubeconfig("checked", token)))
+        cluster = Cluster(name="a", backend="kubernetes", image="a", namespace="marin")
+        return Kubernetes(cluster, None).check_access(None)
+
+    assert "in the namespace marin at https://" in check(node.kubectl("create", "token", "marin-coordinator").strip())
+    with pytest.raises(MarinError, match=r"may not create jobs, get jobs, list pods, create secrets in .*rbac\.yaml"):
+        check(node.kubectl("create", "token", "marin-code").strip())
+    with pytest.raises(MarinError, match=r"Unauthorized\. Log in again"):
+        check("made-up-expired-token")
 
 
 def test_the_job_for_every_device_is_accepted(node):

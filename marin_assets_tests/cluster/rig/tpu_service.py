@@ -20,7 +20,13 @@ PROJECT = "projects/made-up"
 TYPES = {"v4-16": ("tpu-ubuntu2204-base", 2), "v6e-1": ("v2-alpha-tpuv6e", 1), "v6e-4": ("v2-alpha-tpuv6e", 1)}
 ZONES = {"us-central1-a": ["v4-16", "v6e-1"], "us-central1-b": ["v4-16", "v6e-1"], "europe-west4-a": ["v6e-4"]}
 
-_STATUSES = {400: "FAILED_PRECONDITION", 404: "NOT_FOUND", 409: "ALREADY_EXISTS", 429: "RESOURCE_EXHAUSTED"}
+_STATUSES = {
+    400: "FAILED_PRECONDITION",
+    403: "PERMISSION_DENIED",
+    404: "NOT_FOUND",
+    409: "ALREADY_EXISTS",
+    429: "RESOURCE_EXHAUSTED",
+}
 _ID = re.compile(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?")
 
 
@@ -55,12 +61,15 @@ class Resource:
 
 
 class TpuService:
-    """Knobs: `full` and `queued` zones, `quota` in resources, `holds_provisioning`, `boots`, and the VMs' `cache`."""
+    """Knobs: `full` and `queued` zones, `quota` in resources, `holds_provisioning`, `boots`, and the VMs' `cache`.
+
+    `denied` is a pattern for the requests, as "METHOD name", that the caller has no right to make.
+    """
 
     def __init__(self, folder, cache):
         self.resources, self.secrets, self.created, self.deleted_by, self.violations = {}, {}, [], {}, []
         self.full, self.queued, self.quota, self.holds_provisioning, self.boots = set(), set(), 8, False, True
-        self.refused_deletes = 0
+        self.refused_deletes, self.denied = 0, None
         self._folder, self.cache, self._operations, self._requests = folder, cache, {}, 0
         self._lock, self._stopped, self._stack = threading.RLock(), threading.Event(), contextlib.ExitStack()
 
@@ -128,6 +137,8 @@ class TpuService:
             self._require(
                 name.endswith(":access") or (method == "DELETE" and version == "v2"), f"a worker asked for {name}"
             )
+        if self.denied and re.search(self.denied, f"{method} {name}"):
+            raise Refusal(403, f"Permission denied on '{name}'")
         if version == "v1":
             return self._secret_manager(method, name, query, body)
         name, _, action = name.partition(":")
