@@ -3,26 +3,45 @@
 import contextlib
 import io
 import math
+import sys
+import time
 import urllib.parse
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import httpx2
 import huggingface_hub
 from huggingface_hub import constants, errors
+from huggingface_hub.file_download import REGEX_COMMIT_HASH, repo_folder_name
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, paginate
 
+from marin_assets import storage
 from marin_assets.errors import MarinError, Unavailable, Unreachable
-from marin_assets.retries import RETRYABLE_STATUSES, retrying
+from marin_assets.retries import RETRYABLE_STATUSES, rate_limit_seconds, retrying
 
 Result = TypeVar("Result")
 
 _TIMEOUT = httpx2.Timeout(60, connect=4)
 _FIRST_CONTACT_SECONDS = 4
+_RATE_LIMIT_WINDOWS = 6
+
+
+def within_rate_limit(call: Callable[[], Result]) -> Result:
+    """Call it again whenever the Hub's rate limit has started anew. Others on this address may use it up first."""
+
+    def wait(seconds: float) -> None:
+        message = f"the Hub's rate limit is used up, so waiting {seconds:.0f} s. With HF_TOKEN it is higher."
+        print(message, file=sys.__stderr__, flush=True)  # Tasks are loaded with the usual streams silenced.
+        time.sleep(seconds)
+
+    return retrying(lambda error: rate_limit_seconds(error) > 0, attempts=_RATE_LIMIT_WINDOWS, sleep=wait)(call)
 
 
 def _is_retryable(error: Exception) -> bool:
+    if rate_limit_seconds(error):
+        return False
     if isinstance(error, errors.HfHubHTTPError):
         return error.response.status_code in RETRYABLE_STATUSES
     # A listing that was cut off fails to parse, and the client reports a download of the wrong size as an OSError.
@@ -53,12 +72,14 @@ class Repository:
             return Unavailable(f"{start}: it does not exist, or it is private and HF_TOKEN does not open it. {local}")
         if isinstance(error, errors.OfflineModeIsEnabled):
             return Unreachable(f"{start}: HF_HUB_OFFLINE is set. Unset it. {local}")
+        if rate_limit_seconds(error):
+            return Unreachable(f"{start}: its rate limit stays used up. Set HF_TOKEN for a higher one, or run later.")
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         return Unreachable(f"{start}: {cause}. Check the network and HF_ENDPOINT, then run again. {local}")
 
     def _retry(self, what: str, call: Callable[[], Result], attempts: int = 6, seconds: float = math.inf) -> Result:
         try:
-            return retrying(_is_retryable, attempts=attempts, seconds=seconds)(call)
+            return within_rate_limit(lambda: retrying(_is_retryable, attempts=attempts, seconds=seconds)(call))
         except (httpx2.HTTPError, errors.HfHubHTTPError, errors.OfflineModeIsEnabled, ValueError, OSError) as error:
             if isinstance(error, OSError) and error.errno is not None:
                 raise  # The local disk failed, and not the Hub.
@@ -103,7 +124,31 @@ class Repository:
                     return None
                 raise
 
+        # The client notes which files a commit lacks, and yet asks for them again.
+        if known := self._in_cache(name):
+            return known if isinstance(known, str) else None
         return self._retry(f"{name} of the", fetch)
+
+    def _in_cache(self, name: str) -> object:
+        """The file's path, the client's mark for a file that the commit lacks, or None if it knows nothing of it."""
+        if not REGEX_COMMIT_HASH.fullmatch(self.revision or ""):
+            return None
+        return huggingface_hub.try_to_load_from_cache(self.id, name, revision=self.revision, repo_type=self.type)
+
+    def prefetch(self, name: str) -> str | None:
+        """`cached_file`, after which that sends no request for this file of this commit."""
+        path = self.cached_file(name)
+        if path is None and not self._in_cache(name):
+            # A mirror's bare 404 leaves no mark. The mark lasts for ever, so the listing has to agree.
+            if name in self.names(self.info()):
+                raise Unreachable(f"{constants.ENDPOINT} lists {name} of {self.id}, and does not serve it")
+            folder = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=self.id, repo_type=self.type))
+            storage.write_bytes(str(folder / ".no_exist" / str(self.revision) / name), b"")
+        return path
+
+    def names(self, info: Any) -> list[str]:
+        """Of its files. A mirror's `info` may leave them out."""
+        return [file.rfilename for file in info.siblings or ()] or [file.name for file in self.files()]
 
     def stream(self, file: HubFile, start: int, end: int, write: Callable[[bytes], object]) -> None:
         """Pass bytes `start` to `end` of a file to `write`, resuming where a broken transfer stopped."""

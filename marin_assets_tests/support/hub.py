@@ -3,8 +3,10 @@
 import base64
 import hashlib
 import json
+import math
 import re
 import threading
+import time
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import PurePosixPath
@@ -32,6 +34,13 @@ class LoopbackHub(ThreadingHTTPServer):
         """How many more times each of `page 2`, `cut NAME`, `short NAME`, `stuck NAME` and `garbled NAME` happens."""
         self.bytes_sent = Counter()
         self.requests = 0
+        self.asked = Counter()
+        """Requests for files, by method and name."""
+        self.is_mirror = False
+        """A mirror answers for a missing file with a bare 404."""
+        self.limited_until = 0.0
+        """Until this monotonic time the rate limit is used up."""
+        self.limits = lambda path: True
         self.writers = {}
         """The owner under whose name each token may write. Any of them reads a private repository."""
         self.private = set()
@@ -90,6 +99,10 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, url = self.server, urlsplit(self.path)
         hub.requests += 1
+        if hub.limits(url.path) and (left := hub.limited_until - time.monotonic()) > 0:
+            kind = "resolvers" if "/resolve/" in url.path else "api"
+            policy = f'"fixed window";"{kind}";q=500;w=300'
+            return self.reply(429, RateLimit=f'"{kind}";r=0;t={math.ceil(left)}', RateLimit_Policy=policy)
         if match := _API.fullmatch(url.path):
             kind, repository, action, revision, name = match.groups()
         elif match := _FILE.fullmatch(url.path):
@@ -217,6 +230,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def send_file(self, commit, files, name):
         hub = self.server
+        hub.asked[self.command, name] += 1
+        if name not in files and hub.is_mirror:
+            return self.reply(404)
         if name not in files:
             return self.reply(404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
         content, status, start = files[name], 200, 0

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from marin_assets import storage
+from marin_assets.artifacts.graph import codec
 from marin_assets.artifacts.graph.checks import Check, CheckResults
 from marin_assets.artifacts.graph.pointers import ArtifactRef, Pointer, as_path
 from marin_assets.artifacts.graph.resources import ResourceConfig
-from marin_assets.artifacts.graph.sources import Source, SourceState
+from marin_assets.artifacts.graph.sources import FileSource, Source, SourceState, is_web_url
 
 RESULTS_FILE = "results.json"
 
@@ -148,8 +149,6 @@ class Recipe:
     """How many times sharded workers run `build_share`. All have finished one round before any starts the next."""
     is_light: ClassVar[bool] = False
     """Whether it is too little work for a cluster, and runs beside the coordinator."""
-    needs_internet: ClassVar[bool] = False
-    """Whether its work is to fetch or to call a service. On Slurm it then runs beside the coordinator."""
     adopts: ClassVar[bool] = False
     """Whether the artifact's files are those of its only source, left where they are."""
     accepts_missing_inputs: ClassVar[bool] = False
@@ -174,6 +173,16 @@ class Recipe:
     def is_sharded(self) -> bool:
         """Whether the processes of its resources each run `build_share`, before one runs `build`."""
         return self.has_fixed_shares
+
+    @property
+    def needs_internet(self) -> bool:
+        """Whether its work is to fetch or to call a service. On Slurm it then runs beside the coordinator.
+
+        So it is if it reads a file on the web, also through `adopt`. A distributed step's `prefetch` copies its own.
+        """
+        inputs = (getattr(each, "recipe", None) for each in codec.references(self))
+        readers = [each for each in inputs if each and each.adopts] + ([] if self.is_distributed else [self])
+        return any(isinstance(s, FileSource) and is_web_url(s.pattern) for each in readers for s in each.sources())
 
     @property
     def has_fixed_shares(self) -> bool:

@@ -59,13 +59,17 @@ class Source(Protocol):
         """Its current state, or raises `Unavailable`. A pinned source that has revisions keeps the known one."""
 
 
+def is_web_url(path: str) -> bool:
+    return path.startswith(("http://", "https://"))
+
+
 def find_files(pattern: str, folder_filter: Callable[[str], bool], with_hidden: bool = False) -> tuple[str, list[str]]:
     """Resolve a file, folder or glob to a location and the names below it.
 
     Hidden files count if the pattern names them, and in a folder `with_hidden`.
     """
     location = storage.absolute(pattern)
-    is_url = location.startswith(("http://", "https://"))
+    is_url = is_web_url(location)
     if not is_url and storage.is_folder(location):
         names = storage.list_files(location, follow_links=True)
         wanted = [name for name in names if not is_hidden(name) or (with_hidden and _is_hidden_data(location, name))]
@@ -140,7 +144,7 @@ class FileSource:
 
     def last_change(self) -> float:
         """When one of its files was last written, added or, on a local disk, removed. This hashes nothing."""
-        if self.pattern.startswith(("http://", "https://")):
+        if is_web_url(self.pattern):
             return 0
         location, names = self.find()
         paths = [storage.join(location, name) for name in names]

@@ -21,6 +21,7 @@ from marin_assets.data.items import read_items
 from marin_assets.errors import MarinError
 from marin_assets.inference.harness.definitions import define, definition_hash, harness_folder
 from marin_assets.inference.harness.generation_kwargs import sampling_settings
+from marin_assets.inference.harness.task_data import TaskData
 from marin_assets.redaction import redacted_start
 
 if TYPE_CHECKING:
@@ -101,10 +102,11 @@ class Suite:
         window: int,
         num_fewshot: int | None,
         limit: int | None,
+        data: TaskData,
         chat: bool = False,
     ) -> None:
         harness_folder()
-        self._chat = chat
+        self._data, self._chat = data, chat
         self._num_fewshot, self._limit, self._scratch = num_fewshot, limit, tempfile.TemporaryDirectory()
         self._loaded: dict[str, dict[str, Any]] = {"tasks": {}, "groups": {}}
         for task in tasks:
@@ -165,6 +167,8 @@ class Suite:
         """The harness has no other way to give each task of a group the commit, or the files, that were observed."""
         import datasets
 
+        from marin_assets.data.hub import within_rate_limit
+
         load = datasets.load_dataset
 
         def resolved(files: Any) -> Any:
@@ -172,9 +176,19 @@ class Suite:
                 return {split: resolved(value) for split, value in files.items()}
             return [path for each in ([files] if isinstance(files, str) else files) for path in paths.get(each, [each])]
 
+        def load_from_hub(path: str, *arguments: Any, **options: Any) -> Any:
+            def fetch(empty: str) -> Any:
+                # After any error of the Hub, the library would take whichever commit it finds in its cache.
+                return within_rate_limit(lambda: load(path, *arguments, **options | {"cache_dir": empty}))
+
+            request = [path, commits[path], arguments, options]
+            if options.get("streaming") or not _is_json(request):  # There is nothing to store, or no name for it.
+                return load(path, *arguments, **options)
+            return self._data.load(request, fetch, self._scratch.name)
+
         def load_pinned(path: str, *arguments: Any, **options: Any) -> Any:
             if path in commits:
-                return load(path, *arguments, **{"revision": commits[path], **options})
+                return load_from_hub(path, *arguments, **{"revision": commits[path], **options})
             if "data_files" in options and path not in paths:
                 options["data_files"] = resolved(options["data_files"])
             # The library's own cache goes by a file's time, and would miss an edit that keeps it.
@@ -197,6 +211,14 @@ class Suite:
             found = evaluate(lm=HarnessModel(model, on_progress), task_dict=self._loaded, **options)
         results = {name: _metrics(values) for name, values in found["results"].items()}
         return Outcome(results, {name: list(map(_item, samples)) for name, samples in found["samples"].items()})
+
+
+def _is_json(value: Any) -> bool:
+    try:
+        storage.hash_json(value)
+    except TypeError:
+        return False
+    return True
 
 
 def _load_items(task: ItemsTask) -> dict[str, Any]:

@@ -80,6 +80,8 @@ class _Label(corpus.ReadsCorpus):
 
 @dataclass(frozen=True, kw_only=True)
 class LabelByEndpoint(_Label):
+    needs_internet = True
+
     endpoint: str
     model: str
     request: dict[str, Any] | None = None

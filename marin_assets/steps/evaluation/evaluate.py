@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from marin_assets.artifacts.graph.handle import ArtifactStep, make_handle
 from marin_assets.artifacts.graph.pointers import Pointer
 from marin_assets.artifacts.graph.recipe import RESULTS_FILE, Job, Progress
 from marin_assets.artifacts.graph.resources import ResourceConfig
-from marin_assets.artifacts.graph.sources import Source
+from marin_assets.artifacts.graph.sources import Source, SourceState
 from marin_assets.errors import shorten_list
 from marin_assets.fields import suggests_keywords
 from marin_assets.steps.evaluation.recipe import UsesModel, model_fields
@@ -38,6 +38,10 @@ class Evaluate(UsesModel):
 
     def sources(self) -> list[Source]:
         return [*self.suite.sources(), *super().sources()]
+
+    def prefetch(self, sources: Mapping[str, SourceState], cache: str) -> None:
+        self.suite.prefetch(sources, cache)
+        super().prefetch(sources, cache)
 
     def use(self, job: Job) -> dict[str, Any]:
         from marin_assets.data.chat import chat_template

@@ -2,13 +2,14 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from marin_assets.artifacts.graph import codec
 from marin_assets.artifacts.graph.pointers import Pointer
 from marin_assets.artifacts.graph.recipe import Correction, Job, Recipe
-from marin_assets.artifacts.graph.sources import Source
+from marin_assets.artifacts.graph.sources import Source, SourceState
 from marin_assets.fields import check_choice, check_integers, normalize
 from marin_assets.inference.config import LONGEST_SCORED
 from marin_assets.inference.model_files import ModelFiles
@@ -16,6 +17,7 @@ from marin_assets.lm.config.models import CustomModel
 from marin_assets.steps.devices import claim_devices, release_devices
 from marin_assets.steps.sources.model import checked_model, model_sources, open_model
 from marin_assets.steps.sources.model_corrections import TIED_HEAD
+from marin_assets.steps.sources.prefetch import prefetch_models, prefetch_web_files, with_web_copies
 from marin_assets.steps.training.derived import Loading, loadings_of, winner_of
 
 if TYPE_CHECKING:
@@ -44,6 +46,11 @@ class UsesModel(Recipe):
     def sources(self) -> list[Source]:
         return model_sources(self.model)
 
+    def prefetch(self, sources: Mapping[str, SourceState], cache: str) -> None:
+        prefetch_models([self.model], sources, cache)
+        if self.is_distributed:
+            prefetch_web_files(sources, cache)
+
     def files(self, job: Job) -> ModelFiles:
         return open_model(self.model, job)
 
@@ -55,7 +62,7 @@ class UsesModel(Recipe):
         raise NotImplementedError
 
     def build(self, job: Job) -> dict[str, Any]:
-        recipe = self
+        recipe, job = self, with_web_copies(job) if self.is_distributed else job
         if self.by_winner and isinstance(self.model, Pointer):
             recipe = dataclasses.replace(self, **self.by_winner[winner := winner_of(self.model, job)])
             job = dataclasses.replace(job, config=job.config | job.config["by_winner"][winner])

@@ -120,8 +120,7 @@ class HubModel(HubSource):
 
         info = Repository(self.id, "model", self.revision).info()
         repository = Repository(self.id, "model", info.sha)
-        names = [file.rfilename for file in info.siblings or ()] or [file.name for file in repository.files()]
-        if not is_adapter(names.__contains__):
+        if not is_adapter(repository.names(info).__contains__):
             return SourceState(info.sha)
         config = AdapterConfig.read(repository.cached_file(ADAPTER_CONFIG), self.id)
         if not may_be_on_hub(config.base_model_name_or_path):
@@ -155,18 +154,23 @@ def files_of(state: SourceState, label: str) -> ModelFiles:
 
 
 def files_in_artifact(folder: str, label: str) -> ModelFiles:
-    """An input's record says nothing of an adapter's base, so that must be one which cannot change."""
     files = ModelFiles.in_folder(folder, label)
     if not is_adapter(files.locate):
         return files
-    config = AdapterConfig.read(files.locate(ADAPTER_CONFIG), label)
+    base, commit = pinned_base(files)
+    return files.merged_into(ModelFiles.on_hub(base, commit), commit)
+
+
+def pinned_base(adapter: ModelFiles) -> tuple[str, str]:
+    """Its id and commit. An input's record says nothing of an adapter's base, so that must be unable to change."""
+    config = AdapterConfig.read(adapter.locate(ADAPTER_CONFIG), label := adapter.label)
     base, commit = config.base_model_name_or_path, config.revision
     if not (may_be_on_hub(base) and commit and is_commit(commit)):
         raise MarinError(
             f"{label} is an adapter, and a change to its base {redact_url(base)} would go unnoticed. Pass its folder "
             f"or Hub id in place of the handle, or name a base on the Hub and its commit in {ADAPTER_CONFIG}."
         )
-    return files.merged_into(ModelFiles.on_hub(base, commit), commit)
+    return base, commit
 
 
 def with_current_base(adapter: ModelFiles) -> ModelFiles:

@@ -3,12 +3,13 @@
 import os
 import posixpath
 import re
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any
 
 from marin_assets.artifacts.graph.pointers import Pointer, as_path
 from marin_assets.artifacts.graph.recipe import Job
-from marin_assets.artifacts.graph.sources import FileSource, Source
+from marin_assets.artifacts.graph.sources import FileSource, Source, SourceState
 from marin_assets.data.formats import is_data_file, split_compression
 from marin_assets.errors import ConfigError, MarinError
 from marin_assets.fields import check_flags, check_integers, normalize, reject, suggests_keywords
@@ -16,7 +17,7 @@ from marin_assets.steps.sources import corpus
 from marin_assets.steps.sources.harness_task import TaskSource, commits_of, is_task_file
 
 if TYPE_CHECKING:
-    from marin_assets.inference.harness.suite import Suite
+    from marin_assets.inference.harness.suite import DefinedTask, Suite
 
 _TASKS = "harness names, harness .yaml files or .jsonl files of items"
 
@@ -60,19 +61,34 @@ class EvalConfig:
     def sources(self) -> list[Source]:
         return [source_of(task) for task in self.tasks if isinstance(task, str)]
 
-    def load(self, job: Job, window: int) -> "Suite":
-        from marin_assets.inference.harness.suite import DefinedTask, ItemsTask, Suite
+    def prefetch(self, sources: Mapping[str, SourceState], cache: str) -> None:
+        from marin_assets.inference.harness.prefetch import prefetch_tasks
 
-        def locate(task: str | Pointer) -> ItemsTask | DefinedTask:
+        defined = [_defined_task(task, sources) for task in self.tasks if not is_items(task)]
+        if on_hub := [task for task in defined if task.commits]:
+            prefetch_tasks(on_hub, cache)
+
+    def load(self, job: Job, window: int) -> "Suite":
+        from marin_assets.inference.harness.suite import ItemsTask, Suite
+        from marin_assets.inference.harness.task_data import TaskData
+
+        def locate(task: str | Pointer) -> "ItemsTask | DefinedTask":
             if not is_items(task):
-                state = job.source(source_of(name := str(task)))
-                return DefinedTask(name, commits_of(state), state.identity.split()[0], state.location, state.files)
+                return _defined_task(str(task), job.sources)
             paths = job.source(source_of(task)).paths() if isinstance(task, str) else corpus.resolve_files([task], job)
             if len(paths) > 1:
                 raise MarinError(f"the task {task} matches {len(paths)} files. Name one for each task.")
             return ItemsTask(label_of(task), next(iter(paths)))
 
-        return Suite(list(map(locate, self.tasks)), window, self.num_fewshot, self.limit, self.chat)
+        data = TaskData(job.cache, fetches=job.rank.index == 0)
+        return Suite(list(map(locate, self.tasks)), window, self.num_fewshot, self.limit, data, self.chat)
+
+
+def _defined_task(name: str, sources: Mapping[str, SourceState]) -> "DefinedTask":
+    from marin_assets.inference.harness.suite import DefinedTask
+
+    state = sources[source_of(name).label]
+    return DefinedTask(name, commits_of(state), state.identity.split()[0], state.location, state.files)
 
 
 def _is_task(task: object) -> bool:

@@ -65,6 +65,7 @@ class HubSource:
 class _Download(Recipe):
     kind = "download"
     is_sharded = True
+    needs_internet = True
 
     hf_id: str
     revision: str | None = None

@@ -1,6 +1,7 @@
 """`encode_audio`: clips with their transcripts in, documents out."""
 
 import tempfile
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Unpack
@@ -10,7 +11,7 @@ from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.artifacts.graph.pointers import Pointer, as_path
 from marin_assets.artifacts.graph.recipe import Job
 from marin_assets.artifacts.graph.resources import ResourceConfig
-from marin_assets.artifacts.graph.sources import Source
+from marin_assets.artifacts.graph.sources import Source, SourceState
 from marin_assets.data.curation.documents import Processor, per_document
 from marin_assets.data.speech import transcripts
 from marin_assets.errors import MarinError
@@ -18,6 +19,7 @@ from marin_assets.fields import check_integers, check_numbers, check_texts, norm
 from marin_assets.steps.curation.recipe import Curate, curation_handle
 from marin_assets.steps.sources import corpus
 from marin_assets.steps.sources.model import ModelName, checked_model, model_sources, open_model
+from marin_assets.steps.sources.prefetch import prefetch_models
 
 _MIMI_DEFAULTS: dict[str, Any] = {"num_quantizers": 32, "codebook_size": 2048}
 
@@ -43,6 +45,9 @@ class EncodeAudio(Curate):
 
     def sources(self) -> list[Source]:
         return [*super().sources(), *model_sources(self.model)]
+
+    def prefetch(self, sources: Mapping[str, SourceState], cache: str) -> None:
+        prefetch_models([self.model], sources, cache)
 
     def processes(self, job: Job) -> int:
         return 1 if job.resources.platform == "gpu" else super().processes(job)

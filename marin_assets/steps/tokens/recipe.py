@@ -1,17 +1,19 @@
 """What the recipes of token caches share: their tokenizer, their summary and their checks."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from marin_assets.artifacts.graph.checks import Check, CheckResults
 from marin_assets.artifacts.graph.pointers import Pointer
 from marin_assets.artifacts.graph.recipe import Correction, Job, Recipe
-from marin_assets.artifacts.graph.sources import FileSource, Source
+from marin_assets.artifacts.graph.sources import FileSource, Source, SourceState
 from marin_assets.fields import reject
 from marin_assets.steps.preview import preview
 from marin_assets.steps.sources.hub import HubSource, means_hub
 from marin_assets.steps.sources.model_corrections import DECLARED_TOKENS, STOP_IDS
+from marin_assets.steps.sources.prefetch import prefetch_tokenizer
 from marin_assets.steps.sources.tokenizer_files import TokenizerFiles
 
 if TYPE_CHECKING:
@@ -48,6 +50,11 @@ class WritesTokens(Recipe):
         folder = re.sub(r"(^|(?<=/))tokenizer\.json$", "", self.tokenizer) or "."
         wanted = TokenizerFiles(folder, ("tokenizer", "hf"))
         return [FileSource(folder, wanted, "tokenizer.json", role="tokenizer", hint=hint)]
+
+    def prefetch(self, sources: Mapping[str, SourceState], cache: str) -> None:
+        for source in self.tokenizer_sources():
+            if isinstance(source, HubSource):
+                prefetch_tokenizer(source.id, sources[source.label].identity)
 
     def load_tokenizer(self, job: Job) -> "Tokenizer":
         from marin_assets.data.tokenizer import Tokenizer

@@ -1,7 +1,7 @@
 """`average_checkpoints`: the mean of several checkpoints' weights."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +10,14 @@ from marin_assets.artifacts.graph.handle import ArtifactStep, make_handle
 from marin_assets.artifacts.graph.pointers import Pointer
 from marin_assets.artifacts.graph.recipe import Job
 from marin_assets.artifacts.graph.resources import ResourceConfig
-from marin_assets.artifacts.graph.sources import Source
+from marin_assets.artifacts.graph.sources import Source, SourceState
 from marin_assets.errors import ConfigError, shorten_list
 from marin_assets.fields import as_number, normalize, reject, suggests_keywords
 from marin_assets.inference.model_files import HF_FOLDER
 from marin_assets.lm.config.models import ModelConfig, TransformerConfig
 from marin_assets.lm.hf.config import from_hf_config, to_hf_config
 from marin_assets.steps.sources.model import ModelName, checked_model, model_sources, open_model
+from marin_assets.steps.sources.prefetch import prefetch_models
 from marin_assets.steps.training.derived import DerivedCheckpoint, fixed_loading_of
 from marin_assets.steps.training.recipe import training_of
 from marin_assets.steps.training.train_lm import Checkpoint
@@ -48,6 +49,9 @@ class AverageCheckpoints(DerivedCheckpoint):
 
     def sources(self) -> list[Source]:
         return [source for model in dict.fromkeys(self.checkpoints) for source in model_sources(model)]
+
+    def prefetch(self, sources: Mapping[str, SourceState], cache: str) -> None:
+        prefetch_models(self.checkpoints, sources, cache)
 
     def describe(self) -> str:
         return f"The {'weighted ' if self.weights else ''}mean of {shorten_list(list(map(str, self.checkpoints)))}."

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from marin_assets.artifacts.graph import codec
+from marin_assets.artifacts.graph.pointers import Pointer
 from marin_assets.artifacts.graph.recipe import Estimate, Job
 from marin_assets.artifacts.graph.resources import ResourceConfig
-from marin_assets.artifacts.graph.sources import Source
 from marin_assets.errors import ConfigError
 from marin_assets.fields import name_of, reject
 from marin_assets.lm.config.models import CustomModel, ModelConfig
 from marin_assets.lm.estimates import frozen_parameters
-from marin_assets.steps.sources.model import check_kind, model_sources
+from marin_assets.steps.sources.model import check_kind
 from marin_assets.steps.sources.model_corrections import EXPORTED_FAMILY, TIED_HEAD
 from marin_assets.steps.training.estimate import (
     ASSUMED_VOCAB_SIZE,
@@ -79,9 +79,8 @@ class TrainLm(Trains, DataSettings):
         text = super().validation_text
         return ValidationText(tuple(self.caches), True, text.max_tokens) if self.validation is None else text
 
-    def own_sources(self) -> list[Source]:
-        models = [self.init_from, *(frozen.model for frozen in self.frozen_models.values())]
-        return [source for model in models for source in model_sources(model)]
+    def own_models(self) -> list[str | Pointer | None]:
+        return [self.init_from, *(frozen.model for frozen in self.frozen_models.values())]
 
     def describe_run(self) -> str:
         loss = f" on the loss {name_of(self.objective.function)}" if self.objective else ""

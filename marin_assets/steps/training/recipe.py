@@ -14,7 +14,7 @@ from marin_assets.artifacts.graph.checks import Check, CheckResults
 from marin_assets.artifacts.graph.diff import flatten_values
 from marin_assets.artifacts.graph.pointers import Pointer
 from marin_assets.artifacts.graph.recipe import Job, Payload
-from marin_assets.artifacts.graph.sources import Source
+from marin_assets.artifacts.graph.sources import Source, SourceState
 from marin_assets.errors import ConfigError, shorten_list
 from marin_assets.fields import check_choice, check_integers, check_text_list, name_of, normalize, operational, reject
 from marin_assets.inference.model_files import HF_FOLDER
@@ -23,6 +23,7 @@ from marin_assets.redaction import redact
 from marin_assets.steps.devices import claim_devices, release_devices
 from marin_assets.steps.sources.eval_config import EvalConfig
 from marin_assets.steps.sources.model import check_kind, checked_model, model_sources
+from marin_assets.steps.sources.prefetch import prefetch_models, prefetch_web_files, with_web_copies
 from marin_assets.steps.training.branch_point import MayBranch
 from marin_assets.steps.training.checks import CAUSAL, LOSS_FALLING, LOSS_FINITE, REPLAY_EXACT, Trend, check_run
 from marin_assets.steps.training.estimate import recipe_of
@@ -127,7 +128,17 @@ class Trains(Planned, MayBranch):
 
     def own_sources(self) -> list[Source]:
         """Those that its own steps read, and not only the steps before it branched."""
-        return model_sources(self.init_from)
+        return [source for model in self.own_models() for source in model_sources(model)]
+
+    def own_models(self) -> list[str | Pointer | None]:
+        """Those that its own steps load."""
+        return [self.init_from]
+
+    def prefetch(self, sources: Mapping[str, SourceState], cache: str) -> None:
+        if self.evals:
+            self.evals.prefetch(sources, cache)
+        prefetch_models([model for phase in self.phases for model in phase.own_models()], sources, cache)
+        prefetch_web_files(sources, cache)
 
     def cached_warnings(self, files: Collection[str]) -> list[str]:
         saved, warnings = state_folders(files), list(self.optimizer.warnings)
@@ -214,7 +225,7 @@ class Trains(Planned, MayBranch):
 
     def build(self, job: Job) -> dict[str, Any]:
         with ExitStack() as cleanup:
-            return self._train(job, cleanup)
+            return self._train(with_web_copies(job), cleanup)
 
     def _train(self, job: Job, cleanup: ExitStack) -> dict[str, Any]:
         job.announce(Activity.START_UP, 0)

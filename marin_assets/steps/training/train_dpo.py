@@ -11,12 +11,11 @@ from marin_assets.artifacts.graph.handle import ArtifactStep, make_handle
 from marin_assets.artifacts.graph.pointers import Pointer
 from marin_assets.artifacts.graph.recipe import Job
 from marin_assets.artifacts.graph.resources import ResourceConfig
-from marin_assets.artifacts.graph.sources import Source
 from marin_assets.errors import MarinError
 from marin_assets.fields import check_numbers, normalize, suggests_keywords
 from marin_assets.lm.config.models import CustomModel, ModelConfig
 from marin_assets.lm.lora_config import LoraConfig
-from marin_assets.steps.sources.model import ModelName, check_kind, checked_model, model_sources
+from marin_assets.steps.sources.model import ModelName, check_kind, checked_model
 from marin_assets.steps.training.estimate import Inputs
 from marin_assets.steps.training.frozen_model import FrozenModel, open_frozen
 from marin_assets.steps.training.post_training import Options, PostTrains, starting_fields
@@ -58,8 +57,8 @@ class TrainDpo(PostTrains):
     def examples_name(self) -> str:
         return str(self.preferences)
 
-    def own_sources(self) -> list[Source]:
-        return [*super().own_sources(), *model_sources(self.reference.model if self.reference else None)]
+    def own_models(self) -> list[str | Pointer | None]:
+        return [self.init_from, self.reference.model if self.reference else None]
 
     def own_evaluation(self) -> str:
         return self.examples_name if self.examples_name != self.phases[0].examples_name else ""
