@@ -34,6 +34,10 @@ class Unreachable(Unavailable):
     """The network failed, so nothing is known about whether the source still exists."""
 
 
+class ReadFailed(Unreachable, OSError):
+    """A request for part of an open file failed. Readers let it through, and do not call the file damaged."""
+
+
 def check_format(path: str, found: int, known: int) -> None:
     if found > known:
         raise MarinError(f"{path} has format {found}, from a newer marin-assets. Upgrade to read it.")

@@ -5,7 +5,9 @@ a store whose folder has a bracket in its name.
 """
 
 import contextlib
+import functools
 import hashlib
+import io
 import json
 import os
 import posixpath
@@ -22,6 +24,7 @@ from fsspec.implementations.local import LocalFileSystem
 from marin_assets.errors import MarinError
 from marin_assets.storage.daemon_pool import DaemonPool
 from marin_assets.storage.remote_calls import call_remote
+from marin_assets.storage.remote_reads import RemoteReader
 
 BLOCK_BYTES = 1 << 20
 Item = TypeVar("Item")
@@ -175,6 +178,8 @@ def _walk(fs: LocalFileSystem, folder: str, depth: int, follow_links: bool) -> I
 
 
 def open_file(path: str, mode: str = "rb") -> IO[bytes]:
+    if mode == "rb" and not is_local(path):
+        return io.BufferedReader(RemoteReader(path, functools.partial(filesystem(path).open, path, mode)))
     if "r" not in mode:
         make_folder(posixpath.dirname(path))
     return request(path, "open", mode)

@@ -18,7 +18,7 @@ _reachable: set[str] = set()
 def _is_retryable(error: BaseException | None) -> bool:
     if error is None or isinstance(error, _PATH_ERRORS):
         return False
-    status = getattr(error, "code", None) or getattr(error, "status", None)
+    status = getattr(error, "status", None) or getattr(error, "code", None)
     if isinstance(response := getattr(error, "response", None), dict):
         status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
     by_name = any(_RETRYABLE_CLASS.search(kind.__name__) for kind in type(error).__mro__)

@@ -13,7 +13,7 @@ import pyarrow.parquet
 
 from marin_assets.data.readers.decoding import check_expansion, compression_of, decompressed
 from marin_assets.data.readers.records import RecordError, Records, find_top_name
-from marin_assets.errors import MarinError, check_format
+from marin_assets.errors import MarinError, ReadFailed, check_format
 
 CURATED_KEY, CURATED_FORMAT = b"marin_assets.documents", 1
 """In the schema of a curation step's shards, whose `metadata` column holds a document's other fields as JSON."""
@@ -33,6 +33,8 @@ def _readable(file: IO[bytes], path: str, kind: str) -> Iterator[IO[bytes]]:
             file.seek(0)
         try:
             yield file
+        except ReadFailed:
+            raise
         except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
             raise MarinError(f"{path}: not a readable {kind} file ({error})") from error
 

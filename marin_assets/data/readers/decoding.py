@@ -15,7 +15,7 @@ from fsspec.compression import compr
 
 from marin_assets.data.formats import split_compression
 from marin_assets.data.readers import records
-from marin_assets.errors import MarinError
+from marin_assets.errors import MarinError, ReadFailed
 
 MAX_EXPANSION, ALWAYS_ALLOWED_BYTES = 500, 32 << 20
 """Text shrinks to about a third, and even repetitive logs seldom to less than a hundredth."""
@@ -103,6 +103,8 @@ class _Expanded(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         try:
             count = self._content.readinto(buffer)
+        except ReadFailed:
+            raise
         except (OSError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
             raise MarinError(f"{self._path}: the file is damaged or cut short ({error})") from error
         self._count += count

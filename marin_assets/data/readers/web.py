@@ -14,7 +14,7 @@ from marin_assets.data.readers.decoding import decompressed, is_binary
 from marin_assets.data.readers.records import RecordError, Records, Unreadable
 from marin_assets.data.readers.responses import parse_response
 from marin_assets.data.reading import Reading
-from marin_assets.errors import MarinError
+from marin_assets.errors import MarinError, ReadFailed
 
 HTML, PLAIN = "text/html", "text/plain"
 MAX_DEPTH = 5000
@@ -74,6 +74,8 @@ def read_warc(file: IO[bytes], path: str, reading: Reading) -> Records:
             if record.record_type in (WarcRecordType.response, WarcRecordType.resource, WarcRecordType.conversion):
                 found = _warc_record(record, reading)
                 yield from [] if found is None else [(number, found)]
+    except ReadFailed:
+        raise
     except (OSError, ValueError) as error:
         raise MarinError(f"{path}, after record {number}: the file is damaged or cut short ({error})") from error
     finally:
