@@ -6,7 +6,8 @@ import pytest
 
 from marin_assets import keep_top, label_documents, score_documents, train_classifier
 from marin_assets.data.curation import classifier
-from marin_assets.data.curation.labels import parse_score
+from marin_assets.data.curation.labels import Endpoint, parse_score
+from marin_assets.errors import MarinError
 from marin_assets_tests.curation.corpora import kept, random_texts, records, removed
 from marin_assets_tests.support.endpoint import LoopbackEndpoint
 from marin_assets_tests.support.project import VERSION
@@ -88,6 +89,27 @@ def test_transient_errors_are_retried_and_no_label_is_paid_for_twice(project, po
     assert all(row["score"] == planted_score(row["text"]) for row in kept(project, larger).values())
     stored = b"".join(path.read_bytes() for path in (project.root / "store").rglob("*") if path.is_file())
     assert endpoint.key.encode() not in stored
+
+
+def test_a_flagged_text_is_set_aside_and_errors_that_come_with_status_200_are_retried(project, endpoint):
+    project.write("a.jsonl", records({"a": "good", "b": "good too", "c": "grim"}))
+    endpoint.answer, endpoint.is_flagged = lambda question: "Score: 1", lambda question: "grim" in question
+    half = {"message": {"content": "Score: 5"}, "finish_reason": "error"}
+    down = {"error": {"code": 502, "message": "The model is down"}}
+    endpoint.late_errors = [down, {"choices": [half | down]}, {"choices": [half]}]
+    project.build(handle := labels("a.jsonl", endpoint))
+    assert removed(project, handle) == {"c": ("refused", None)}
+    assert [row["score"] for row in kept(project, handle).values()] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("late_errors", "message"),
+    [([{"error": {"code": 402, "message": "No credits"}}], "status 402.*No credits"), ([], "Set OPENAI_API_KEY")],
+)
+def test_an_account_that_is_refused_everything_stops_the_labelling(endpoint, late_errors, message):
+    endpoint.late_errors, endpoint.is_flagged = late_errors, lambda question: not late_errors
+    with pytest.raises(MarinError, match=message):
+        Endpoint(endpoint.url, 1).ask_all([{"model": "a", "messages": [{"content": "Rate it."}]}], print)
 
 
 def test_answers_without_a_score_are_kept_apart_and_mostly_such_answers_fail(project, endpoint):

@@ -14,6 +14,9 @@ class LoopbackEndpoint(ThreadingHTTPServer):
         self.url, self.answer, self.key = f"http://127.0.0.1:{self.server_port}/v1", answer, None
         self.faults = []
         """Statuses for the next requests."""
+        self.late_errors = []
+        """Bodies that come with status 200, as OpenRouter's errors do once generation has begun."""
+        self.is_flagged = lambda question: False
         self.credit, self.no_credit = float("inf"), 429
         self.paid = Counter()
         self.lock = threading.Lock()
@@ -36,6 +39,11 @@ class LoopbackEndpoint(ThreadingHTTPServer):
         if self.paid.total() >= self.credit:
             return self.no_credit, {"error": {"code": "insufficient_quota"}}
         question = body["messages"][-1]["content"]
+        if self.is_flagged(question):
+            metadata = {"reasons": ["violence"], "flagged_input": question[:100], "provider_name": "a"}
+            return 403, {"error": {"code": 403, "message": "Your input was flagged", "metadata": metadata}}
+        if self.late_errors:
+            return 200, self.late_errors.pop()
         self.paid[question] += 1
         return 200, {"choices": [{"message": {"role": "assistant", "content": self.answer(question)}}]}
 

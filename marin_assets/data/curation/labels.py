@@ -20,7 +20,8 @@ Answer = dict[str, Any]
 
 _ATTEMPTS = 16  # The waits between them come to two minutes.
 _RETRY_SECONDS = 5400  # A request that times out may be billed all the same, so slow failures get fewer attempts.
-_REJECTED_STATUSES = (400, 413, 422)
+_REJECTED_STATUSES = (400, 403, 413, 422)  # OpenRouter answers 403 to a text that moderation flags.
+_KEY_ADVICE = " Set OPENAI_API_KEY to a key that it accepts."
 _TIMEOUT = httpx2.Timeout(600, connect=5)
 _NUMBER = r"(-?\d+(?:\.\d+)?)"
 _SCORE = re.compile(rf"score\b(?:\s*\([^)]{{0,20}}\))?(?:\s+(?:is|of))?[ \t*_\"':=]*{_NUMBER}", re.IGNORECASE)
@@ -60,6 +61,22 @@ class AnswerCache:
         storage.write_json(self._path(question), answer)
 
 
+def _status_of(response: httpx2.Response) -> int:
+    """Once generation has begun, OpenRouter answers 200 and puts an error in the body, perhaps beside half a text."""
+    if response.status_code != 200:
+        return response.status_code
+    try:
+        body = response.json()
+        choice = (body.get("choices") or [{}])[0]
+        error = body.get("error") or choice.get("error")
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return 200
+    if not isinstance(error, dict):
+        return 502 if choice.get("finish_reason") == "error" else 200
+    code = str(error.get("code"))
+    return int(code) if re.fullmatch(r"[45]\d\d", code) else 502
+
+
 class Endpoint:
     def __init__(self, url: str, concurrency: int) -> None:
         self.url = url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
@@ -91,10 +108,12 @@ class Endpoint:
                 self._stopping.set()
 
     def _check_serving(self, client: httpx2.Client, body: Mapping[str, Any]) -> None:
-        """Some endpoints return the same status for a rejected document and for an account without credit."""
+        """Some endpoints return the same status for a rejected document and for a key without rights or credit."""
         answer = self._ask(client, {**body, "messages": [{"role": "user", "content": "Answer with OK."}]})
         if answer and "refused" in answer:
-            raise MarinError(f"{self.url} refuses every request: {answer['refused']}. The labels so far are kept.")
+            cause = answer["refused"]
+            advice = _KEY_ADVICE if cause.startswith("status 403") else ""
+            raise MarinError(f"{self.url} refuses every request: {cause}.{advice} The labels so far are kept.")
 
     def _ask(self, client: httpx2.Client, body: Mapping[str, Any]) -> Answer | None:
         """None if it was told to stop."""
@@ -114,14 +133,14 @@ class Endpoint:
 
     def _answer(self, response: httpx2.Response) -> Answer:
         self._has_answered = True
-        status = response.status_code
+        status = _status_of(response)
         cause = f"status {status}, {redacted_start(' '.join(response.text.split()), 300)}"
         if status in {409, *RETRYABLE_STATUSES} and "insufficient_quota" not in cause:
             raise httpx2.HTTPStatusError(cause, request=response.request, response=response)
         if status in _REJECTED_STATUSES:
             return {"refused": cause}
         if status != 200:
-            advice = " Set OPENAI_API_KEY to a key that it accepts." if status in (401, 403) else ""
+            advice = _KEY_ADVICE if status == 401 else ""
             raise MarinError(f"{self.url} answered with {cause}.{advice}")
         try:
             return {"answer": str(response.json()["choices"][0]["message"]["content"] or "")}
