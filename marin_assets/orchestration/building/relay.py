@@ -1,7 +1,8 @@
 """Forwarding what a running worker produces: its output to the attempt's log, and its live files to the artifact."""
 
 import contextlib
-import time
+import functools
+import threading
 from collections.abc import Callable
 
 from marin_assets import storage
@@ -12,23 +13,30 @@ from marin_assets.artifacts.store.lease import LeaseLost
 from marin_assets.compute.faults import fatal_message
 from marin_assets.compute.protocol import parse_line
 from marin_assets.orchestration.building.events import Event, Notice, Output, ProgressReport
-from marin_assets.redaction import redactor
+from marin_assets.redaction import redact, redactor
 from marin_assets.storage.growing import GrowingFile, flush_interval
 
 
 class Relay:
     def __init__(self, handle: ArtifactStep, attempt: Attempt, folder: Folder, emit: Callable[[Event], None]) -> None:
         self._handle, self._attempt, self._folder, self._emit = handle, attempt, folder, emit
-        self._hide = redactor()
         self._log = GrowingFile(attempt.log)
         self._copied = dict.fromkeys(handle.recipe.live_files, 0)
-        self._next_copy = 0.0
+        self._has_news, self._closed = threading.Event(), threading.Event()
+        self._copier = threading.Thread(target=self._keep_copying, daemon=True)
+        if self._copied and not storage.is_local(folder.path):
+            self._copier.start()
         self.last_line = ""
         self.fatal_line = ""
         """What JAX's runtime said as it aborted a worker. A stack trace follows that."""
         self.began = 0.0
         """When the first worker started the step, if that is known."""
         self.written_on_import: set[str] = set()
+
+    @functools.cached_property
+    def _hide(self) -> Callable[[str], str]:
+        """Made at the first line, since launching the job may have renewed a token."""
+        return redactor()
 
     def on_line(self, line: str) -> None:
         text, progress = parse_line(line)
@@ -38,18 +46,27 @@ class Relay:
             self.log(self.last_line)
             self._emit(Output(self._handle, self.last_line))
         if progress is not None:
-            if time.monotonic() >= self._next_copy:
+            self._has_news.set()
+            if storage.is_local(self._folder.path):
                 self._copy_live_files()
             self._emit(ProgressReport(self._handle, progress))
 
     def notify(self, text: str) -> None:
-        self.log(self._hide(text))
-        self._emit(Notice(self._handle, self._hide(text)))
+        self.log(text := redact(text))
+        self._emit(Notice(self._handle, text))
 
     def log(self, text: str) -> None:
         # On a full disk, the worker's own error is the one to report.
         with contextlib.suppress(OSError):
             self._log.append(text.encode(errors="replace") + b"\n" if text else b"")
+
+    def _keep_copying(self) -> None:
+        """An object is copied whole, which must not hold up the thread that follows the job."""
+        while self._has_news.wait() and not self._closed.is_set():
+            self._has_news.clear()
+            self._copy_live_files()
+            if self._closed.wait(flush_interval(sum(self._copied.values()))):
+                return
 
     def _copy_live_files(self) -> None:
         """The worker never writes to the artifact's folder itself, so the lease's holder does it."""
@@ -62,10 +79,14 @@ class Relay:
                     with storage.open_file(target, "ab" if offset else "wb") as copy:
                         self._copied[name] += copy.write(new[: new.rfind(b"\n") + 1])
                 else:
-                    self._next_copy = time.monotonic() + flush_interval(0)
+                    self._copied[name] = storage.size(source)
                     storage.copy_file(source, target)
 
     def close(self) -> None:
+        self._closed.set()
+        self._has_news.set()
+        if self._copier.is_alive():
+            self._copier.join()  # A copy that landed later would replace the committed file.
         self._copy_live_files()
         with contextlib.suppress(OSError):
             self._log.close()
