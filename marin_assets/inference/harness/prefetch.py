@@ -18,7 +18,7 @@ from marin_assets.inference.harness.task_data import TaskData
 def prefetch_tasks(tasks: Sequence[DefinedTask], cache: str) -> None:
     request = json.dumps({"tasks": list(map(dataclasses.asdict, tasks)), "cache": cache})
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "JAX_PLATFORMS": "cpu"}
-    command = [sys.executable, "-m", __name__]
+    command = [sys.executable, "-P", "-m", __name__]
     ended = subprocess.run(command, input=request, env=environment, capture_output=True, text=True, check=False)
     if ended.returncode:
         raise MarinError(ended.stderr.strip() or f"fetching the tasks ended with status {ended.returncode}")
