@@ -15,6 +15,7 @@ os.environ.update(
     DAGSTER_DG_UPDATE_CHECK_ENABLED="0",
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_UPDATE_DOWNLOAD_COUNTS="0",
+    HF_TOKEN_PATH=os.devnull,
     WANDB_MODE="disabled",
     WANDB_ERROR_REPORTING="false",
     TOKENIZERS_PARALLELISM="true",

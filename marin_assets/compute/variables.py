@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from marin_assets.compute.config_file import VARIABLE
 from marin_assets.errors import ConfigError
 from marin_assets.redaction import FORWARDED
+from marin_assets.training.wandb_login import chosen_server, saved_key
 
 _ALWAYS = ("WANDB_API_KEY", "HF_TOKEN")
+_LOGIN = "_MARIN_LOGIN_"
 _COMMAND_LINE = "_MARIN_GIVEN"
 
 
@@ -41,10 +43,32 @@ def load_variables(section: Mapping[str, str | None]) -> None:
 
 
 def forwarded_variables(section: Mapping[str, str | None]) -> dict[str, str]:
-    """A name without a value in `env:` takes the value that it has here."""
+    """A name without a value in `env:` takes the value that it has here. Logins stand in for missing keys.
+
+    From then on this process hides those logins as it does the variables.
+    """
 
     def here(names: list[str]) -> dict[str, str]:
         return {name: os.environ[name] for name in names if name in os.environ}
 
     written = {name: value for name, value in section.items() if value is not None}
-    return here([*_ALWAYS, *section]) | written | here(command_line_names())
+    given = here([*_ALWAYS, *section]) | written | here(command_line_names())
+    logins = _hub_login(given) | _wandb_login(given)
+    # Not under their own names: a client here would then no longer renew a token that expires.
+    os.environ.update({_LOGIN + name: logins[name] for name in _ALWAYS if name in logins})
+    return logins | given
+
+
+def _hub_login(given: Mapping[str, str]) -> dict[str, str]:
+    from huggingface_hub import get_token
+
+    return {"HF_TOKEN": token} if "HF_TOKEN" not in given and (token := get_token()) else {}
+
+
+def _wandb_login(given: Mapping[str, str]) -> dict[str, str]:
+    """The key comes with its server, so that it is never sent to another."""
+    if "WANDB_API_KEY" in given or given.get("WANDB_MODE", os.environ.get("WANDB_MODE")) in ("offline", "disabled"):
+        return {}
+    server = given.get("WANDB_BASE_URL") or chosen_server()
+    key = saved_key(server)
+    return {"WANDB_API_KEY": key, **({"WANDB_BASE_URL": server} if server else {})} if key else {}

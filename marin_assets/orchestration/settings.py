@@ -14,7 +14,7 @@ import dotenv
 from marin_assets.artifacts.store import Store
 from marin_assets.compute.config_file import find_config
 from marin_assets.compute.placement import Compute
-from marin_assets.compute.variables import load_variables
+from marin_assets.compute.variables import forwarded_variables, load_variables
 from marin_assets.fields import reject
 from marin_assets.orchestration.display import is_in_kernel
 
@@ -40,6 +40,8 @@ def open_settings(prefix: str | os.PathLike[str] | None = None, cluster: str | N
         environment |= {"MARIN_CLUSTER": cluster, "MARIN_COMPUTE": "", "MARIN_REGION": ""}
     compute = Compute.from_environment(find_config(), environment)
     load_variables(compute.env)
+    if compute.has_backend:
+        forwarded_variables(compute.env)  # So that the logins among them are hidden from the first record on.
     return Store.from_environment(os.fspath(prefix) if prefix else compute.cluster.prefix_in(compute.region)), compute
 
 

@@ -38,11 +38,16 @@ class LoopbackWandb(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.history = []
+        self.is_answering = threading.Event()
+        self.is_answering.set()
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def __exit__(self, *_):
         self.shutdown()
         self.server_close()
+
+    def handle_error(self, request, client_address):
+        """A client that has given up hangs up."""
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -50,6 +55,7 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def do_POST(self):
+        self.server.is_answering.wait()
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         body = gzip.decompress(body) if self.headers.get("Content-Encoding") == "gzip" else body
         request, data = json.loads(body) if self.command == "POST" and body.startswith(b"{") else {}, {}
