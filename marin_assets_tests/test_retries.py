@@ -1,5 +1,7 @@
 """The retry policy, and how its callers use it."""
 
+import http.server
+import json
 import socket
 import types
 
@@ -12,6 +14,7 @@ from marin_assets.data.curation.labels import Endpoint
 from marin_assets.errors import Unavailable
 from marin_assets.retries import retrying
 from marin_assets.storage.remote_calls import call_remote
+from marin_assets_tests.cluster.rig.servers import reply, serving
 
 
 def failing(*errors):
@@ -102,3 +105,37 @@ def test_kubernetes_outages_are_retried_and_refusals_are_not(project, monkeypatc
         delete_after(ApiException(403, "Forbidden"))
     with pytest.raises(Unavailable, match=r"cannot reach Kubernetes at .*: Overloaded"):
         delete_after(*[ApiException(503, "Overloaded")] * 5)
+
+
+@pytest.mark.parametrize("kind", ["Job", "Secret"])
+def test_kubernetes_conflicts_are_retried_unless_the_object_exists(project, monkeypatch, kind):
+    from marin_assets.compute.kubernetes.api import Namespace
+
+    reasons, stored = [], []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            if reason := reasons.pop() if reasons else stored and "AlreadyExists":
+                return reply(self, 409, {"kind": "Status", "code": 409, "reason": reason, "message": f"({reason})"})
+            stored.append(body)
+            return reply(self, 201, body)
+
+        def do_GET(self):
+            reply(self, *((200, stored[0]) if stored else (404, {"kind": "Status", "reason": "NotFound"})))
+
+        def log_message(self, *_):
+            pass
+
+    monkeypatch.setattr("tenacity.wait_exponential.__call__", lambda self, state: 0)
+    with serving(Handler) as address:
+        config = {"current-context": "a", "contexts": [{"name": "a", "context": {"cluster": "a"}}]}
+        config["clusters"] = [{"name": "a", "cluster": {"server": f"http://{address}"}}]
+        monkeypatch.setenv("KUBECONFIG", str(project.write("kubeconfig", json.dumps(config))))
+        namespace, body = Namespace(None, "mine"), {"kind": kind, "metadata": {"name": "a"}}
+        reasons += ["Conflict"] * 7
+        with pytest.raises(Unavailable, match=rf"too busy to create a {kind.lower()} in mine: \(Conflict\)"):
+            namespace.create(body)
+        assert namespace.create(body) == body
+        assert namespace.create(body) == (body if kind == "Job" else {})
+    assert stored == [body]

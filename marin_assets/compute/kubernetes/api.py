@@ -85,23 +85,33 @@ class Namespace:
         except urllib3.exceptions.HTTPError as error:
             cause = str(error).rpartition(": ")[2]
         except client.ApiException as error:
-            if tolerate and error.status == tolerate:
+            if tolerate and error.status == tolerate and not _is_retryable(error):
                 return {}
             cause = _explain(error)
             if not _is_retryable(error):
                 advice = ". Log in again, or renew the kubeconfig's credentials." * (error.status == 401)
                 raise MarinError(f"Kubernetes refused to {action} in {self.name}: {cause}{advice}") from None
+            if error.status == 409:
+                raise Unavailable(f"Kubernetes is too busy to {action} in {self.name}: {cause}") from None
         raise Unavailable(f"cannot reach Kubernetes at {self.host}: {cause}")
 
 
 def _is_retryable(error: Any) -> bool:
     """Anything but a refusal. An error of the connection has no status."""
+    if not isinstance(error, client.ApiException | urllib3.exceptions.HTTPError):
+        return False
     status = getattr(error, "status", None) or 500
-    return isinstance(error, client.ApiException | urllib3.exceptions.HTTPError) and (status >= 500 or status == 429)
+    if status == 409:  # Also when two requests update a ResourceQuota at once, and then nothing was created.
+        return _status_field(error, "reason") != "AlreadyExists"
+    return status >= 500 or status == 429
 
 
 def _explain(error: Any) -> str:
+    return redacted_start(_status_field(error, "message") or str(error.reason), 1000)
+
+
+def _status_field(error: Any, name: str) -> str | None:
     try:
-        return redacted_start(json.loads(error.body)["message"], 1000)
+        return json.loads(error.body)[name]
     except (TypeError, ValueError, KeyError):
-        return str(error.reason)
+        return None
