@@ -47,7 +47,8 @@ class Backend(Protocol):
     def launch(self, launch: Launch) -> AbstractContextManager[Probe]:
         """Start the hosts, and delete everything again at the end of the block."""
 
-    def owned(self) -> list[ClusterResource]: ...
+    def owned(self, prefixes: Collection[str]) -> list[ClusterResource]:
+        """What marin-assets created. A back end whose service does not say looks in the stores at `prefixes`."""
 
     def delete(self, owned: ClusterResource) -> None:
         """Ask for it to be deleted, without waiting."""

@@ -7,7 +7,7 @@ passed to someone else. Whatever cannot be checked is left alone.
 import hashlib
 import json
 import time
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from marin_assets import storage
@@ -33,9 +33,9 @@ def prefixes_of(cluster: Cluster, store_prefix: str) -> set[str]:
     return {store_prefix, *filter(None, map(cluster.prefix_in, [None, *cluster.regions]))}
 
 
-def delete_orphans(backend: Backend, prefixes: Iterable[str], earlier: SeenLeases) -> Cleanup:
+def delete_orphans(backend: Backend, prefixes: Collection[str], earlier: SeenLeases) -> Cleanup:
     result, folders = Cleanup(), tuple(storage.join(prefix, ".locks/") for prefix in prefixes)
-    for owned in backend.owned():
+    for owned in backend.owned(prefixes):
         try:
             if owned.lease.startswith(folders) and not _may_be_alive(owned, earlier, result):
                 backend.delete(owned)

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import signal
+import time
 
 import psutil
 import pytest
@@ -14,6 +15,7 @@ from packaging.requirements import Requirement
 from marin_assets import MarinError, storage
 from marin_assets.compute.clusters import Cluster, Region
 from marin_assets.compute.tpu.backend import TpuVms
+from marin_assets.orchestration.settings import open_settings
 from marin_assets_tests.cluster import experiments
 from marin_assets_tests.cluster.experiments import folder, losses, write_step, write_training
 from marin_assets_tests.cluster.rig import servers
@@ -64,6 +66,11 @@ def set_wait(project, minutes):
     path.write_text(path.read_text().replace("wait_minutes: 5", f"wait_minutes: {minutes}"))
 
 
+def recorded(project):
+    folder = storage.join(project.store.prefix, ".locks", ".tpus")
+    return [storage.join(folder, name) for name in storage.list_files(folder)]
+
+
 def start_run(project, experiment, until):
     log = project.root / "run.log"
     run = project.start_logged(log, "marin-assets", "run", experiment)
@@ -90,6 +97,7 @@ def test_two_hosts_train_together_and_a_preempted_run_ends_like_an_unbroken_one(
     assert losses(project, "broken") == losses(project, "unbroken")
     assert losses(project, "broken")[-1] < losses(project, "broken")[0] - 2
     assert set(service.deleted_by.values()) == {"coordinator"}
+    assert not recorded(project)
     assert not service.secrets
 
 
@@ -175,6 +183,23 @@ def test_a_zone_without_capacity_falls_back_to_the_next(project, service):
     assert [resource.zone for resource in service.created] == ["us-central1-a", "us-central1-b"]
 
 
+@pytest.mark.parametrize(("refusing", "denied"), [(7, None), (400, None), (None, "us-central1-a")])
+def test_a_zone_that_refuses_does_not_end_the_search(project, service, refusing, denied):
+    service.refusing, service.denied, service.full = {"us-central1-a": refusing}, denied, {"us-central1-b"}
+    set_wait(project, 0.01)
+    output = project.cli("run", write_step(project, WRITE, ONE_CHIP), status=1)
+    assert "no zone had a v6e-1" in output
+    assert [resource.zone for resource in service.created] == ["us-central1-b"]
+    assert not recorded(project)
+
+
+def test_a_refusal_by_every_zone_fails_at_once(project, service):
+    service.refusing = {"us-central1-a": 403, "us-central1-b": 7}
+    output = project.cli("run", write_step(project, WRITE, ONE_CHIP), status=1)
+    assert re.search(r"every zone refused a v6e-1 \(us-central1-a: User does not.*us-central1-b: User does", output)
+    assert not (service.secrets or recorded(project))
+
+
 def test_no_capacity_anywhere_fails_in_bounded_time(project, service):
     service.full, service.queued = {"us-central1-a"}, {"us-central1-b"}
     set_wait(project, 0.1)
@@ -190,10 +215,12 @@ def test_access_is_checked_without_asking_for_a_tpu(tmp_path):
             dict.fromkeys(["tpu", "secrets"], service.url),
         )
         backend = TpuVms(Cluster(name="a", backend="tpu-vm", project="made-up", regions=regions, endpoints=endpoints))
-        service.plant("theirs", {}, {})
+        service.plant("theirs", {}, {}, "ACTIVE")
         assert "1 queued resource in us-central1-a, us-central1-b," in backend.check_access("us-central1")
         with pytest.raises(MarinError, match="no zone with TPUs in mars1"):
             backend.check_access("mars1")
+        service.denied = "us-central1-a"
+        assert "0 queued resources in us-central1-b," in backend.check_access("us-central1")
         assert not (service.created or service.secrets or service.violations)
         for service.denied in ("GET .*/queuedResources", "POST .*/secrets$", ":addVersion", "DELETE .*/secrets/"):
             with pytest.raises(MarinError, match=r"cannot .*Permission denied.*iam\.sh made-up"):
@@ -256,10 +283,36 @@ def test_cluster_sweep_deletes_a_slice_that_has_no_watchdog_yet_and_nothing_else
     assert "Nothing was left behind" in project.cli("cluster", "sweep")
     run.kill()
     assert "deleted marin-raw-work-" in project.cli("cluster", "sweep")
+    service.plant("of-an-earlier-release", {"managed-by": "marin-assets"}, expired)
+    assert "deleted of-an-earlier-release" in project.cli("cluster", "sweep")
     wait_until(lambda: len(service.resources) == 2)
     assert [name.rpartition("/")[2] for name in service.resources] == ["unlabelled", "another-store"]
     assert not service.secrets
     service.resources.clear()
+
+
+def test_cluster_sweep_finds_an_active_slice_by_its_record(project, service, bucket, monkeypatch):
+    """No VM boots, so there is no watchdog. One zone is closed to the project, and one region's bucket to the user."""
+    monkeypatch.setenv("MARIN_LEASE_SECONDS", "6")
+    service.boots, service.denied = False, "europe-west4-a"
+    config = project.root / ".marin.yaml"
+    config.write_text(config.read_text().replace(f"{bucket}/europe", "s3://not_a_bucket/europe"))
+    run, _ = start_run(project, write_step(project, SLEEP, ONE_CHIP), ": active")
+    run.kill()
+    service.plant("marin-raw-theirs-0123abcd-1", {}, {}, "ACTIVE")
+    output = project.cli("cluster", "sweep")
+    assert "deleted marin-raw-work-" in output
+    assert "the TPUs of the store s3://not_a_bucket/europe were not looked for" in output
+    wait_until(lambda: len(service.resources) == 1)
+    assert service.resources.popitem()[0].endswith("theirs-0123abcd-1")
+    assert not service.secrets
+
+    # A young record may be of a slice that is being created.
+    (path,) = recorded(project)
+    backend = open_settings()[1].backend
+    assert (backend.owned([bucket]), recorded(project)) == ([], [path])
+    storage.write_json(path, storage.read_json(path) | {"written": time.time() - 2 * 86400})
+    assert (backend.owned([bucket]), recorded(project)) == ([], [])
 
 
 def test_the_run_launcher_with_the_shipped_settings(project, service, monkeypatch):

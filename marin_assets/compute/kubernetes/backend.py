@@ -84,7 +84,7 @@ class Kubernetes:
                 except MarinError:
                     break  # It was not allowed to be made either.
 
-    def owned(self) -> list[ClusterResource]:
+    def owned(self, prefixes: Collection[str]) -> list[ClusterResource]:
         return [
             ClusterResource(
                 name=job["metadata"]["name"],

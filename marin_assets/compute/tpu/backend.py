@@ -2,16 +2,23 @@
 
 import contextlib
 import datetime
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cache
+from typing import TypeVar
+
+from google.cloud import tpu_v2
 
 from marin_assets.artifacts.graph.resources import ResourceConfig, size_bytes
 from marin_assets.compute.backend import OWNER, OWNER_LABEL, ClusterResource, Launch, Probe, unique_name
 from marin_assets.compute.clusters import Cluster
 from marin_assets.compute.tpu.queued_resource import HOLDER_KEY, LEASE_KEY, RUN_LABEL, network_of
-from marin_assets.compute.tpu.service import RPC_OPTIONS, Service, reporting_errors
+from marin_assets.compute.tpu.records import reconcile_records
+from marin_assets.compute.tpu.service import ZONE_REFUSALS, Service
 from marin_assets.compute.tpu.slices import Slices
 from marin_assets.errors import MarinError, Unavailable
+
+Answer = TypeVar("Answer")
 
 _DISK = "100g"
 _SUBMITTED_SECRET_LIFETIME = datetime.timedelta(days=7)
@@ -33,7 +40,8 @@ class TpuVms:
         ]
 
     def _zones_with(self, variant: str, regions: Sequence[str]) -> list[str]:
-        return [zone for zone in self._zones_in(regions) if self._offers(zone, variant)]
+        answers = _ask_zones(self._zones_in(regions), lambda zone: self._offers(zone, variant))
+        return [zone for zone, is_offered in answers.items() if is_offered]
 
     def check(self, resources: ResourceConfig, regions: Sequence[str]) -> None:
         if resources.platform != "tpu":
@@ -51,8 +59,7 @@ class TpuVms:
         network_of(self._cluster)
         project, regions = self._cluster.project, [region] if region else list(self._cluster.regions)
         try:
-            zones = self._zones_in(regions)
-            count = sum(len(self._service.resources(zone)) for zone in zones)
+            zones = self._resources_in(regions)
             self._service.put_secret(name := unique_name("check"), {}, _CHECK_SECRET_LIFETIME)
             self._service.delete_secret(name)
         except Unavailable:
@@ -64,6 +71,7 @@ class TpuVms:
             ) from error
         if not zones:
             raise MarinError(f"{project} has no zone with TPUs in {' or '.join(regions)}. Check `regions`.")
+        count = sum(map(len, zones.values()))
         resources = f"{count} queued resource" + "s" * (count != 1)
         return f"the project {project} has {resources} in {', '.join(zones)}, and you may make and delete secrets"
 
@@ -85,25 +93,24 @@ class TpuVms:
         with contextlib.suppress(MarinError):  # It expires anyway.
             self._service.delete_secret(name)
 
-    def owned(self) -> list[ClusterResource]:
-        with reporting_errors("list the project's TPUs"):
-            nodes = {
-                resource.name: resource.tpu.node_spec[0].node
-                for zone in self._zones_in(list(self._cluster.regions))
-                for resource in self._service.tpu.list_queued_resources(parent=self._service.zone(zone), **RPC_OPTIONS)
-                if resource.tpu.node_spec and resource.state.state.name != "DELETING"
-            }
-        return [
-            ClusterResource(
-                name=name.rpartition("/")[2],
-                place=name.split("/")[3],
-                lease=node.metadata.get(LEASE_KEY, ""),
-                holder=node.metadata.get(HOLDER_KEY, ""),
-                run=node.labels.get(RUN_LABEL, ""),
-            )
-            for name, node in nodes.items()
-            if node.labels.get(OWNER_LABEL) == OWNER
+    def _resources_in(self, regions: Sequence[str]) -> dict[str, list[tpu_v2.QueuedResource]]:
+        return _ask_zones(self._zones_in(regions), self._service.resources)
+
+    def owned(self, prefixes: Collection[str]) -> list[ClusterResource]:
+        listed = {
+            zone: {each.name.rpartition("/")[2]: each for each in resources}
+            for zone, resources in self._resources_in(list(self._cluster.regions)).items()
+        }
+        found = [
+            owned for zone in listed for name, each in listed[zone].items() if (owned := _by_labels(zone, name, each))
         ]
+        for prefix in sorted(prefixes):
+            try:
+                found += reconcile_records(prefix, str(self._cluster.project), listed)
+            except (OSError, MarinError) as error:  # One region's bucket must not keep the others' slices running.
+                print(f"warning: the TPUs of the store {prefix} were not looked for: {error}", file=sys.stderr)
+        unique = {(owned.place, owned.name): owned for owned in found}
+        return [owned for (zone, name), owned in unique.items() if listed[zone][name].state.state.name != "DELETING"]
 
     def delete(self, owned: ClusterResource) -> None:
         if not self._service.delete_resource(f"{self._service.zone(owned.place)}/queuedResources/{owned.name}"):
@@ -118,3 +125,27 @@ class TpuVms:
 
     def delete_secret(self, name: str) -> None:
         self._service.delete_secret(name)
+
+
+def _by_labels(zone: str, name: str, resource: tpu_v2.QueuedResource) -> ClusterResource | None:
+    """Earlier releases wrote no record. Their slices are known for as long as the service echoes the labels."""
+    node = resource.tpu.node_spec[0].node if resource.tpu.node_spec else tpu_v2.Node()
+    if node.labels.get(OWNER_LABEL) != OWNER:
+        return None
+    lease, holder = node.metadata.get(LEASE_KEY, ""), node.metadata.get(HOLDER_KEY, "")
+    return ClusterResource(name=name, place=zone, lease=lease, holder=holder, run=node.labels.get(RUN_LABEL, ""))
+
+
+def _ask_zones(zones: Sequence[str], ask: Callable[[str], Answer]) -> dict[str, Answer]:
+    """A zone that is closed to the project is left out. If all are, the first refusal is raised."""
+    answers, refusals = {}, []
+    for zone in zones:
+        try:
+            answers[zone] = ask(zone)
+        except MarinError as error:
+            if not isinstance(error.__cause__, ZONE_REFUSALS):
+                raise
+            refusals.append(error)
+    if refusals and not answers:
+        raise refusals[0]
+    return answers

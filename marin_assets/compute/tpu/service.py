@@ -24,6 +24,8 @@ _RETRYABLE = (exceptions.ServerError, requests.ConnectionError, requests.Timeout
 _RETRY = retrying(lambda error: isinstance(error, _RETRYABLE), seconds=90)
 # The clients have no timeout of their own. Every request that changes something is safe to repeat.
 RPC_OPTIONS: dict[str, Any] = {"timeout": 60, "retry": _RETRY.wraps}
+ZONE_REFUSALS = (exceptions.BadRequest, exceptions.Forbidden)
+"""Errors that may hold for one zone or one type of TPU only."""
 
 
 @contextlib.contextmanager

@@ -13,7 +13,8 @@ from marin_assets.compute.backend import Launch
 from marin_assets.compute.clusters import Cluster
 from marin_assets.compute.job_request import WorkerLost
 from marin_assets.compute.tpu.queued_resource import node_names, queued_resource
-from marin_assets.compute.tpu.service import RPC_OPTIONS, Service, cause_of, reporting_errors
+from marin_assets.compute.tpu.records import remove_record, write_record
+from marin_assets.compute.tpu.service import RPC_OPTIONS, ZONE_REFUSALS, Service, cause_of, reporting_errors
 from marin_assets.errors import Interrupted, MarinError, Unavailable
 
 _ZONE_SECONDS = 600
@@ -21,6 +22,7 @@ _SERVICE_SECONDS = 1800
 """The longest that provisioning or deleting is waited for."""
 # DEADLINE_EXCEEDED, RESOURCE_EXHAUSTED, INTERNAL and UNAVAILABLE: the service's ways to say that a zone is full.
 _NO_CAPACITY = (4, 8, 13, 14)
+_PERMISSION_DENIED = 7
 _LOST_NODE_STATES = ("PREEMPTED", "TERMINATED", "STOPPING", "STOPPED", "REPAIRING", "HIDING", "HIDDEN")
 
 
@@ -30,6 +32,10 @@ class _ZoneFull(MarinError):
 
 class _NoQuota(_ZoneFull):
     pass
+
+
+class _ZoneClosed(_ZoneFull):
+    """The zone refuses this request, so waiting would not help. Another zone may take it."""
 
 
 class Slices:
@@ -48,6 +54,7 @@ class Slices:
         refusals: dict[str, _ZoneFull] = {}
         while True:
             was_quota_ours = is_quota_ours()
+            zones = [zone for zone in zones if not isinstance(refusals.get(zone), _ZoneClosed)]
             for zone in zones:
                 try:
                     return self._acquire_in(zone, timeout if len(zones) > 1 else deadline - time.monotonic())
@@ -57,7 +64,9 @@ class Slices:
                     refusals[zone] = refusal
                     self.release()
             causes = "; ".join(f"{zone}: {refusal}" for zone, refusal in refusals.items())
-            is_all_quota = all(isinstance(refusal, _NoQuota) for refusal in refusals.values())
+            if all(isinstance(refusal, _ZoneClosed) for refusal in refusals.values()):
+                raise MarinError(f"every zone refused a {variant} ({causes})")
+            is_all_quota = all(isinstance(refusal, _NoQuota | _ZoneClosed) for refusal in refusals.values())
             if is_all_quota and not (was_quota_ours or is_quota_ours()):
                 raise MarinError(f"the project {self._cluster.project} lacks the quota for {variant} ({causes})")
             self._pause(min(lease_seconds(), deadline - time.monotonic()))
@@ -76,20 +85,24 @@ class Slices:
         self._pause(0)
         self._tries += 1
         parent, own_id = self._service.zone(zone), f"{self._launch.name}-{self._tries}"
-        self.name = name = f"{parent}/queuedResources/{own_id}"
+        name = f"{parent}/queuedResources/{own_id}"
         resource = queued_resource(self._cluster, self._service, self._launch, name, timeout)
         body = {"parent": parent, "queued_resource_id": own_id, "queued_resource": resource}
-        self._may_appear_until = time.monotonic() + 3 * lease_seconds()
+        write_record(self._request, name)
+        self.name, self._may_appear_until = name, time.monotonic() + 3 * lease_seconds()
         with reporting_errors(f"create a TPU in {zone}"):
             try:
                 operation = self._service.tpu.create_queued_resource(
                     body | {"request_id": str(uuid.uuid4())}, **RPC_OPTIONS
                 )
             except exceptions.TooManyRequests as error:
-                self.name = None
+                self._forget(name)
                 raise _NoQuota(cause_of(error)) from None
-            except (exceptions.BadRequest, exceptions.Forbidden, exceptions.Unauthorized):
-                self.name = None
+            except ZONE_REFUSALS as error:
+                self._forget(name)
+                raise _refusal(_PERMISSION_DENIED, cause_of(error)) from None
+            except exceptions.Unauthorized:
+                self._forget(name)
                 raise
         began, last_state = time.monotonic(), ""
         while True:
@@ -103,7 +116,7 @@ class Slices:
                 if found and state == "FAILED":
                     failure = found.state.failed_data.error
                 if failure is not None and (failure.code or state == "FAILED"):
-                    raise _refusal(failure.code, failure.message, zone)
+                    raise _refusal(failure.code, failure.message)
                 if state != last_state and state in ("WAITING_FOR_RESOURCES", "PROVISIONING", "ACTIVE"):
                     self._request.notify(f"{own_id} in {zone}: {state.lower().replace('_', ' ')}")
                 if (last_state := state) == "ACTIVE":
@@ -115,6 +128,11 @@ class Slices:
             if time.monotonic() - began > timeout + _SERVICE_SECONDS * (last_state == "PROVISIONING"):
                 raise _ZoneFull("no capacity came free in time")
             self._pause(lease_seconds() / 12)
+
+    def _forget(self, name: str) -> None:
+        """It is known not to exist."""
+        self.name = None
+        remove_record(self._request, name)
 
     def probe(self, ranks: Collection[int]) -> dict[int, MarinError]:
         try:
@@ -149,7 +167,7 @@ class Slices:
             try:
                 found = self._service.resource(self.name)
                 if found is None and time.monotonic() > self._may_appear_until:
-                    self.name = None
+                    self._forget(self.name)
                     return
                 self._may_appear_until = 0 if found else self._may_appear_until
                 if (
@@ -174,9 +192,9 @@ class Slices:
             time.sleep(lease_seconds() / 30)
 
 
-def _refusal(code: int, message: str, zone: str) -> MarinError:
+def _refusal(code: int, message: str) -> _ZoneFull:
     if "quota" in message.lower():
         return _NoQuota(message)
     if code in _NO_CAPACITY or not code:
         return _ZoneFull(message or "it failed to start")
-    return MarinError(f"cannot create a TPU in {zone}: {message}")
+    return _ZoneClosed(message)

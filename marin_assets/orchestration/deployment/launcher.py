@@ -19,8 +19,10 @@ from dagster._core.launcher.base import CheckRunHealthResult, LaunchRunContext, 
 from dagster._grpc.types import ExecuteRunArgs
 from dagster._serdes import ConfigurableClass, ConfigurableClassData
 
+from marin_assets.artifacts.store import Store
 from marin_assets.compute.config_file import find_config
 from marin_assets.compute.job_request import STOP_GRACE_SECONDS
+from marin_assets.compute.orphans import prefixes_of
 from marin_assets.compute.placement import Compute
 from marin_assets.errors import MarinError
 from marin_assets.fields import suggests_keywords
@@ -139,10 +141,18 @@ class TpuVmRunLauncher(RunLauncher, ConfigurableClass):
         thread.start()
 
     def _free_slices(self, run: dg.DagsterRun) -> None:
-        backend = self._settings()[0].backend
-        for owned in (each for each in backend.owned() if each.run == run.run_id):
-            backend.delete(owned)
+        compute = self._settings()[0]
+        prefix = Store.from_environment(_submitted_prefix(run) or compute.cluster.prefix_in(compute.region)).prefix
+        ours = compute.backend.owned(prefixes_of(compute.cluster, prefix))
+        for owned in (each for each in ours if each.run == run.run_id):
+            compute.backend.delete(owned)
             self._instance.report_engine_event(f"Deleted the TPU {owned.name}.", run, cls=type(self))
+
+
+def _submitted_prefix(run: dg.DagsterRun) -> str | None:
+    """A submitted run uses the store of whoever submitted it."""
+    config: Any = run.run_config
+    return config.get("ops", {}).get("build_submitted", {}).get("config", {}).get("prefix")
 
 
 def _identify(process: psutil.Process) -> str:

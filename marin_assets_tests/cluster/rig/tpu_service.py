@@ -63,13 +63,14 @@ class Resource:
 class TpuService:
     """Knobs: `full` and `queued` zones, `quota` in resources, `holds_provisioning`, `boots`, and the VMs' `cache`.
 
-    `denied` is a pattern for the requests, as "METHOD name", that the caller has no right to make.
+    `denied` is a pattern for the requests, as "METHOD name", that the caller has no right to make. In the zones
+    of `refusing`, a creation fails with that code: an HTTP status at once, or an RPC code in its operation.
     """
 
     def __init__(self, folder, cache):
         self.resources, self.secrets, self.created, self.deleted_by, self.violations = {}, {}, [], {}, []
         self.full, self.queued, self.quota, self.holds_provisioning, self.boots = set(), set(), 8, False, True
-        self.refused_deletes, self.denied = 0, None
+        self.refused_deletes, self.denied, self.refusing = 0, None, {}
         self._folder, self.cache, self._operations, self._requests = folder, cache, {}, 0
         self._lock, self._stopped, self._stack = threading.RLock(), threading.Event(), contextlib.ExitStack()
 
@@ -116,11 +117,11 @@ class TpuService:
             resource.power_off()
             resource.become("SUSPENDED")
 
-    def plant(self, name, labels, metadata):
-        """A slice that is someone else's."""
+    def plant(self, name, labels, metadata, state="WAITING_FOR_RESOURCES"):
+        """A slice that this store has no record of."""
         request = tpu_v2.QueuedResource(tpu={"node_spec": [{"node": {"labels": labels, "metadata": metadata}}]})
         full_name = f"{PROJECT}/locations/us-central1-a/queuedResources/{name}"
-        self.resources[full_name] = Resource(full_name, request, "", "ACTIVE")
+        self.resources[full_name] = Resource(full_name, request, "", state)
 
     def _require(self, condition, message):
         if not condition:
@@ -177,6 +178,11 @@ class TpuService:
         request = tpu_v2.QueuedResource.from_json(body)
         name = f"{PROJECT}/locations/{zone}/queuedResources/{query['queuedResourceId']}"
         self._validate(zone, query, request)
+        if code := self.refusing.get(zone):
+            message = f"User does not have permission to submit requests into this queue in location {zone}."
+            if code >= 400:
+                raise Refusal(code, message)
+            return self._operation(zone, lambda: {"done": True, "error": {"code": code, "message": message}})
         if name in self.resources and self.resources[name].request_id != query["requestId"]:
             raise Refusal(409, f"{name} already exists")
         if name not in self.resources:
@@ -274,4 +280,7 @@ class TpuService:
 def _describe(resource):
     failed = {"failedData": {"error": resource.error}} if resource.state == "FAILED" else {}
     content = json.loads(tpu_v2.QueuedResource.to_json(resource.request))
+    if resource.state in ("ACTIVE", "SUSPENDED"):  # Once it is provisioned, neither is echoed.
+        for key in ("labels", "metadata"):
+            del content["tpu"]["nodeSpec"][0]["node"][key]
     return content | {"name": resource.name, "state": {"state": resource.state, **failed}}
