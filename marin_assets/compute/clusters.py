@@ -9,6 +9,7 @@ from typing import Any
 from marin_assets import storage
 from marin_assets.accelerators import GPUS, TPUS, parse_tpu
 from marin_assets.artifacts.graph.resources import REGION, ResourceConfig, check_size
+from marin_assets.compute.overrides import check_overrides
 from marin_assets.compute.slurm.settings import limit_minutes, sbatch_options
 from marin_assets.errors import ConfigError, MarinError
 from marin_assets.fields import (
@@ -81,6 +82,7 @@ class Cluster:
     selectors: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     pod: Mapping[str, Any] = field(default_factory=dict)
     container: Mapping[str, Any] = field(default_factory=dict)
+    overrides: Mapping[str, Any] = field(default_factory=dict)
 
     project: str | None = None
     service_account: str | None = None
@@ -104,12 +106,13 @@ class Cluster:
         check_integers(self, "max_steps_at_once")
         if not isinstance(self.dagster, str) or not re.match(r"https?://[^/\s]", self.dagster):
             reject("dagster", self.dagster, "an address such as http://127.0.0.1:3000")
-        for name in ("selectors", "pod", "container", "network", "endpoints"):
+        for name in ("selectors", "pod", "container", "overrides", "network", "endpoints"):
             if not isinstance(getattr(self, name), Mapping):
                 reject(name, getattr(self, name), "a section of keys and values")
         for device, labels in self.selectors.items():
             if not isinstance(labels, Mapping) or not all(isinstance(value, str) for value in labels.values()):
                 reject(f"selectors.{device}", labels, "a section of node labels, with their values in quotes")
+        check_overrides(self.overrides)
         for name in self.regions:
             if not REGION.fullmatch(name):
                 reject("each of regions", name, "a name such as us-central1")
@@ -149,7 +152,7 @@ class Cluster:
 
 _REQUIRED_KEYS = {"local": (), "kubernetes": ("image",), "tpu-vm": ("project", "regions"), "slurm": ()}
 _OWN_KEYS = {
-    "kubernetes": {"context", "namespace", "image", "cloud", "selectors", "pod", "container"},
+    "kubernetes": {"context", "namespace", "image", "cloud", "selectors", "pod", "container", "overrides"},
     "tpu-vm": {"project", "service_account", "network", "endpoints", "zones"},
     "slurm": {"partition", "account", "time_limit", "options"},
 }

@@ -31,6 +31,7 @@ clusters:
   eks: {backend: kubernetes, image: ours, cloud: other, prefix: s3://west}
   tpus: {backend: tpu-vm, project: made-up, regions: [us-central2]}
 """
+OVERRIDES = "clusters: {a: {backend: kubernetes, image: b, overrides: %s}}"
 
 
 @pytest.fixture(autouse=True)
@@ -69,6 +70,10 @@ def test_the_file_reads_the_same_however_it_was_saved_and_from_a_folder_below(pr
         ("clusters: {a: {backend: tpu-vm, image: b}}", "`image` is not a key here"),
         ("clusters: {a: {backend: local, regions: {b: {devices: [H1000]}}}}", "region b: each of devices must be"),
         ("clusters: {a: {backend: local, coordinator: {memory: 4}}}", "coordinator: memory must be a size"),
+        (OVERRIDES % "{H1000x8: {}}", "each of overrides must be cpu, gpu, tpu, or a device"),
+        (OVERRIDES % "{gpu: {env: hunter2-secret}}", "overrides.gpu must be a section with any of labels"),
+        (OVERRIDES % "{v6e: {container: [hunter2-secret]}}", "overrides.v6e.container must be a section"),
+        (OVERRIDES % "{h100x8: {labels: {spot: true}}}", "the values of overrides.h100x8.labels must be text"),
         ("a: &a [*a]", "aliases expand"),
         pytest.param("[" * 5000, "not valid YAML", id="deep"),
         pytest.param("#" * 300_000, "larger than 256 KiB", id="large"),
@@ -138,6 +143,7 @@ def test_a_cluster_needs_a_bucket_and_a_step_of_one_process_needs_one_host():
 @pytest.mark.parametrize(("location", "is_far"), [("us-central1", True), ("us", False), ("eu", True), (None, True)])
 def test_compute_away_from_the_bucket_gets_a_warning(monkeypatch, location, is_far):
     monkeypatch.setattr("marin_assets.storage.buckets.bucket_location", lambda prefix: location)
+    monkeypatch.setattr("marin_assets.storage.buckets.soft_delete_warning", lambda prefix: None)
     store, compute = settings(cluster="gke")
     warnings = compute.warnings(checkpoint(resources=ResourceConfig.with_cpu(regions="us-east5")), store.prefix)
     assert ["may run in us-east5" in warning for warning in warnings] == [True] * is_far

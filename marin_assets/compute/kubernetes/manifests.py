@@ -1,6 +1,7 @@
 """A job's Kubernetes objects, as plain data."""
 
 import base64
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,11 +11,17 @@ from marin_assets.artifacts.graph.resources import ResourceConfig, size_bytes
 from marin_assets.compute.backend import OWNER, OWNER_LABEL, Launch
 from marin_assets.compute.clusters import Cluster
 from marin_assets.compute.job_request import STOP_GRACE_SECONDS
+from marin_assets.compute.overrides import overrides_for
 from marin_assets.errors import MarinError
 
 OWNER_LABELS = {f"app.kubernetes.io/{OWNER_LABEL}": OWNER, "app.kubernetes.io/component": "worker"}
 JOB_LABEL, RUN_LABEL, LEASE_ANNOTATION, HOLDER_ANNOTATION = "marin/job", "marin/run", "marin/lease", "marin/holder"
 FIRST_RANK_LABEL = "marin/first-rank"
+_SLICE_LABEL = "marin/slice"
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+_ARCHITECTURE = "kubernetes.io/arch"
+_ARM_GPUS = ("GB200", "GH200")
+"""They come with NVIDIA's Grace CPU. GKE taints Arm nodes."""
 
 _DEFAULT_CPU, _DEFAULT_RAM = 1, "4g"
 _KEEP_FINISHED_SECONDS = 600
@@ -60,6 +67,8 @@ _SPOT_LABELS = {
 def node_labels(cluster: Cluster, resources: ResourceConfig, regions: Sequence[str]) -> dict[str, list[str]]:
     """The values that each of a node's labels may have. Raises if the cluster can have no such node."""
     labels = _device_labels(cluster, resources)
+    if resources.variant in _ARM_GPUS:
+        labels |= {_ARCHITECTURE: ["arm64"]}
     if resources.spot:
         labels |= {key: [value] for key, value in _spot_labels(cluster).items()}
     # A cluster within one region need not label its nodes, so only a step that names regions gets this.
@@ -107,22 +116,32 @@ def jobs(cluster: Cluster, launch: Launch) -> list[dict[str, Any]]:
 
 
 def _job(cluster: Cluster, launch: Launch, first_rank: int, size: int) -> dict[str, Any]:
-    request = launch.request
-    labels = OWNER_LABELS | {
-        JOB_LABEL: launch.name,
-        FIRST_RANK_LABEL: str(first_rank),
-        RUN_LABEL: request.dagster_run or "",
-    }
-    annotations = {
+    request, resources = launch.request, launch.request.handle.resources
+    name = launch.name + (f"-{first_rank // size}" if size < request.count else "")
+    own_labels, own_annotations = (_overridden({}, cluster, resources, key) for key in ("labels", "annotations"))
+    labels = (
+        own_labels
+        | OWNER_LABELS
+        | {
+            JOB_LABEL: launch.name,
+            FIRST_RANK_LABEL: str(first_rank),
+            RUN_LABEL: request.dagster_run or "",
+        }
+    )
+    annotations = own_annotations | {
         "marin/artifact": str(request.handle),
         LEASE_ANNOTATION: request.lease.path,
         HOLDER_ANNOTATION: request.lease.holder,
     }
+    spec = _pod(cluster, launch, first_rank, size)
+    if resources.platform == "tpu" and size > 1:
+        labels[_SLICE_LABEL] = name
+        spec["affinity"] |= _exclusive_node_pool(name)
+    pod_annotations = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"} | own_annotations
     pod = {
-        "metadata": {"labels": labels, "annotations": {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}},
-        "spec": _merge(_pod(cluster, launch, first_rank, size), cluster.pod),
+        "metadata": {"labels": labels, "annotations": pod_annotations},
+        "spec": _overridden(_merge(spec, cluster.pod), cluster, resources, "pod"),
     }
-    name = launch.name + (f"-{first_rank // size}" if size < request.count else "")
     return {
         "apiVersion": "batch/v1",
         "kind": "Job",
@@ -138,20 +157,25 @@ def _job(cluster: Cluster, launch: Launch, first_rank: int, size: int) -> dict[s
     }
 
 
+def _exclusive_node_pool(job: str) -> dict[str, Any]:
+    """A Job's first pod claims a pool. Otherwise two Jobs could each take a part of one slice, and neither start."""
+    pool = {"topologyKey": "cloud.google.com/gke-nodepool"}
+    others = [{"key": _SLICE_LABEL, "operator": "Exists"}, {"key": _SLICE_LABEL, "operator": "NotIn", "values": [job]}]
+    in_any_namespace: dict[str, Any] = {"namespaceSelector": {}}
+    return {
+        "podAffinity": {_REQUIRED: [{"labelSelector": {"matchLabels": {_SLICE_LABEL: job}}, **pool}]},
+        "podAntiAffinity": {_REQUIRED: [{"labelSelector": {"matchExpressions": others}, **in_any_namespace, **pool}]},
+    }
+
+
 def _pod(cluster: Cluster, launch: Launch, first_rank: int, size: int) -> dict[str, Any]:
     resources = launch.request.handle.resources
     labels = node_labels(cluster, resources, launch.regions)
     choices = [{"key": key, "operator": "In", "values": values} for key, values in labels.items() if len(values) > 1]
-    required = "requiredDuringSchedulingIgnoredDuringExecution"
-    affinity: dict[str, Any] = {}
-    if choices:
-        affinity["nodeAffinity"] = {required: {"nodeSelectorTerms": [{"matchExpressions": choices}]}}
-    if resources.platform == "tpu" and size > 1:
-        own_slice = {"matchLabels": {JOB_LABEL: launch.name, FIRST_RANK_LABEL: str(first_rank)}}
-        affinity["podAffinity"] = {
-            required: [{"labelSelector": own_slice, "topologyKey": "cloud.google.com/gke-nodepool"}]
-        }
+    affinity = {"nodeAffinity": {_REQUIRED: {"nodeSelectorTerms": [{"matchExpressions": choices}]}}} if choices else {}
     taints = [*_accelerators(resources), *(_spot_labels(cluster) if resources.spot else ())]
+    taints += [_ARCHITECTURE] if _ARCHITECTURE in labels else []
+    container = _merge(_container(cluster, launch, first_rank, size), cluster.container)
     return {
         "restartPolicy": "Never",
         "automountServiceAccountToken": False,
@@ -162,7 +186,7 @@ def _pod(cluster: Cluster, launch: Launch, first_rank: int, size: int) -> dict[s
         "tolerations": [{"key": key, "operator": "Exists"} for key in taints],
         "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},
         "volumes": [{"name": "shared-memory", "emptyDir": {"medium": "Memory"}}],
-        "containers": [_merge(_container(cluster, launch, first_rank, size), cluster.container)],
+        "containers": [_overridden(container, cluster, resources, "container")],
     }
 
 
@@ -206,6 +230,10 @@ def secret(name: str, values: Mapping[str, str], owner: Mapping[str, Any] | None
         "immutable": True,
         "data": {key: base64.b64encode(os.fsencode(value)).decode() for key, value in values.items()},
     }
+
+
+def _overridden(ours: dict[str, Any], cluster: Cluster, resources: ResourceConfig, key: str) -> dict[str, Any]:
+    return functools.reduce(_merge, overrides_for(cluster.overrides, resources, key), ours)
 
 
 def _merge(ours: Any, theirs: Any) -> Any:

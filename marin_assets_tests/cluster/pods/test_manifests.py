@@ -11,6 +11,7 @@ from marin_assets.accelerators import GPUS
 from marin_assets.compute.backend import Launch, unique_name
 from marin_assets.compute.clusters import Cluster
 from marin_assets.compute.kubernetes import manifests
+from marin_assets.compute.kubernetes.api import Namespace
 from marin_assets.compute.kubernetes.backend import Kubernetes
 from marin_assets.compute.kubernetes.manifests import _GKE_GPUS
 from marin_assets.compute.placement import count_workers
@@ -25,13 +26,13 @@ RECIPE_DEVICES = "cpu h100x1 h100x8 gb200x1 gb200x4 v5litepod-16 v6e-4 v4-128 v5
 DRY_RUN = ("--dry-run=server", "--validate=strict", "--warnings-as-errors")
 
 
-def jobs_for(resources, cloud="gke"):
+def jobs_for(resources, cloud="gke", **settings):
     handle = checkpoint(resources=resources)
     lease = types.SimpleNamespace(path="s3://store/.locks/a", holder="holder")
     request = types.SimpleNamespace(handle=handle, count=count_workers(handle), lease=lease, dagster_run=None)
     name = unique_name("checkpoints/A_very.long/name-that-goes-on-and-on-and-on-and-on-and-on")
     launch = Launch(request=request, name=name, regions=resources.regions, arguments=["-c", "pass"], secrets={})
-    cluster = Cluster(name="a", backend="kubernetes", image="marin-assets:{platform}", cloud=cloud)
+    cluster = Cluster(name="a", backend="kubernetes", image="marin-assets:{platform}", cloud=cloud, **settings)
     return manifests.jobs(cluster, launch)
 
 
@@ -68,6 +69,14 @@ def test_the_check_of_access_names_the_rights_that_are_missing(node, monkeypatch
         check(node.kubectl("create", "token", "marin-code").strip())
     with pytest.raises(MarinError, match=r"Unauthorized\. Log in again"):
         check("made-up-expired-token")
+
+
+def test_an_object_that_already_exists_counts_as_created(node, monkeypatch):
+    monkeypatch.setenv("KUBECONFIG", str(node.kubeconfig))
+    namespace, secret = Namespace(None, "marin"), manifests.secret("twice", {})
+    assert namespace.create(secret)["metadata"]["name"] == "twice"
+    assert namespace.create(secret) == {}
+    namespace.delete("secret", "twice")
 
 
 def test_the_job_for_every_device_is_accepted(node):
