@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Creates the two service accounts of a TPU-VM deployment, with what each needs and no more.
+# Run it again to add a bucket, or to bring the roles up to date.
 #
 #   deploy/tpu-vm/iam.sh PROJECT BUCKET...
 set -euo pipefail
@@ -9,7 +10,15 @@ shift
 number=$(gcloud projects describe "$project" --format='value(projectNumber)')
 
 account() { echo "$1@$project.iam.gserviceaccount.com"; }
-role() { gcloud iam roles create "$1" --project="$project" --permissions="$2"; }
+role() {
+  local action=create deleted
+  if deleted=$(gcloud iam roles describe "$1" --project="$project" --format='value(deleted)' 2> /dev/null); then
+    action=update
+    # A deleted role keeps its name, so it cannot be created anew.
+    if [[ $deleted == True ]]; then gcloud iam roles undelete "$1" --project="$project"; fi
+  fi
+  gcloud iam roles "$action" "$1" --project="$project" --permissions="$2"
+}
 grant() {
   gcloud projects add-iam-policy-binding "$project" --member="serviceAccount:$(account "$1")" --role="$2" \
     --condition="${3:-None}"
@@ -18,8 +27,9 @@ our_secrets="title=marin-secrets,expression=resource.name.startsWith('projects/$
 
 gcloud services enable tpu.googleapis.com secretmanager.googleapis.com --project="$project"
 for name in marin-coordinator marin-worker; do
-  gcloud iam service-accounts create "$name" --project="$project"
-  # The second role lets it see the bucket's region.
+  gcloud iam service-accounts describe "$(account "$name")" --project="$project" &> /dev/null \
+    || gcloud iam service-accounts create "$name" --project="$project"
+  # The second role lets it see the bucket's region, and whether it has soft delete on.
   for storage_role in roles/storage.objectUser roles/storage.legacyBucketReader; do
     for bucket in "$@"; do
       gcloud storage buckets add-iam-policy-binding "gs://${bucket#gs://}" --role="$storage_role" \

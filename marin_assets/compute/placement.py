@@ -141,6 +141,11 @@ class Compute:
         self.backend.check(handle.resources, self.cluster.regions_for(handle.resources, self.region))
 
     def warnings(self, handle: ArtifactStep, prefix: str) -> list[str]:
+        is_training = handle.recipe.kind == "checkpoint" and handle.recipe.is_distributed
+        soft_delete = buckets.soft_delete_warning(prefix) if is_training else None
+        return [*self._distance_warnings(handle, prefix), *filter(None, [soft_delete])]
+
+    def _distance_warnings(self, handle: ArtifactStep, prefix: str) -> list[str]:
         regions = self.cluster.regions_for(handle.resources, self.region) if self.is_remote(handle) else []
         if not regions:
             return []

@@ -1,9 +1,10 @@
-"""What only S3 and Cloud Storage can do: conditional writes, and saying where they are."""
+"""What only S3 and Cloud Storage can do: conditional writes, and saying where they are and what they keep."""
 
 import contextlib
 import functools
 import uuid
 from dataclasses import dataclass
+from typing import Any
 
 from marin_assets import storage
 from marin_assets.errors import MarinError
@@ -81,10 +82,30 @@ def bucket_location(path: str) -> str | None:
     bucket = path.split("/")[2]
     with contextlib.suppress(Exception):
         if cloud_of(path) == "gcs":
-            return storage.filesystem(path).call("GET", "b/{}", bucket, json_out=True)["location"].lower()
+            return _gcs_bucket(path)["location"].lower()
         answer = storage.filesystem(path).call_s3("head_bucket", Bucket=bucket)
         return answer["ResponseMetadata"]["HTTPHeaders"]["x-amz-bucket-region"]
     return None
+
+
+@functools.cache
+def soft_delete_warning(prefix: str) -> str | None:
+    """What soft delete costs a training run. None if it is off, or if the store does not say."""
+    seconds = 0
+    if cloud_of(prefix) == "gcs":
+        with contextlib.suppress(Exception):
+            seconds = int(_gcs_bucket(prefix)["softDeletePolicy"]["retentionDurationSeconds"])
+    if not seconds:
+        return None
+    bucket = f"gs://{prefix.split('/')[2]}"
+    return (
+        f"the bucket {bucket} has soft delete on, so each training state that a newer one replaces is charged for "
+        f"{seconds / 86400:g} more days. Turn it off with `gcloud storage buckets update {bucket} --clear-soft-delete`."
+    )
+
+
+def _gcs_bucket(path: str) -> dict[str, Any]:
+    return storage.filesystem(path).call("GET", "b/{}", path.split("/")[2], json_out=True)
 
 
 def covers(location: str, region: str) -> bool:
