@@ -10,6 +10,7 @@ from marin_assets.artifacts.graph.pointers import Pointer
 from marin_assets.artifacts.graph.recipe import Correction, Job, Recipe
 from marin_assets.artifacts.graph.sources import FileSource, Source, SourceState
 from marin_assets.fields import reject
+from marin_assets.steps.cores import limit_tokenizer_threads
 from marin_assets.steps.preview import preview
 from marin_assets.steps.sources.hub import HubSource, means_hub
 from marin_assets.steps.sources.model_corrections import DECLARED_TOKENS, STOP_IDS
@@ -59,6 +60,7 @@ class WritesTokens(Recipe):
     def load_tokenizer(self, job: Job) -> "Tokenizer":
         from marin_assets.data.tokenizer import Tokenizer
 
+        limit_tokenizer_threads(job)
         if not isinstance(self.tokenizer, str):
             return Tokenizer.from_folder(job.path(self.tokenizer))
         state = job.source(self.tokenizer_sources()[0])

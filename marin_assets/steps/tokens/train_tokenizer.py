@@ -15,6 +15,7 @@ from marin_assets.errors import MarinError
 from marin_assets.fields import check_integers, check_text_list, suggests_keywords
 from marin_assets.inference.model_files import ModelFiles
 from marin_assets.redaction import redacted_start
+from marin_assets.steps.cores import limit_tokenizer_threads
 from marin_assets.steps.preview import CHARACTERS, preview, preview_skipped
 from marin_assets.steps.sources import corpus
 from marin_assets.steps.sources.model_corrections import added_tokens_of, in_any_folder
@@ -61,6 +62,7 @@ class TrainTokenizer(corpus.ReadsCorpus):
         from marin_assets.data.readers import read_documents
         from marin_assets.data.skipped import read_texts
 
+        limit_tokenizer_threads(job)
         paths = corpus.resolve_files(self.source, job, self)
         documents = 0
 
