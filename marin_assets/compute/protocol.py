@@ -60,6 +60,7 @@ class WorkerResult:
     summary: dict[str, Any] = field(default_factory=dict)
     checks: CheckResults = field(default_factory=dict)
     machine: dict[str, Any] = field(default_factory=dict)
+    is_last_round: bool = False
 
 
 def progress_line(progress: Progress) -> str:

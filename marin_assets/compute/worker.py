@@ -84,8 +84,7 @@ def _build(request: WorkerRequest, recipe: Recipe) -> WorkerResult:
     )
     try:
         if request.is_share:
-            recipe.build_share(job)
-            return WorkerResult(status="succeeded")
+            return WorkerResult(status="succeeded", is_last_round=bool(recipe.build_share(job)))
         summary = recipe.build(job)
     finally:
         progress.flush()

@@ -6,7 +6,8 @@ import pytest
 
 from marin_assets import ResourceConfig, deduplicate
 from marin_assets.data.curation.documents import Document
-from marin_assets.data.curation.duplicates import MinHash, find_matches
+from marin_assets.data.curation.duplicates import MinHash
+from marin_assets_tests.curation.comparisons import find_matches
 from marin_assets_tests.curation.corpora import kept, random_texts, records, removed
 from marin_assets_tests.support.project import VERSION
 
@@ -29,7 +30,7 @@ def edited(text, at_least, generator):
 
 def matches_of(texts, method):
     signatures = method.sign([Document("", text, {}) for text in texts])
-    return find_matches(signatures["keys"], signatures["sketch"], method.min_agreement)
+    return find_matches(signatures["keys"], signatures["sketch"], method)
 
 
 @pytest.mark.parametrize("threshold", [0.6, 0.8, 0.9])

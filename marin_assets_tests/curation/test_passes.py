@@ -20,7 +20,7 @@ def halve(batch):
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    monkeypatch.setattr(passes, "_BATCH_CHARACTERS", 5000)
+    monkeypatch.setattr(passes, "BATCH_CHARACTERS", 5000)
     files = {str(tmp_path / f"{number}.jsonl"): f"{number}.jsonl" for number in range(3)}
     for number, path in enumerate(files):
         storage.write_bytes(

@@ -146,7 +146,7 @@ class Recipe:
     is_distributed: ClassVar[bool] = False
     """Whether `build` runs in all the processes of its resources at once."""
     rounds: ClassVar[int] = 1
-    """How many times sharded workers run `build_share`. All have finished one round before any starts the next."""
+    """How often sharded workers run `build_share`, at most. All finish one round before any starts the next."""
     is_light: ClassVar[bool] = False
     """Whether it is too little work for a cluster, and runs beside the coordinator."""
     adopts: ClassVar[bool] = False
@@ -253,8 +253,8 @@ class Recipe:
         """Write the artifact under `job.output`, in a worker. Returns a JSON summary for the record."""
         raise NotImplementedError
 
-    def build_share(self, job: Job) -> None:
-        """Do `job.rank`'s part of `build`, and leave it where `build` finds it as finished work."""
+    def build_share(self, job: Job) -> bool | None:
+        """Do `job.rank`'s part of `build`, and leave it where `build` finds it. True says that no round need follow."""
         raise NotImplementedError
 
     def checks(self) -> tuple[Check, ...]:

@@ -1,4 +1,4 @@
-"""Finding exact and near duplicates of earlier documents.
+"""The signatures by which exact and near duplicates are found.
 
 Each document's signature has bucket keys and a sketch. Documents that share a key are compared, and are duplicates if
 enough bytes of their sketches agree. For exact duplicates both come from one hash of the text. For near duplicates the
@@ -11,13 +11,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from marin_assets.data.curation.documents import Batch, Decision, Document, Processor, removed
-from marin_assets.data.curation.signatures import Signatures
+from marin_assets.data.curation.documents import Document
 from marin_assets.data.curation.words import Words, mix, text_hash
 
 PERMUTATIONS = 256
 _SEED = 1
-_PAIRS_AT_ONCE = 1 << 16
 
 
 class ExactHash:
@@ -71,53 +69,3 @@ class MinHash:
             keys = mix(keys, bands[:, :, position])
         sketch = mix(values, np.arange(PERMUTATIONS, dtype=np.uint64)) >> np.uint64(56)
         return {"keys": keys.astype("<u8"), "sketch": sketch.astype(np.uint8)}
-
-
-def _candidates(keys: np.ndarray, originals: int) -> tuple[np.ndarray, np.ndarray]:
-    """Pairs of a document and an earlier one with its key: the first, and the latest.
-
-    All pairs would be quadratic in the copies of one page. With `originals`, the earlier one must have a lower index.
-    """
-    order = np.argsort(keys, kind="stable")
-    ordered, positions = keys[order], np.arange(len(keys))
-    is_first = np.concatenate([[True], ordered[1:] != ordered[:-1]])
-    first = np.maximum.accumulate(np.where(is_first, positions, 0))
-    if originals:
-        latest = np.maximum.accumulate(np.where(order < originals, positions, -1))
-        has_earlier = (order >= originals) & (latest >= first)
-    else:
-        latest, has_earlier = positions - 1, ~is_first
-    has_two = has_earlier & (latest > first)
-    later = np.concatenate([order[has_earlier], order[has_two]])
-    return later, order[np.concatenate([first[has_earlier], latest[has_two]])]
-
-
-def find_matches(keys: np.ndarray, sketches: np.ndarray, min_agreement: int, originals: int = 0) -> np.ndarray:
-    """For each document the earliest one that it was found to be a copy of, or itself."""
-    matches = np.arange(len(keys))
-    for column in keys.T if len(keys) else ():
-        later, earlier = _candidates(np.ascontiguousarray(column), originals)
-        is_earlier = earlier < matches[later]
-        later, earlier = later[is_earlier], earlier[is_earlier]
-        for start in range(0, len(later), _PAIRS_AT_ONCE):
-            copies, sources = later[start : start + _PAIRS_AT_ONCE], earlier[start : start + _PAIRS_AT_ONCE]
-            is_copy = (sketches[copies] == sketches[sources]).sum(axis=1) >= min_agreement
-            np.minimum.at(matches, copies[is_copy], sources[is_copy])
-    return matches
-
-
-def remove_duplicates(signatures: Signatures, method: ExactHash | MinHash) -> Processor:
-    keys = signatures.column("keys", "<u8", method.keys, by_column=True)
-    sketches = signatures.column("sketch", np.uint8, method.sketch_bytes)
-    matches, ids = find_matches(keys, sketches, method.min_agreement, signatures.last_start), signatures.ids()
-
-    def process(batch: Batch) -> list[Decision]:
-        indices = signatures.indices(batch)
-        return [
-            Decision(document) if match == index else removed(document, method.reason, ids[match].as_py())
-            for document, index, match in zip(
-                batch.documents, indices, matches[indices.start : indices.stop].tolist(), strict=True
-            )
-        ]
-
-    return process

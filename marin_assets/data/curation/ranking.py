@@ -1,14 +1,12 @@
-"""Choosing documents by a number: the best share of them, a split, or a sample."""
+"""Choosing documents by a number: their rank, a split, or a sample."""
 
 import heapq
 import math
 from collections.abc import Iterable, Sequence
-from fractions import Fraction
 
 import numpy as np
 
-from marin_assets.data.curation.documents import Batch, Decision, Document, Processor, removed
-from marin_assets.data.curation.signatures import Signatures
+from marin_assets.data.curation.documents import Decision, Document
 from marin_assets.data.curation.words import text_hash
 from marin_assets.data.readers.records import describe_fields, find_name
 from marin_assets.errors import MarinError
@@ -44,21 +42,8 @@ def number_in(document: Document, key: str) -> float:
 
 
 def sort_keys(documents: Sequence[Document], key: str) -> dict[str, np.ndarray]:
+    """The best sort first. Ties are broken by a hash of the text, so that they do not favour the first files."""
     return {"rank": np.array([(-number_in(each, key), hash_fraction(each.text, 0, TIE)) for each in documents], "<f8")}
-
-
-def keep_best(signatures: Signatures, share: float, key: str) -> Processor:
-    """Ties are broken by a hash of the text, so that they do not favour the first files."""
-    ranks, is_kept = signatures.column("rank", "<f8", 2, by_column=True), np.zeros(signatures.count, bool)
-    is_kept[np.lexsort(ranks.T[::-1])[: math.ceil(Fraction(str(share)) * signatures.count)]] = True
-
-    def process(batch: Batch) -> list[Decision]:
-        indices = zip(batch.documents, signatures.indices(batch), strict=True)
-        return [
-            Decision(document) if is_kept[index] else removed(document, f"low {key}") for document, index in indices
-        ]
-
-    return process
 
 
 def sample_documents(documents: Iterable[Document], count: int, seed: int) -> list[Document]:

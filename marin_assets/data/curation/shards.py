@@ -23,6 +23,7 @@ from marin_assets.data.curation.documents import (
 )
 from marin_assets.data.readers import BadRecord, scan_rows
 from marin_assets.data.readers.columnar import CURATED_FORMAT, CURATED_KEY, open_parquet
+from marin_assets.data.readers.parts import FilePart
 from marin_assets.data.readers.records import shown_cause
 from marin_assets.data.reading import Reading
 from marin_assets.data.skipped import skipped_writer
@@ -33,11 +34,20 @@ _ROW_GROUP_BYTES = 4 << 20
 
 
 def read_corpus(
-    files: Mapping[str, str], reading: Reading, *, markup: bool = False, first_file: int = 0
+    files: Mapping[str, str],
+    reading: Reading,
+    *,
+    markup: bool = False,
+    first_file: int = 0,
+    part: FilePart | None = None,
 ) -> Iterator[Document | Decision]:
-    """The documents of files, which map paths to names, and a decision for each bad record that may be skipped."""
+    """The documents of files, which map paths to names, and a decision for each bad record that may be skipped.
+
+    With `part` there is one file, and only that is read of it.
+    """
     for file, (path, name) in enumerate(files.items(), start=first_file):
-        for number, (row, line, found) in enumerate(scan_rows(path, reading, markup=markup), start=1):
+        rows = scan_rows(path, reading, markup=markup, part=part)
+        for number, (row, line, found) in enumerate(rows, start=part.records_before + 1 if part else 1):
             if isinstance(found, BadRecord):
                 fields = {"file": name, "place": found.place, "cause": found.cause}
                 yield removed(Document(f"{name}#{number}", found.content, fields, (file, row, line)), BAD_RECORD)

@@ -11,6 +11,7 @@ from marin_assets.data.readers import records
 from marin_assets.data.readers.csv_files import read_csv
 from marin_assets.data.readers.decoding import BinaryFile
 from marin_assets.data.readers.json_files import read_json
+from marin_assets.data.readers.parts import FilePart
 from marin_assets.data.readers.records import Record, RecordError, Records, Unreadable, take_text
 from marin_assets.data.readers.rows import with_rows
 from marin_assets.data.readers.text_files import read_text
@@ -75,14 +76,14 @@ def scan(path: str, reading: Reading) -> Iterator[tuple[str, dict[str, Any]] | B
 
 
 def scan_rows(
-    path: str, reading: Reading, *, only_text: bool = False, markup: bool = False
+    path: str, reading: Reading, *, only_text: bool = False, markup: bool = False, part: FilePart | None = None
 ) -> Iterator[tuple[int, int, tuple[str, dict[str, Any]] | BadRecord]]:
     """Each document's row, line, text and other fields. A web page gives its main text, or with `markup` its HTML."""
     kind, count = kind_of(path, reading), 0
     is_extracted = kind in ("html", "warc") and not markup
     if is_extracted:
         from marin_assets.data.readers.web import to_main_text
-    with contextlib.closing(raw_records(path, kind, reading, only_text)) as found_records:
+    with contextlib.closing((part.records if part else raw_records)(path, kind, reading, only_text)) as found_records:
         for row, line, record in with_rows(found_records, path, kind, reading):
             if isinstance(record, dict):
                 text = None

@@ -46,8 +46,8 @@ def open_parquet(file: Any, path: str) -> Iterator[Any]:
         yield pyarrow.parquet.ParquetFile(readable, buffer_size=1 << 17, pre_buffer=False)
 
 
-def read_parquet(file: IO[bytes], path: str, only: str | None) -> Records:
-    """`only` is the key of the one field that is needed, if just one is."""
+def read_parquet(file: IO[bytes], path: str, only: str | None, row_groups: slice = slice(None)) -> Records:
+    """`only` is the key of the one field that is needed, if just one is. Rows are numbered from the first one read."""
     with open_parquet(file, path) as parquet:
         schema, metadata = parquet.schema_arrow, parquet.metadata
         version = int((schema.metadata or {}).get(CURATED_KEY, 0))
@@ -59,9 +59,8 @@ def read_parquet(file: IO[bytes], path: str, only: str | None) -> Records:
             check_expansion(path, stored, sum(group.total_byte_size for group in groups))
         row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
         columns = None if is_curated and only != "text" else _columns(schema.names, only, path)
-        batches = parquet.iter_batches(
-            max(1, min(_BATCH_ROWS, _BATCH_BYTES // (row_bytes + 1))), columns=columns, use_threads=False
-        )
+        rows = max(1, min(_BATCH_ROWS, _BATCH_BYTES // (row_bytes + 1)))
+        batches = parquet.iter_batches(rows, range(len(groups))[row_groups], columns, use_threads=False)
         for number, row in _rows(batches, path, None if version else stored):
             yield number, {**json.loads(row.pop("metadata")), **row} if is_curated and not columns else row
 

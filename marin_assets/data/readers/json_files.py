@@ -30,7 +30,7 @@ def is_json_lines(start: str, path: str) -> bool:
 
 def read_json(file: IO[bytes], path: str, reading: Reading) -> Records:
     start, blocks = peek_text(read_blocks(file, path, reading.encoding))
-    found = _lines(blocks) if is_json_lines(start, path) else _values(_Cursor(blocks, path), reading.text_key)
+    found = json_lines(blocks) if is_json_lines(start, path) else _values(_Cursor(blocks, path), reading.text_key)
     return _unwrapped(found, reading) if extension_of(path) == ".json" else found
 
 
@@ -41,7 +41,7 @@ def _parse(line: str) -> Any:
         return _DECODER.decode(line)
 
 
-def _lines(blocks: Iterator[str]) -> Records:
+def json_lines(blocks: Iterator[str]) -> Records:
     for number, line in nonblank_lines(blocks):
         if len(line) > records.MAX_DOCUMENT_CHARACTERS:
             yield number, Unreadable(records.too_long_message(), line)

@@ -61,7 +61,9 @@ def run_workers(request: JobRequest, compute: Compute, relay: Relay) -> WorkerRe
         for turn, (number, first) in enumerate(turns):
             share = dataclasses.replace(request.worker, is_share=True, round=number, first_share=first)
             folder, count = storage.join(request.folder, f"shares-{turn}"), min(request.count, shares - first)
-            _run_job(dataclasses.replace(request, worker=share, folder=folder, count=count), compute, relay)
+            result = _run_job(dataclasses.replace(request, worker=share, folder=folder, count=count), compute, relay)
+            if result.is_last_round and first + count == shares:
+                break
         request = dataclasses.replace(request, count=1)
     return _run_job(request, compute, relay)
 

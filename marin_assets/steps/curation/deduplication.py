@@ -10,7 +10,7 @@ from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.artifacts.graph.recipe import Job
 from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.artifacts.graph.sources import Source
-from marin_assets.data.curation.documents import Processor
+from marin_assets.data.curation.documents import Document, Processor
 from marin_assets.errors import ConfigError, MarinError
 from marin_assets.fields import (
     check_choice,
@@ -27,8 +27,9 @@ from marin_assets.steps.curation.recipe import Curate, TwoPassCurate, curation_h
 from marin_assets.steps.sources import corpus
 
 if TYPE_CHECKING:
+    from marin_assets.data.curation.exchange import Worker
     from marin_assets.data.curation.passes import Pass
-    from marin_assets.data.curation.signatures import Signer
+    from marin_assets.data.curation.signatures import Comparison, Signatures, Signer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,17 +73,21 @@ class Deduplicate(TwoPassCurate):
     def signer(self) -> "Signer":
         return self._method().sign
 
-    def signature_passes(self, job: Job) -> list["Pass"]:
+    def corpora(self, job: Job) -> list["Pass"]:
+        from marin_assets.data.curation.shards import read_corpus
+
+        if not self.against:
+            return super().corpora(job)
         reading = dataclasses.replace(self, sample_count=None, text_key=self.against_key or self.text_key)
-        others = [self.pass_over(job, "others", self.against, reading, all_splits=True)] if self.against else []
-        return [*others, *super().signature_passes(job)]
-
-    def processor(self, job: Job, cleanup: ExitStack) -> Processor:
-        from marin_assets.data.curation.duplicates import remove_duplicates
-
-        if not (signatures := self.signatures(job)).last_start and self.against:
+        others = self.pass_over(job, "others", self.against, reading, all_splits=True)
+        if not any(isinstance(found, Document) for found in read_corpus(others.files, reading)):
             raise MarinError(f"there is no document in {corpus.describe_parts(self.against)} to compare with")
-        return remove_duplicates(signatures, self._method())
+        return [others, *super().corpora(job)]
+
+    def comparison(self, worker: "Worker", signatures: "Signatures") -> "Comparison":
+        from marin_assets.data.curation.matching import Matching
+
+        return Matching(worker, signatures, self._method())
 
 
 @dataclass(frozen=True, kw_only=True)

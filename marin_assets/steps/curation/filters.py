@@ -19,7 +19,8 @@ from marin_assets.steps.curation.recipe import Curate, TwoPassCurate, curation_h
 from marin_assets.steps.sources import corpus
 
 if TYPE_CHECKING:
-    from marin_assets.data.curation.signatures import Signer
+    from marin_assets.data.curation.exchange import Worker
+    from marin_assets.data.curation.signatures import Comparison, Signatures, Signer
 
 RULES = ("gopher_repetition", "gopher_quality", "c4", "fineweb")
 # FineWeb found that this one rule of C4 removes more good text than bad.
@@ -67,10 +68,10 @@ class KeepTop(TwoPassCurate):
 
         return lambda documents: sort_keys(documents, self.key)
 
-    def processor(self, job: Job, cleanup: ExitStack) -> Processor:
-        from marin_assets.data.curation.ranking import keep_best
+    def comparison(self, worker: "Worker", signatures: "Signatures") -> "Comparison":
+        from marin_assets.data.curation.selection import Selection
 
-        return keep_best(self.signatures(job), self.share, self.key)
+        return Selection(worker, signatures, self.share, self.key)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,29 +1,34 @@
 """What all curation steps have in common: passes over the source, and the files that they write."""
 
+import dataclasses
 import math
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from marin_assets import storage
 from marin_assets.artifacts.graph.checks import Check, CheckResults
 from marin_assets.artifacts.graph.handle import ArtifactStep, make_handle
 from marin_assets.artifacts.graph.recipe import Job, Progress
-from marin_assets.artifacts.graph.resources import ResourceConfig, machine_cores
+from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.data.curation.documents import COUNTS_FILE, KEPT, Processor
 from marin_assets.data.reading import Reading
 from marin_assets.data.tasks import PROGRESS_FOLDER
 from marin_assets.errors import ConfigError
 from marin_assets.fields import check_texts, reject
+from marin_assets.steps.cores import usable_cores
 from marin_assets.steps.curation.funnel import finish
 from marin_assets.steps.sources import corpus
 from marin_assets.steps.sources.corrections import FIELD_CORRECTIONS
 from marin_assets.steps.sources.origins import write_files_read
 
 if TYPE_CHECKING:
+    from marin_assets.data.curation.exchange import Worker
     from marin_assets.data.curation.passes import BatchFunction, Pass
-    from marin_assets.data.curation.signatures import Signatures, Signer
+    from marin_assets.data.curation.signatures import Comparison, Signatures, Signer
 
 SOME_KEPT = Check("documents_kept", "The step keeps at least one document.", blocking=False)
 
@@ -35,7 +40,12 @@ class Curate(corpus.ReadsCorpus):
     is_sharded = True
     corrections = (*corpus.ReadsCorpus.corrections, *FIELD_CORRECTIONS)
     cores = math.inf
+    rounds = 3  # The first and the last are only for a file that several workers share.
     reads_markup: ClassVar[bool] = False
+
+    @property
+    def scratch_folder(self) -> str:
+        return PROGRESS_FOLDER
 
     def processor(self, job: Job, cleanup: ExitStack) -> Processor:
         """Load what it takes to process documents. The result runs in several processes, until `cleanup` closes."""
@@ -49,16 +59,12 @@ class Curate(corpus.ReadsCorpus):
         return f"The documents of {corpus.describe_parts(self.source)}, {self.action()}."
 
     def processes(self, job: Job) -> int:
-        return min(math.ceil(job.resources.cpu or machine_cores()), machine_cores())
+        return usable_cores(job)
 
     def pass_over(
         self, job: Job, name: str, parts: Sequence[corpus.Part], reading: Reading, *, all_splits: bool = False
     ) -> "Pass":
         from marin_assets.data.curation.passes import Pass
-
-        def report(files_done: int, files: int, documents: int) -> None:
-            unit = "documents" if name == "documents" else "signatures"
-            job.report(Progress(files_done, files, "files", {unit: f"{documents:,}"}))
 
         return Pass(
             name=name,
@@ -67,30 +73,56 @@ class Curate(corpus.ReadsCorpus):
             reading=reading,
             markup=self.reads_markup,
             cores=self.processes(job),
-            report=report,
+            report=_reporter(job, "documents" if name == "documents" else "signatures"),
         )
 
-    def _write(self, job: Job, documents: "Pass") -> list[dict[str, Any]]:
+    def corpora(self, job: Job) -> list["Pass"]:
+        """A pass over each corpus that it reads. The last is over its source."""
+        return [self.pass_over(job, "documents", self.source, self)]
+
+    def _processor(self, job: Job, corpora: Sequence["Pass"], cleanup: ExitStack) -> Processor:
+        return self.processor(job, cleanup)
+
+    def _write(self, job: Job, corpora: Sequence["Pass"]) -> list[dict[str, Any]]:
+        from marin_assets.data.curation.assembly import storing_batches
         from marin_assets.data.curation.shards import to_output
 
         def prepare() -> "BatchFunction":
-            process = self.processor(job, cleanup)
+            process = self._processor(job, corpora, cleanup)
             return lambda batch: to_output(batch, process(batch) if batch.documents else [])
 
         with ExitStack() as cleanup:
-            tasks = documents.run(prepare, job.rank.index, job.rank.count)
+            tasks = storing_batches(corpora[-1]).run(prepare, job.rank.index, job.rank.count)
         return [shard for task in tasks for shard in task]
 
-    def build_share(self, job: Job) -> None:
-        shards = self._write(job, self.pass_over(job, "documents", self.source, self))
-        documents = sum(shard["documents"] for shard in shards)
+    def _write_share(self, job: Job, corpora: Sequence["Pass"]) -> None:
+        documents = sum(shard["documents"] for shard in self._write(job, corpora))
         print(f"worker {job.rank.index + 1} of {job.rank.count} has processed {documents:,} documents")
 
+    def _share_rounds(self, job: Job, corpora: Sequence["Pass"]) -> list[Callable[[], None]]:
+        return [partial(self._write_share, job, corpora)]
+
+    def build_share(self, job: Job) -> bool:
+        from marin_assets.data.curation.assembly import assemble
+        from marin_assets.data.curation.large_files import LargeFiles
+
+        large = [LargeFiles(each, job.rank.count) for each in self.corpora(job)]
+        if (is_measured := any(files.parts for files in large)) and not job.round:
+            for files in large:
+                files.measure(job.rank.index)
+            return False
+        rounds = self._share_rounds(job, corpora := [files.shared() for files in large])
+        rounds += [partial(assemble, corpora[-1], job.rank.index, job.rank.count)] if corpora[-1].pieces else []
+        rounds[job.round - is_measured]()
+        return job.round - is_measured == len(rounds) - 1
+
     def build(self, job: Job) -> dict[str, Any]:
-        documents = self.pass_over(job, "documents", self.source, self)
-        folders = ("train", "validation") if self.has_splits else (KEPT,)
-        summary = finish(job, self._write(job, documents), self.source, folders)
-        write_files_read(documents.files, job)
+        from marin_assets.data.curation.assembly import collect_shards
+
+        corpora, folders = self.corpora(job), ("train", "validation") if self.has_splits else (KEPT,)
+        collect_shards(corpora[-1])
+        summary = finish(job, self._write(job, corpora), self.source, folders)
+        write_files_read(corpora[-1].files, job)
         storage.remove(storage.join(job.output, PROGRESS_FOLDER))
         return summary
 
@@ -106,27 +138,38 @@ class Curate(corpus.ReadsCorpus):
 class TwoPassCurate(Curate):
     """A step whose first pass computes a signature of every document, for the second to compare."""
 
-    rounds = 2
+    rounds = Curate.rounds + 3
 
     def signer(self) -> "Signer":
         raise NotImplementedError
 
-    def signature_passes(self, job: Job) -> list["Pass"]:
-        return [self.pass_over(job, "noted", self.source, self)]  # An interrupted run resumes by this name.
+    def comparison(self, worker: "Worker", signatures: "Signatures") -> "Comparison":
+        raise NotImplementedError
 
-    def signatures(self, job: Job) -> "Signatures":
+    def _signed(self, job: Job, corpora: Sequence["Pass"]) -> "Comparison":
+        """Sign what is left of this worker's documents."""
+        from marin_assets.data.curation.exchange import Worker
         from marin_assets.data.curation.signatures import Signatures
 
-        return Signatures(self.signature_passes(job), self.signer())
+        # An interrupted run resumes by this name.
+        source = dataclasses.replace(corpora[-1], name="noted", report=_reporter(job, "signatures"))
+        signatures = Signatures.write([*corpora[:-1], source], self.signer(), job.rank.index, job.rank.count)
+        scratch = storage.join(job.output, PROGRESS_FOLDER)
+        return self.comparison(Worker(scratch, job.rank.index, job.rank.count, self.processes(job)), signatures)
 
-    def build_share(self, job: Job) -> None:
-        from marin_assets.data.curation.signatures import write_signatures
+    def _share_rounds(self, job: Job, corpora: Sequence["Pass"]) -> list[Callable[[], None]]:
+        comparison = self._signed(job, corpora)
+        return [*comparison.rounds(), partial(self._write_share, job, corpora)]
 
-        if job.round:
-            return super().build_share(job)
-        for corpus_pass in self.signature_passes(job):
-            write_signatures(corpus_pass, self.signer(), job.rank.index, job.rank.count)
-        return None
+    def _processor(self, job: Job, corpora: Sequence["Pass"], cleanup: ExitStack) -> Processor:
+        comparison = self._signed(job, corpora)
+        for compare in comparison.rounds() if job.rank.count == 1 else ():
+            compare()
+        return comparison.processor(cleanup.enter_context(tempfile.TemporaryDirectory()))
+
+
+def _reporter(job: Job, unit: str) -> Callable[[int, int, int], None]:
+    return lambda done, files, documents: job.report(Progress(done, files, "files", {unit: f"{documents:,}"}))
 
 
 def check_output_field(recipe: Any) -> None:

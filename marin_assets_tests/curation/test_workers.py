@@ -1,0 +1,179 @@
+"""Whole steps on several workers, which take turns in this process."""
+
+import dataclasses
+import gzip
+import json
+import os
+import random
+import uuid
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from marin_assets import MarinError, ResourceConfig, deduplicate, keep_top, normalize_text, storage
+from marin_assets.artifacts.graph.recipe import Job, Rank
+from marin_assets.data.curation import large_files, passes
+from marin_assets.data.readers import kind_of, scan_rows
+from marin_assets.data.readers.parts import cut_file
+from marin_assets.data.reading import Reading
+from marin_assets.steps import cores
+from marin_assets.steps.curation.recipe import Curate
+from marin_assets_tests.curation.corpora import random_texts
+
+
+def job_of(recipe, output, rank, number=0):
+    sources = {source.label: source.observe(None, False) for source in recipe.sources()}
+    return Job("a", "dev", output, {}, sources, ResourceConfig.with_cpu(cpu=1), id, rank, {}, "", number)
+
+
+def share(handle, output, workers, rounds=None):
+    """Returns how many rounds it took."""
+    for number in range(rounds or handle.recipe.rounds):
+        jobs = [job_of(handle.recipe, output, Rank(index, workers), number) for index in range(workers)]
+        (is_last,) = {handle.recipe.build_share(job) for job in jobs}
+        if is_last:
+            return number + 1
+    return None
+
+
+def build(handle, output):
+    handle.recipe.build(job_of(handle.recipe, output, Rank()))
+    return {name: storage.read_bytes(storage.join(output, name)) for name in storage.list_files(output)}
+
+
+@pytest.fixture(autouse=True)
+def small_sizes(monkeypatch, tmp_path):
+    pass_over, sizes = Curate.pass_over, {"task_bytes": 20_000, "shard_characters": 30_000}
+    monkeypatch.setattr(Curate, "pass_over", lambda *a, **k: dataclasses.replace(pass_over(*a, **k), **sizes))
+    monkeypatch.setattr(passes, "BATCH_CHARACTERS", 4000)
+    monkeypatch.setattr(large_files, "PART_BYTES", 9000)
+    monkeypatch.chdir(tmp_path)
+
+
+def write_corpus(extension):
+    """A small file and a large one in one task, and a third. Some outputs are larger than their inputs."""
+    generator = random.Random(0)
+    texts = [*random_texts(120, words=30), "日本語 " * 3000, "é" * 900, "long " * 6000]
+    rows = [{"text": generator.choice(texts[:120]), "score": generator.randrange(3)} for _ in range(300)]
+    for text in texts[120:]:
+        rows.insert(generator.randrange(300), {"text": text, "score": 1})
+    rows = [row | {"text": None} if number % 9 == 4 else row for number, row in enumerate(rows)]
+    for name, some in {"a": rows[:6], "b": rows[6:-9], "c": rows[-9:]}.items():
+        with storage.create(os.path.abspath(f"in/{name}{extension}")) as file:
+            if extension == ".parquet":
+                pyarrow.parquet.write_table(pyarrow.Table.from_pylist(some), file, 11, compression="none")
+            else:
+                ends = generator.choices(["\n", "\r\n", "\n\n", "\r"], k=len(some))
+                lines = (json.dumps(row, ensure_ascii=False) + end for row, end in zip(some, ends, strict=True))
+                file.write("".join(lines).encode("utf-8-sig"))
+
+
+STEPS = {
+    "normalize": (normalize_text, {}, 3),
+    "top": (keep_top, {"share": 0.4}, 4),
+    "exact": (deduplicate, {"method": "exact"}, 5),
+    "against": (deduplicate, {"method": "exact", "against": "in/b.*"}, 5),
+    "minhash": (deduplicate, {"threshold": 1}, 6),
+}
+
+
+@pytest.mark.parametrize(
+    ("step", "extension"), [*((step, ".jsonl") for step in STEPS), ("normalize", ".parquet"), ("exact", ".parquet")]
+)
+def test_workers_that_share_a_large_file_write_the_bytes_that_one_does(tmp_path, step, extension, capsys, monkeypatch):
+    write_corpus(extension)
+    function, arguments, rounds = STEPS[step]
+    handle, output = function("a", "./in", "dev", skip_bad_records=True, **arguments), f"memory://{uuid.uuid4().hex}"
+    expected = build(handle, str(tmp_path / "one"))
+    assert sum(name.startswith("removed/00000") for name in expected) >= 4
+    capsys.readouterr()
+    assert share(handle, output, 3) == rounds
+    counts = [int(line.split()[-2]) for line in capsys.readouterr().out.splitlines()]
+    assert len(counts) == 3 and min(counts) > 40
+    monkeypatch.delattr(passes.Pass, "write_shard")  # Nothing is left to write.
+    monkeypatch.setattr(passes.Pass, "_batches", None)
+    assert build(handle, output) == expected
+    storage.remove(output)
+
+
+@pytest.mark.parametrize(("step", "rounds"), [("normalize", 1), ("top", 2), ("exact", 3), ("minhash", 4)])
+def test_without_a_large_file_there_are_two_rounds_fewer(tmp_path, monkeypatch, step, rounds):
+    write_corpus(".jsonl")
+    monkeypatch.setattr(large_files, "PART_BYTES", 1 << 20)
+    function, arguments, _ = STEPS[step]
+    assert share(function("a", "./in", "dev", skip_bad_records=True, **arguments), str(tmp_path / "a"), 2) == rounds
+
+
+@pytest.mark.parametrize(("rounds", "workers"), [(2, 2), (3, 1), (4, 2), (5, 1)])
+def test_an_interrupted_step_resumes_on_another_number_of_workers_and_replaces_a_lost_shard(tmp_path, rounds, workers):
+    write_corpus(".jsonl")
+    handle, output = deduplicate("a", "./in", "dev", method="exact", skip_bad_records=True), str(tmp_path / "a")
+    share(handle, output, 3, rounds)
+    storage.remove(f"{output}/removed/00000-00002.parquet")
+    if workers > 1:
+        share(handle, output, workers)
+    assert build(handle, output) == build(handle, str(tmp_path / "one"))
+
+
+def test_a_bad_record_in_a_shared_file_is_named_by_its_line(tmp_path):
+    lines = [json.dumps({"text": text}) for text in random_texts(100)]
+    (tmp_path / "a.jsonl").write_text("\n".join([*lines[:90], "", "broken", *lines[90:]]))
+    with pytest.raises(MarinError, match=r"a\.jsonl, line 92: not valid JSON"):
+        share(normalize_text("a", "a.jsonl", "dev"), str(tmp_path / "a"), 2)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.txt"])
+@pytest.mark.parametrize("part_bytes", [1, 2, 7, 30])
+def test_the_parts_of_a_file_have_each_of_its_records_once(tmp_path, name, part_bytes):
+    content = '\ufeff{"text": "é"}\r\n\r\n{"text": "b"}\r{"text": "c\u2028"}\n\ufeff{"text": "d"}\n \nBZh1AY&SY\n[\n{'
+    (path := tmp_path / name).write_bytes(content.encode() + b"\n\xff\xfe\xc3")
+    reading, found, lines = Reading(skip_bad_records=True), [], 0
+    for part in cut_file(str(path), path.stat().st_size, kind_of(name, reading), reading, part_bytes):
+        part.lines_before = lines
+        found += scan_rows(str(path), reading, part=part)
+        lines += part.lines
+    assert found == list(scan_rows(str(path), reading))
+    assert len(found) == 8
+
+
+LINES = '{"text": "a"}\n' * 9
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options"),
+    [
+        ("a.jsonl", gzip.compress(LINES.encode()), {}),
+        ("a.jsonl", LINES.encode("utf-16"), {}),
+        ("a.jsonl", LINES.encode("utf-16-le"), {}),
+        ("a.jsonl", LINES.encode(), {"encoding": "shift_jis"}),
+        ("a.jsonl", LINES.encode(), {"sample_count": 2}),
+        ("a.jsonl", f"[\n{LINES}]".encode(), {}),
+        ("a.jsonl", b'{\r\n"text": "a"\r\n}\r\n', {}),
+        ("a.json", LINES.encode(), {}),
+        ("a.txt", LINES.encode(), {"document": "paragraph"}),
+        ("a.csv", LINES.encode(), {}),
+    ],
+)
+def test_a_file_whose_records_cannot_be_found_from_its_middle_is_not_cut(tmp_path, name, content, options):
+    (tmp_path / name).write_bytes(content)
+    reading = Reading(**options)
+    assert cut_file(str(tmp_path / name), len(content), kind_of(name, reading), reading, 5) == []
+
+
+@pytest.mark.parametrize(
+    ("is_on_cluster", "resources", "expected"),
+    [
+        (False, ResourceConfig.with_cpu(), 64),
+        (True, ResourceConfig.with_cpu(), 1),
+        (True, ResourceConfig.with_cpu(cpu=2.5), 3),
+        (True, ResourceConfig.with_tpu("v6e-4"), 64),
+    ],
+)
+def test_a_pod_uses_the_cores_that_it_asked_for(monkeypatch, is_on_cluster, resources, expected):
+    monkeypatch.setattr(cores, "machine_cores", lambda: 64)
+    monkeypatch.setattr(os, "environ", {})
+    job = Job("a", "dev", "", {}, {}, resources, id, Rank(is_on_cluster=is_on_cluster), {}, "")
+    assert normalize_text("a", "./in", "dev").recipe.processes(job) == expected
+    cores.limit_tokenizer_threads(job)
+    assert os.environ.get("RAYON_NUM_THREADS") == (str(expected) if is_on_cluster else None)
