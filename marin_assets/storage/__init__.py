@@ -5,7 +5,6 @@ a store whose folder has a bracket in its name.
 """
 
 import contextlib
-import functools
 import hashlib
 import io
 import json
@@ -179,7 +178,7 @@ def _walk(fs: LocalFileSystem, folder: str, depth: int, follow_links: bool) -> I
 
 def open_file(path: str, mode: str = "rb") -> IO[bytes]:
     if mode == "rb" and not is_local(path):
-        return io.BufferedReader(RemoteReader(path, functools.partial(filesystem(path).open, path, mode)))
+        return io.BufferedReader(RemoteReader(path, lambda: request(path, "open", mode)))
     if "r" not in mode:
         make_folder(posixpath.dirname(path))
     return request(path, "open", mode)

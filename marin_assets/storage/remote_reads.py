@@ -21,7 +21,7 @@ class RemoteReader(io.RawIOBase):
 
     def __init__(self, url: str, open_: Callable[[], Any]) -> None:
         self._url, self._open, self._position = url, open_, 0
-        self._file = call_remote(url, open_)
+        self._file = open_()
         self._version = _version_of(self._file)
 
     def readable(self) -> bool:
