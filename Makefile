@@ -10,7 +10,7 @@ FIND_LINKS := $(addprefix --find-links ,$(PIP_FIND_LINKS))
 INSTALL := $(UV) pip install --quiet --compile-bytecode --python $(BIN)/python --constraints constraints.txt $(FIND_LINKS)
 
 .SECONDARY:
-.PHONY: quickstart ui install test test-slow test-cluster test-programs test-buckets test-pods proofs lint constraints
+.PHONY: quickstart ui install test test-slow test-cluster test-programs test-buckets test-pods test-slurm proofs lint constraints
 
 quickstart: install
 	@$(BIN)/marin-assets run quickstart
@@ -28,8 +28,8 @@ test: $(VENV)/.installed-test
 test-slow: $(VENV)/.installed-test
 	$(BIN)/pytest -n 2 --dist worksteal -m slow
 
-# Both halves wait much of the time, so `make -j2 test-cluster` runs them side by side.
-test-cluster: test-buckets test-pods
+# These wait much of the time, so `make -j3 test-cluster` runs them side by side.
+test-cluster: test-pods test-buckets test-slurm
 
 test-programs: $(VENV)/.installed-test
 	$(BIN)/python -m marin_assets_tests.cluster.rig.programs
@@ -39,6 +39,9 @@ test-buckets: test-programs
 
 test-pods: test-programs
 	$(BIN)/python -m marin_assets_tests.cluster.rig.sandbox $(BIN)/pytest -m pods -rsf marin_assets_tests/cluster/pods
+
+test-slurm: test-programs
+	$(BIN)/python -m marin_assets_tests.cluster.rig.slurm $(BIN)/pytest -m slurm -rsf marin_assets_tests/cluster/slurm
 
 proofs: $(VENV)/.installed-test
 	$(BIN)/python -m pytest -n 2 --dist worksteal -p marin_assets_tests.conftest -rsf benchmarks/proofs

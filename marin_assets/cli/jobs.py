@@ -1,4 +1,4 @@
-"""`submit` and `job`: runs that a deployed Dagster executes."""
+"""`submit` and `job`: runs that a deployed Dagster or a Slurm job executes."""
 
 import dataclasses
 import shlex
@@ -12,7 +12,8 @@ from marin_assets.cli.options import options_for, variables_option
 from marin_assets.cli.output import json_option, print_json
 from marin_assets.compute.variables import command_line_names
 from marin_assets.errors import MarinError, Unavailable
-from marin_assets.orchestration.deployment.client import Deployment, Entry
+from marin_assets.orchestration.deployment.client import FAILURE_EVENTS, Deployment, Entry
+from marin_assets.orchestration.deployment.slurm_runs import SlurmRuns
 from marin_assets.orchestration.deployment.submit import submit_experiments
 from marin_assets.orchestration.display import format_duration, format_table, printable
 from marin_assets.orchestration.experiments import load_experiments
@@ -22,7 +23,6 @@ from marin_assets.retries import retrying
 
 _POLL_SECONDS = 1
 _OUTAGE_SECONDS = 60
-_FAILURES = ("ExecutionStepFailureEvent", "RunFailureEvent")
 _SHOWN = ("LogMessageEvent", "MaterializationEvent", "RunEnqueuedEvent", "RunStartEvent", "RunSuccessEvent")
 _SHOWN_IF_STOPPED = ("RunCancelingEvent", "RunCanceledEvent")
 
@@ -31,9 +31,10 @@ _SHOWN_IF_STOPPED = ("RunCancelingEvent", "RunCanceledEvent")
 @click.argument("experiment", nargs=-1, required=True)
 @variables_option
 def submit(experiment: Sequence[str]) -> None:
-    """Hand an experiment to a deployed Dagster, and print the run's id.
+    """Hand an experiment to a deployed Dagster or to Slurm, and print the run's id.
 
-    The project's files and dependencies go along, so the run needs nothing more of this machine.
+    The run needs nothing more of this machine. A Dagster gets the project's files and dependencies. On Slurm, the
+    coordinator is a job that reads them from the shared disk.
     """
     store, compute = open_settings()
     if command_line_names() and not compute.has_backend:
@@ -44,7 +45,10 @@ def submit(experiment: Sequence[str]) -> None:
             raise MarinError(f"{decision.handle}: {decision.reason}")
         for warning in decision.warnings:
             _note(f"warning: {decision.handle}: {warning}")
-    run_id = submit_experiments(experiment, targets, store, compute, _note)
+    if compute.dagster:
+        run_id = submit_experiments(Deployment(compute.dagster), experiment, targets, store, compute, _note)
+    else:
+        run_id = SlurmRuns(store, compute).submit(experiment, targets)
     click.echo(run_id)
     _note(f"Follow it with `{shlex.join(['marin-assets', 'job', 'logs', '-f', run_id[:8], *options_for(compute)])}`.")
 
@@ -53,13 +57,14 @@ def _note(text: str) -> None:
     click.echo(printable(text), err=True)
 
 
-def _deployment() -> Deployment:
-    return Deployment(open_settings()[1].dagster)
+def _deployment() -> Deployment | SlurmRuns:
+    store, compute = open_settings()
+    return Deployment(compute.dagster) if compute.dagster else SlurmRuns(store, compute)
 
 
 @click.group()
 def job() -> None:
-    """List, follow and stop the runs of a deployed Dagster. The start of a run's id is enough."""
+    """List, follow and stop submitted runs. The start of a run's id is enough."""
 
 
 @job.command("list")
@@ -88,12 +93,7 @@ def describe(run_id: str, as_json: bool) -> None:
     """Show a run's state, its artifacts and its error."""
     deployment = _deployment()
     run = deployment.run(run_id)
-    entries = deployment.log(run.id)[0]
-    artifacts = [entry.asset for entry in entries if entry.asset]
-    error = (
-        next((entry.text for entry in entries if entry.kind in _FAILURES), None) if run.status == "failure" else None
-    )
-    url = f"{deployment.address}/runs/{run.id}"
+    (artifacts, error), url = deployment.results(run), deployment.page(run.id)
     if as_json:
         print_json(dataclasses.asdict(run) | {"artifacts": artifacts, "error": error, "url": url})
         return
@@ -123,10 +123,10 @@ def logs(run_id: str, follow: bool) -> None:
 
 def _print_entries(entries: Sequence[Entry]) -> None:
     for entry in entries:
-        if entry.kind in (*_SHOWN, *_FAILURES, *_SHOWN_IF_STOPPED):
+        if entry.kind in (*_SHOWN, *FAILURE_EVENTS, *_SHOWN_IF_STOPPED):
             text = f"{entry.asset}: done" if entry.asset else entry.text or "Waiting in Dagster's queue."
             for line in text.splitlines():
-                click.echo(printable(f"{entry.time[11:19]}  {line}"))
+                click.echo(printable(f"{entry.time[11:19]}  {line}" if entry.time else line))
 
 
 @job.command()

@@ -1,4 +1,4 @@
-"""The interface of the Kubernetes and TPU-VM back ends: create machines, report their state, and delete them."""
+"""The interface of the clusters' back ends: create machines, report their state, and delete them."""
 
 import uuid
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from marin_assets.artifacts.graph.resources import ResourceConfig
+from marin_assets.compute.clusters import Cluster
 from marin_assets.compute.job_request import JobRequest
 from marin_assets.errors import MarinError
 
@@ -31,7 +32,7 @@ class Launch:
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterResource:
-    """A Job or a queued resource that marin-assets created."""
+    """A Kubernetes Job, a queued resource or a Slurm job that marin-assets created."""
 
     name: str
     place: str
@@ -43,6 +44,9 @@ class ClusterResource:
 class Backend(Protocol):
     def check(self, resources: ResourceConfig, regions: Sequence[str]) -> None:
         """Raise if the request is impossible."""
+
+    def check_access(self, region: str | None) -> str:
+        """Try the credentials and rights, at no cost. Returns what it found, or raises what to mend."""
 
     def launch(self, launch: Launch) -> AbstractContextManager[Probe]:
         """Start the hosts, and delete everything again at the end of the block."""
@@ -60,6 +64,11 @@ class Backend(Protocol):
         """Those of its variables that the run's launcher has not set already."""
 
     def delete_secret(self, name: str) -> None: ...
+
+
+def shares_disk(cluster: Cluster) -> bool:
+    """Whether its hosts see this user's files and Python environment at the same paths. They may have no internet."""
+    return cluster.backend == "slurm"
 
 
 def unique_name(text: str) -> str:

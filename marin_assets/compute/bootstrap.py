@@ -16,7 +16,7 @@ from typing import Any
 
 import fsspec
 
-_TRIES = 5
+_TRIES = 6
 
 
 def unpack(url: str, sha256: str, folder: str) -> dict[str, Any]:
@@ -26,7 +26,8 @@ def unpack(url: str, sha256: str, folder: str) -> dict[str, Any]:
             content = fsspec.core.url_to_fs(url)[0].cat_file(url)
             break
         except Exception as error:
-            if number == _TRIES or isinstance(error, FileNotFoundError | PermissionError):
+            is_gone = isinstance(error, FileNotFoundError) and "://" in url  # A shared disk may show it a minute late.
+            if number == _TRIES or is_gone or isinstance(error, PermissionError):
                 raise OSError(f"cannot read {url}: {type(error).__name__}: {error}") from error
             time.sleep(2**number)
     if hashlib.sha256(content).hexdigest() != sha256:

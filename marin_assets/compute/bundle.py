@@ -19,10 +19,11 @@ from marin_assets.artifacts.graph.sources import find_files
 from marin_assets.artifacts.user_code.modules import is_project_file
 from marin_assets.compute.archive import Archive, mirror, mirror_root
 from marin_assets.compute.job_request import JobRequest
-from marin_assets.compute.mailbox import Mailbox
+from marin_assets.compute.mailbox import bundle_path
 from marin_assets.compute.project import project_root
 from marin_assets.compute.protocol import WorkerRequest
 from marin_assets.compute.requirements import Dependencies, Resolver
+from marin_assets.compute.shared_disk import take_snapshot
 from marin_assets.redaction import FORWARDED, redact, redactor, secret_values
 
 WITHHELD = "_MARIN_WITHHELD"
@@ -35,8 +36,11 @@ _PACKAGE = pathlib.Path(__file__).parents[1]
 _MARK = "\x01marin-withheld "
 
 
-def upload_bundle(request: JobRequest, variables: Mapping[str, str]) -> tuple[str, dict[str, str]]:
-    """Returns the bundle's SHA-256, and the variables that must reach the hosts through a secret store."""
+def upload_bundle(request: JobRequest, variables: Mapping[str, str], shares_disk: bool) -> tuple[str, dict[str, str]]:
+    """Returns the bundle's SHA-256, and the variables that must reach the hosts through a secret store.
+
+    Hosts that share this machine's disk use its environment and its data where they are.
+    """
     variables = {**variables, FORWARDED: ",".join(variables)}
     archive = Archive(secret_values(os.environ) | secret_values(variables))
     library = _add_library(archive)
@@ -47,17 +51,18 @@ def upload_bundle(request: JobRequest, variables: Mapping[str, str]) -> tuple[st
     installed = [each["module"] for each in references if not is_project_file(each["file"])]
     needs = find_dependencies(sources, installed, request.handle.resources.platform, request.worker.python_path)
     add_dependencies(archive, needs, request.notify)
-    worker = _with_staged_data(request)
+    worker = request.worker if shares_disk else _with_staged_data(request)
     manifest = {
         "request": dataclasses.asdict(worker) | {"python_path": []},
-        "needs": dataclasses.asdict(needs) | {"files": []},
+        "needs": dataclasses.asdict(needs) | {"files": []} | ({"lines": []} if shares_disk else {}),
         "directory": os.getcwd(),
         "folder": request.folder,
         "count": request.count,
         "lease": [request.lease.path, request.lease.holder],
+        "shared": _shared_files(request) if shares_disk else None,
     }
     manifest, withheld = mask_secrets(manifest, variables, always=worker.arguments[1:])
-    digest = archive.upload(Mailbox(request.folder).bundle, {**manifest, "library": library})
+    digest = archive.upload(bundle_path(request.folder), {**manifest, "library": library})
     return digest, variables | {WITHHELD: withheld}
 
 
@@ -99,6 +104,18 @@ def _add_library(archive: Archive) -> str:
         f"metadata/marin_assets-{version}.dist-info/METADATA", f"Name: marin-assets\nVersion: {version}\n".encode()
     )
     return parent
+
+
+def _shared_files(request: JobRequest) -> dict[str, Any]:
+    """What a host must see before it starts its worker."""
+    worker = request.worker
+    read = [storage.join(state["location"], name) for state in worker.sources.values() for name in state["files"]]
+    places = [*worker.inputs.values(), *(state["location"] for state in worker.sources.values() if state["files"])]
+    return {
+        "places": list(filter(storage.is_local, places)),
+        "snapshot": take_snapshot(filter(storage.is_local, [*read, *worker.inputs.values(), worker.output])),
+        "is_resumable": request.handle.recipe.resumable,
+    }
 
 
 def _with_staged_data(request: JobRequest) -> WorkerRequest:

@@ -10,7 +10,7 @@ from marin_assets import storage
 from marin_assets.accelerators import GPUS, TPUS, parse_tpu
 from marin_assets.artifacts.graph.resources import REGION, ResourceConfig, check_size
 from marin_assets.compute.overrides import check_overrides
-from marin_assets.compute.slurm.settings import limit_minutes, sbatch_options
+from marin_assets.compute.slurm_keys import limit_minutes, sbatch_options
 from marin_assets.errors import ConfigError, MarinError
 from marin_assets.fields import (
     check_choice,
@@ -56,8 +56,12 @@ class Region:
 class CoordinatorSize:
     cpu: float | None = None
     memory: str | None = None
+    partition: str | None = None
+    time_limit: Any = None
 
     def __post_init__(self) -> None:
+        check_texts(self, "partition", optional=True)
+        normalize(self, "time_limit", limit_minutes(self.time_limit))
         check_numbers(self, "cpu", optional=True)
         check_size("memory", self.memory)
 
@@ -69,7 +73,7 @@ class Cluster:
     prefix: str | None = None
     regions: Mapping[str, Region] = field(default_factory=dict)
     coordinator: CoordinatorSize = CoordinatorSize()
-    dagster: str = "http://127.0.0.1:3000"
+    dagster: str | None = None
     env: Mapping[str, str | None] = field(default_factory=dict, repr=False)
     wait_minutes: float = 60
     max_restarts: int = 100
@@ -104,7 +108,7 @@ class Cluster:
         check_numbers(self, "wait_minutes")
         check_integers(self, "max_restarts", minimum=0)
         check_integers(self, "max_steps_at_once")
-        if not isinstance(self.dagster, str) or not re.match(r"https?://[^/\s]", self.dagster):
+        if self.dagster is not None and not re.match(r"https?://[^/\s]", str(self.dagster)):
             reject("dagster", self.dagster, "an address such as http://127.0.0.1:3000")
         for name in ("selectors", "pod", "container", "overrides", "network", "endpoints"):
             if not isinstance(getattr(self, name), Mapping):

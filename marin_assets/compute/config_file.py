@@ -19,6 +19,8 @@ VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 _MAX_BYTES = 1 << 18
 _MAX_VALUES = 100_000
+_SLURM_WAIT_MINUTES = 7 * 24 * 60
+"""Its queues take hours, and a job that gave up would lose its place."""
 
 
 @dataclass(frozen=True)
@@ -149,5 +151,7 @@ def _cluster(name: str, value: Any) -> Cluster:
         for region, values in described.items():
             with _within(f"region {region}"):
                 settings["regions"][region] = Region(**_settings(values, Region, backend))
+        if backend == "slurm":
+            settings.setdefault("wait_minutes", _SLURM_WAIT_MINUTES)
         settings["env"] = _variables(settings.get("env"))
         return Cluster(name=name, **settings)

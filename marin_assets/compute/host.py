@@ -1,10 +1,12 @@
-"""A worker's supervisor on a pod or a TPU VM. It talks to the coordinator through the mailbox in the bucket."""
+"""A worker's supervisor on a pod, a TPU VM or a Slurm node. It talks to the coordinator through the mailbox."""
 
 import contextlib
 import dataclasses
+import math
 import os
 import queue
 import signal
+import socket
 import sys
 import threading
 import time
@@ -12,21 +14,24 @@ import uuid
 from typing import Any
 
 from marin_assets import storage
-from marin_assets.artifacts.store.lease import LeaseWatch
 from marin_assets.compute.archive import mirror
 from marin_assets.compute.backend import EVICTED_STATUS, ORPHANED_STATUS
 from marin_assets.compute.bundle import unmask_secrets, unpacked
 from marin_assets.compute.installer import install_in_overlay, is_satisfied
 from marin_assets.compute.job_request import result_path
-from marin_assets.compute.mailbox import Mailbox, Message
+from marin_assets.compute.mailbox import DiskMailbox, Message, open_mailbox
 from marin_assets.compute.process import free_address, run_worker
 from marin_assets.compute.protocol import WorkerResult, parse_line
+from marin_assets.compute.shared_disk import is_visible, take_snapshot
+from marin_assets.compute.slurm.allocation import node_address, stop_time
 from marin_assets.errors import Interrupted, MarinError
 from marin_assets.redaction import redactor
 
 _TICK_SECONDS = 0.5
 _BEATS_PER_LEASE = 10
 _MEGASCALE_PORT = 8081
+_MAX_PRINTED_CHARACTERS = 8000
+"""A TPU VM's logger closes the pipe after a line of 64 KiB. The coordinator gets whole lines."""
 
 
 def serve(folder: str, manifest: dict[str, Any]) -> int:
@@ -40,8 +45,9 @@ def serve(folder: str, manifest: dict[str, Any]) -> int:
 class Host:
     def __init__(self, folder: str, manifest: dict[str, Any], rank: int) -> None:
         self._folder, self._manifest, self._rank = folder, manifest, rank
-        self._mailbox, self._hide = Mailbox(manifest["folder"]), redactor()
-        self._lease, self._holder = LeaseWatch(manifest["lease"][0]), manifest["lease"][1]
+        self._mailbox, self._hide = open_mailbox(manifest["folder"], *manifest["lease"]), redactor()
+        self._shared = manifest["shared"]
+        self._stop_time = stop_time() if self._shared and self._shared["is_resumable"] else math.inf
         self._lines: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._boot, self._posted = f"{time.time_ns()}{uuid.uuid4().hex[:4]}", 0
         self._command, self._is_orphaned = "run", False
@@ -75,7 +81,10 @@ class Host:
         return 0
 
     def _should_stop(self) -> bool:
-        return self._command == "stop" or self.evicted.is_set()
+        return self._command == "stop" or self.evicted.is_set() or self._is_out_of_time()
+
+    def _is_out_of_time(self) -> bool:
+        return time.monotonic() > self._stop_time
 
     def _should_kill(self) -> bool:
         return self._command == "kill" or self._is_orphaned
@@ -84,13 +93,30 @@ class Host:
         request, needs = unpacked(self._manifest, self._folder)
         python = self._install(needs.lines)
         os.makedirs(directory := os.path.join(self._folder, mirror(self._manifest["directory"])), exist_ok=True)
-        os.chdir(directory)
+        if self._shared:
+            self._wait_for_shared_files()
+        os.chdir(
+            self._manifest["directory"] if self._shared and os.path.isdir(self._manifest["directory"]) else directory
+        )
         count, address = self._manifest["count"], ""
         if count > 1 and not request.is_share and not (address := self._rendezvous(count)):
             return -signal.SIGTERM
         rank = {"index": self._rank, "count": count, "address": address, "is_on_cluster": True}
         request = dataclasses.replace(request, rank=rank, result=result_path(self._mailbox.folder, self._rank))
         return run_worker(request, self._on_line, self._should_stop, self._should_kill, python)
+
+    def _wait_for_shared_files(self) -> None:
+        """Until its caches agree with the coordinator's, a node could read an input as it was before a rebuild."""
+        began, mailbox = time.monotonic(), self._mailbox
+        while not is_visible(self._shared["snapshot"]):
+            age = max(time.monotonic() - began, mailbox.age if isinstance(mailbox, DiskMailbox) else 0)
+            if age > mailbox.lease_seconds:
+                break
+            if self._should_stop() or self._should_kill():
+                raise Interrupted
+            time.sleep(_TICK_SECONDS)
+        if missing := [place for place in self._shared["places"] if not os.path.exists(place)]:
+            raise MarinError(f"the node {socket.gethostname()} cannot see {missing[0]}. Put it on a shared disk.")
 
     def _install(self, lines: list[str]) -> str:
         """Returns the Python that has the project's dependencies."""
@@ -103,8 +129,8 @@ class Host:
 
     def _rendezvous(self, count: int) -> str:
         """Waiting here and not in JAX lets the last machine take longer to come than JAX would allow."""
-        self._mailbox.check_in(self._rank, free_address(os.environ["MARIN_HOST_IP"]))
-        while self._mailbox.count_checked_in() < count:
+        self._mailbox.check_in(self._rank, free_address(os.environ.get("MARIN_HOST_IP") or node_address()))
+        while not self._mailbox.have_checked_in(count):
             if self._should_stop() or self._should_kill():
                 return ""
             time.sleep(_TICK_SECONDS)
@@ -129,15 +155,19 @@ class Host:
     def _on_line(self, line: str) -> None:
         self._lines.put(self._hide(line))
         if text := parse_line(line)[0].strip():
-            print(self._hide(text), flush=True)
+            with contextlib.suppress(OSError):
+                os.write(1, self._hide(text)[:_MAX_PRINTED_CHARACTERS].encode(errors="replace") + b"\n")
 
     def _post(self, status: int | None = None) -> None:
         lines = [self._lines.get() for _ in range(self._lines.qsize())]
         self._posted += 1
-        self._mailbox.post(Message(rank=self._rank, boot=self._boot, number=self._posted, lines=lines, status=status))
+        message = Message(rank=self._rank, boot=self._boot, number=self._posted, lines=lines, status=status)
+        if status is not None and storage.is_local(self._mailbox.folder):
+            places = [self._manifest["request"]["output"], result_path(self._mailbox.folder, self._rank)]
+            message = dataclasses.replace(message, written=take_snapshot(places))
+        self._mailbox.post(dataclasses.replace(message, is_out_of_time=bool(status) and self._is_out_of_time()))
 
     def _poll_coordinator(self) -> None:
-        self._is_orphaned = self._is_orphaned or self._lease.holder() != self._holder
         command = self._mailbox.command()
         self._command, self._is_orphaned = command or "kill", self._is_orphaned or command is None
 
@@ -146,15 +176,15 @@ class Host:
         while not self._done.wait(_TICK_SECONDS) and not self._is_orphaned:
             now = time.monotonic()
             with contextlib.suppress(OSError):
-                if now - last_poll >= self._lease.seconds / 30:
+                if now - last_poll >= self._mailbox.lease_seconds / 30:
                     last_poll = now
                     self._poll_coordinator()
-                if not self._lines.empty() or now - last_post >= self._lease.seconds / _BEATS_PER_LEASE:
+                if not self._lines.empty() or now - last_post >= self._mailbox.lease_seconds / _BEATS_PER_LEASE:
                     last_post = now
                     self._post()
 
     def _wait_for_job_end(self) -> None:
         """When a TPU VM's host ends, it deletes its slice. The other hosts may still be working."""
-        while not self._is_orphaned and not self.evicted.wait(self._lease.seconds / _BEATS_PER_LEASE):
+        while not self._is_orphaned and not self.evicted.wait(self._mailbox.lease_seconds / _BEATS_PER_LEASE):
             with contextlib.suppress(OSError):
                 self._poll_coordinator()

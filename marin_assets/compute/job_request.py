@@ -24,6 +24,14 @@ class WorkerKilled(WorkerLost):
     """Something on this machine killed a worker. That may be for lack of memory, so it is restarted less often."""
 
 
+class OutOfTime(WorkerLost):
+    """A job reached its time limit. It goes on in a new one for as long as it makes progress."""
+
+
+class Suspended(MarinError):
+    """A back end's word that a host is silent only because the cluster has paused it."""
+
+
 class DeviceFault(WorkerLost):
     """A device, the network or JAX's runtime failed or hung. Restarts go on only for as long as they make progress."""
 

@@ -11,10 +11,10 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from marin_assets import storage
+from marin_assets.artifacts.store.lease import lease_seconds, read_lease
 from marin_assets.compute.backend import Backend, ClusterResource
 from marin_assets.compute.clusters import Cluster
 from marin_assets.errors import MarinError
-from marin_assets.storage.buckets import read_versioned
 
 SeenLeases = dict[str, tuple[str, float]]
 """For each lease that is held, a hash of its content and when that was first seen."""
@@ -47,11 +47,16 @@ def delete_orphans(backend: Backend, prefixes: Collection[str], earlier: SeenLea
 
 def _may_be_alive(owned: ClusterResource, earlier: SeenLeases, result: Cleanup) -> bool:
     before = time.time()
-    content = read_versioned(owned.lease).content
+    content = read_lease(owned.lease).content
     state, mark = json.loads(content or "{}"), hashlib.sha256(content).hexdigest()[:16]
+    key, seconds = owned.lease, state.get("seconds", 0)
     if state.get("holder") != owned.holder:
-        return False
-    last_mark, since = earlier.get(owned.lease, ("", 0))
-    result.seen_leases[owned.lease] = mark, since if mark == last_mark else time.time()
-    result.seconds = max(result.seconds, state["seconds"])
-    return mark != last_mark or before - since < state["seconds"]
+        if not storage.is_local(owned.lease):
+            return False
+        key, mark, seconds = f"{owned.lease} {owned.holder}", "gone", 0
+    if storage.is_local(owned.lease):
+        seconds += lease_seconds()  # A shared disk may show an earlier state for that long.
+    last_mark, since = earlier.get(key, ("", 0))
+    result.seen_leases[key] = mark, since if mark == last_mark else time.time()
+    result.seconds = max(result.seconds, seconds)
+    return mark != last_mark or before - since < seconds

@@ -3,13 +3,13 @@
 import math
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
 
-from marin_assets import storage
 from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.artifacts.graph.resources import count_processes, size_bytes
+from marin_assets.artifacts.graph.sources import SourceState
+from marin_assets.compute.backend import Backend, shares_disk
 from marin_assets.compute.clusters import BACKENDS, Cluster
 from marin_assets.compute.config_file import FILE_NAME, ConfigFile
 from marin_assets.compute.gpus import ALL_ACCELERATORS, Gpus
@@ -20,10 +20,8 @@ from marin_assets.errors import MarinError
 from marin_assets.fields import reject
 from marin_assets.storage import buckets
 
-if TYPE_CHECKING:
-    from marin_assets.compute.backend import Backend
-
 THIS_MACHINE = Cluster(name="local", backend="local")
+_LOCAL_DAGSTER = "http://127.0.0.1:3000"
 _CORE_PARTS = 1024
 """A share of the cores is a whole number of these parts of a core, so that shares add up without rounding."""
 
@@ -47,7 +45,11 @@ class Compute:
         return cls(cluster, cluster.region(region), {**config.env, **cluster.env}, force_local=backend == "local")
 
     @cached_property
-    def backend(self) -> "Backend":
+    def backend(self) -> Backend:
+        if self.cluster.backend == "slurm":
+            from marin_assets.compute.slurm.backend import Slurm
+
+            return Slurm(self.cluster)
         try:
             if self.cluster.backend == "kubernetes":
                 from marin_assets.compute.kubernetes.backend import Kubernetes
@@ -61,8 +63,10 @@ class Compute:
             raise MarinError(f"the cluster {self.cluster.name} needs the `{name}` extra. Install it.") from error
 
     @property
-    def dagster(self) -> str:
-        return (self.region and self.cluster.regions[self.region].dagster) or self.cluster.dagster
+    def dagster(self) -> str | None:
+        """The deployment that takes submitted runs. None if their coordinators are Slurm jobs."""
+        named = (self.region and self.cluster.regions[self.region].dagster) or self.cluster.dagster
+        return named or (None if self.cluster.backend == "slurm" else _LOCAL_DAGSTER)
 
     @property
     def has_backend(self) -> bool:
@@ -71,6 +75,8 @@ class Compute:
     def is_remote(self, handle: ArtifactStep) -> bool:
         if self.force_local or not self.has_backend or handle.recipe.is_light:
             return False
+        if shares_disk(self.cluster):
+            return handle.resources.platform != "cpu" or not handle.recipe.needs_internet
         return self.cluster.backend == "kubernetes" or handle.resources.platform != "cpu"
 
     @cached_property
@@ -129,7 +135,9 @@ class Compute:
             check_accelerators(handle.resources)
             check_extras(handle.recipe.extras)
             return
-        if buckets.cloud_of(prefix) is None:
+        if shares_disk(self.cluster):
+            check_extras(handle.recipe.extras)
+        elif buckets.cloud_of(prefix) is None:
             raise MarinError(
                 f"workers on {self.cluster.name} cannot reach the store {prefix}. "
                 f"Give the cluster a gs:// or s3:// `prefix` in {FILE_NAME}."
@@ -138,7 +146,8 @@ class Compute:
             raise MarinError(
                 f"it runs in one process, which cannot use the several hosts of {handle.resources.variant}"
             )
-        self.backend.check(handle.resources, self.cluster.regions_for(handle.resources, self.region))
+        together = handle.resources if handle.recipe.is_distributed else replace(handle.resources, replicas=1)
+        self.backend.check(together, self.cluster.regions_for(handle.resources, self.region))
 
     def warnings(self, handle: ArtifactStep, prefix: str) -> list[str]:
         is_training = handle.recipe.kind == "checkpoint" and handle.recipe.is_distributed
@@ -161,9 +170,13 @@ class Compute:
             return run_locally(request)
         from marin_assets.compute.remote import run_remotely
 
-        assert not storage.is_local(request.folder)
         regions = self.cluster.regions_for(request.handle.resources, self.region)
-        return run_remotely(request, self.backend, regions, self.env, self.cluster.wait_minutes)
+        return run_remotely(request, self.backend, regions, self.env, self.cluster)
+
+    def prefetch(self, handle: ArtifactStep, sources: Mapping[str, SourceState], cache: str) -> None:
+        """Workers that share this machine's disk find there what they would get from the internet."""
+        if shares_disk(self.cluster) and self.is_remote(handle):
+            handle.recipe.prefetch(sources, cache)
 
 
 def count_workers(handle: ArtifactStep) -> int:

@@ -45,6 +45,7 @@ _BY_MODULE = {
     "steps.training.scaling_fit": ["ScalingFit"],
     "steps.training.train_dpo": ["TrainDpo"],
     "steps.training.train_grpo": ["TrainGrpo"],
+    "steps.trial": ["Trial"],
     "training.config": ["CustomObjective", "MeshConfig"],
     "training.data_settings": ["Stage"],
     "training.optimizer_config": ["AdamConfig", "MuonConfig", "CustomOptimizer"],

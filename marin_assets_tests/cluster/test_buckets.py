@@ -103,11 +103,11 @@ def test_a_paused_builder_that_lost_its_lease_cannot_commit(project, any_bucket,
 @pytest.mark.parametrize("writes_before_pause", range(4))
 def test_a_builder_that_is_paused_within_its_commit_changes_nothing(project, bucket, monkeypatch, writes_before_pause):
     """The worst moment: the lease has just been checked, and the write goes out after a successor has committed."""
-    from marin_assets.artifacts.store.lease import BucketLease
+    from marin_assets.artifacts.store.lease import Lease
     from marin_assets_tests.support.steps import execute
 
     monkeypatch.setenv("MARIN_LEASE_SECONDS", "3")
-    monkeypatch.setattr(BucketLease, "_beat", lambda self: None)
+    monkeypatch.setattr(Lease, "_beat", lambda self: None)
     code = "Path(output, 'a').write_text(str(os.getpid())); Path(output, 'b').write_text(str(os.getpid()))"
     handle = execute(name="raw/pid", version=VERSION, code=code)
     copy_file, countdown, records = storage.copy_file, [writes_before_pause], []

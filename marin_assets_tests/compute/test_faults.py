@@ -6,6 +6,7 @@ import types
 import pytest
 
 from marin_assets import storage
+from marin_assets.artifacts.graph.recipe import Recipe
 from marin_assets.compute.faults import fatal_message, fault_of, fault_of_exit
 from marin_assets.compute.job_request import DeviceFault
 from marin_assets.compute.protocol import WorkerResult
@@ -108,7 +109,7 @@ def test_the_cause_is_reported_and_not_what_it_did_to_the_other_ranks():
 
 def test_only_a_newer_saved_state_renews_the_restarts_after_faults(tmp_path):
     attempt, fault = types.SimpleNamespace(work=str(tmp_path), log="the/log"), DeviceFault("an ECC error.")
-    restarts = Restarts(100)
+    restarts = Restarts(100, Recipe())
     for step in (5, 10):
         (tmp_path / "state" / str(step)).mkdir(parents=True)
         (tmp_path / "state" / str(step) / "file").touch()
@@ -117,11 +118,11 @@ def test_only_a_newer_saved_state_renews_the_restarts_after_faults(tmp_path):
     with pytest.raises(MarinError, match=r"an ECC error.\n.* 3 restarts in a row saved no progress.*\nLog: the/log"):
         restarts.take(fault, attempt)
     with pytest.raises(MarinError, match="max_restarts=0 is used up"):
-        Restarts(0).take(fault, attempt)
+        Restarts(0, Recipe()).take(fault, attempt)
 
 
 def test_a_state_that_not_every_host_has_written_is_no_progress(tmp_path):
-    attempt, restarts = types.SimpleNamespace(work=str(tmp_path), log=""), Restarts(100)
+    attempt, restarts = types.SimpleNamespace(work=str(tmp_path), log=""), Restarts(100, Recipe())
 
     def restart_after(name):
         storage.write_json(f"{tmp_path}/state/step-5/{name}", {"processes": 2})

@@ -16,7 +16,7 @@ def orphan_sensor(graph: Graph) -> dg.SensorDefinition:
         name=graph.own_name("sweeper"),
         minimum_interval_seconds=int(lease_seconds()),
         default_status=dg.DefaultSensorStatus.RUNNING,
-        description="Deletes Jobs and TPU slices whose coordinator is gone. It starts no run.",
+        description="Deletes the jobs and TPU slices whose coordinator is gone. It starts no run.",
     )
     def tick(context: dg.SensorEvaluationContext) -> dg.SensorResult:
         seen_leases = json.loads(context.cursor or "{}")

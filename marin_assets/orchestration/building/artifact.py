@@ -127,7 +127,7 @@ class Builder(BuildContext):
         for warning in self.compute.warnings(self.handle, self.store.prefix):
             self._warn(warning)
         self._note_damage(folder, decision)
-        restarts, cause = Restarts(self.compute.cluster.max_restarts), ""
+        restarts, cause = Restarts(self.compute.cluster.max_restarts, self.handle.recipe), ""
         tolerated: frozenset[str] = frozenset()
         while True:
             if decision.action not in BUILDS:

@@ -127,6 +127,7 @@ class AttemptRun:
 
     def _run_workers(self) -> WorkerResult:
         context, attempt = self._context, self._attempt
+        context.compute.prefetch(self._handle, self.build.sources, context.store.cache)
         worker = make_request(self.build, self._missing, self._folder.attempts(), attempt, context.store.cache)
         if self._unfinished and (used := self._decision.parent_attempt):
             worker = dataclasses.replace(worker, inputs={**worker.inputs, self._unfinished.name: used.find_work()})

@@ -17,6 +17,7 @@ SUBMISSIONS_FILE = ".accepts-submissions"
 STORE_LABEL = "marin_store"
 """The metadata of a sensor by which our own code location names its store."""
 EXPERIMENTS_TAG, USER_TAG, SECRET_TAG = "marin/experiments", "marin/user", "marin/secret"
+FAILURE_EVENTS = ("ExecutionStepFailureEvent", "RunFailureEvent")
 
 _ERROR = "__typename ... on Error { message }"
 _RUN = "runId jobName status creationTime startTime endTime tags { key value }"
@@ -49,7 +50,7 @@ class Entry:
     asset: str | None
 
 
-def _time(seconds: float) -> str:
+def iso_time(seconds: float) -> str:
     return datetime.datetime.fromtimestamp(seconds, datetime.UTC).isoformat(timespec="seconds")
 
 
@@ -59,7 +60,13 @@ def _run(found: dict[str, Any]) -> Run:
     what = tags.get(EXPERIMENTS_TAG) or ("assets" if found["jobName"].startswith("__") else found["jobName"])
     seconds = start and round(end - start, 1)
     return Run(
-        found["runId"], found["status"].lower(), what, tags.get(USER_TAG), _time(found["creationTime"]), seconds, tags
+        found["runId"],
+        found["status"].lower(),
+        what,
+        tags.get(USER_TAG),
+        iso_time(found["creationTime"]),
+        seconds,
+        tags,
     )
 
 
@@ -67,7 +74,7 @@ def _entry(found: dict[str, Any]) -> Entry:
     error = (found.get("error") or {}).get("message", "").removeprefix("dagster._core.definitions.events.Failure: ")
     text = found.get("message", "") if not error or "DagsterExecutionInterruptedError" in error else error
     asset = "/".join(found["assetKey"]["path"]) if "assetKey" in found else None
-    return Entry(_time(int(found.get("timestamp", 0)) / 1000), found["__typename"], text.strip(), asset)
+    return Entry(iso_time(int(found.get("timestamp", 0)) / 1000), found["__typename"], text.strip(), asset)
 
 
 class Deployment:
@@ -92,6 +99,9 @@ class Deployment:
         if "message" in value:
             raise MarinError(f"Dagster at {self.address} says: {value['message'].strip()}")
         return value
+
+    def page(self, run_id: str) -> str:
+        return f"{self.address}/runs/{run_id}"
 
     def location(self) -> dict[str, str]:
         """Selects the job that takes submitted experiments. A code location without a cluster is made to add it."""
@@ -157,6 +167,12 @@ class Deployment:
             cursor = page["cursor"]
             if not page["hasMore"]:
                 return entries, cursor
+
+    def results(self, run: Run) -> tuple[list[str], str | None]:
+        """The artifacts that it has finished, and why it failed."""
+        entries = self.log(run.id)[0]
+        errors = [entry.text for entry in entries if entry.kind in FAILURE_EVENTS and run.status == "failure"]
+        return [entry.asset for entry in entries if entry.asset], next(iter(errors), None)
 
     def stop(self, run_id: str) -> None:
         try:

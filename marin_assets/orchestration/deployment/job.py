@@ -22,12 +22,12 @@ from marin_assets.compute.installer import install_in_overlay, is_satisfied
 from marin_assets.compute.placement import THIS_MACHINE, Compute
 from marin_assets.compute.requirements import Dependencies
 from marin_assets.compute.variables import set_command_line_variables
-from marin_assets.errors import Interrupted, MarinError, shorten_list
+from marin_assets.errors import Interrupted, MarinError
 from marin_assets.orchestration.assets.graph import Graph
 from marin_assets.orchestration.assets.reporter import Reporter, cancel_poll
 from marin_assets.orchestration.building.coordinator import Coordinator
 from marin_assets.orchestration.deployment.client import SECRET_TAG, SUBMISSIONS_FILE, SUBMITTED_JOB
-from marin_assets.orchestration.deployment.submit import SUBMITTED_FOLDER, graph_hashes
+from marin_assets.orchestration.deployment.submit import SUBMITTED_FOLDER, check_same
 from marin_assets.orchestration.experiments import load_experiments
 from marin_assets.redaction import FORWARDED, redact
 
@@ -93,7 +93,7 @@ def _build(context: dg.OpExecutionContext, compute: Compute, folder: str) -> Non
     except Interrupted:
         raise dg.DagsterExecutionInterruptedError from None
     targets = load_experiments(manifest["experiments"])
-    _check_same(manifest["expected"], graph_hashes(targets))
+    check_same(manifest["expected"], targets, "Both sides need the same marin-assets and Python.")
     graph = Graph(targets, Store(config["prefix"], config["user"]), compute)
     coordinator = Coordinator(
         graph.store, targets, compute=compute, dagster_run=context.run.run_id, is_cancelled=cancel_poll(context)
@@ -150,14 +150,6 @@ def _enter_project(manifest: dict[str, Any], folder: str, should_stop: Callable[
     # The deployment's own experiments may have modules of the same names, in an older state.
     for name in project_modules():
         del sys.modules[name]
-
-
-def _check_same(expected: Mapping[str, str], found: Mapping[str, str]) -> None:
-    if expected and (differing := sorted({name for name, _ in expected.items() ^ found.items()})):
-        raise MarinError(
-            f"the experiment is not the same here as where it was submitted: {shorten_list(differing)}. "
-            "If it reads an environment variable, pass that with -e."
-        )
 
 
 def _clean_up_sensors(job: dg.JobDefinition, compute: Compute) -> list[dg.SensorDefinition]:

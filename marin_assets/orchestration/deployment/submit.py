@@ -6,7 +6,7 @@ import json
 import os
 import sys
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from marin_assets import storage
 from marin_assets.artifacts.graph import codec
@@ -21,19 +21,23 @@ from marin_assets.compute.bundle import WITHHELD, add_dependencies, find_depende
 from marin_assets.compute.placement import Compute
 from marin_assets.compute.requirements import Dependencies
 from marin_assets.compute.variables import forwarded_variables
-from marin_assets.errors import MarinError
+from marin_assets.errors import MarinError, shorten_list
 from marin_assets.orchestration.deployment.client import EXPERIMENTS_TAG, SECRET_TAG, USER_TAG, Deployment
-from marin_assets.orchestration.experiments import experiment_module, shipped_experiments
+from marin_assets.orchestration.experiments import experiment_module
 from marin_assets.redaction import FORWARDED, secret_values
 
 SUBMITTED_FOLDER = ".submitted"
 
 
 def submit_experiments(
-    names: Sequence[str], targets: Sequence[ArtifactStep], store: Store, compute: Compute, notify: Callable[[str], None]
+    deployment: Deployment,
+    names: Sequence[str],
+    targets: Sequence[ArtifactStep],
+    store: Store,
+    compute: Compute,
+    notify: Callable[[str], None],
 ) -> str:
     """Returns the run's id."""
-    deployment = Deployment(compute.dagster)
     location = deployment.location()
     variables = forwarded_variables(compute.env) if compute.has_backend else {}
     variables[FORWARDED] = ",".join(variables)
@@ -42,13 +46,12 @@ def submit_experiments(
     for each in needs.values():
         add_dependencies(archive, each, notify if each is needs["cpu"] else lambda text: None)
     archive.add_needed(_local_data(targets, is_elsewhere=compute.has_backend))
-    own = [name for name in names if name not in shipped_experiments()]
     manifest = {
         "experiments": [os.path.relpath(os.path.expanduser(name)) if "/" in name else name for name in names],
         "needs": {platform: dataclasses.asdict(each) for platform, each in needs.items()},
         "directory": os.getcwd(),
         "accelerator": os.environ.get("ACCELERATOR", "cpu"),
-        "expected": graph_hashes(targets) if own == list(names) else {},
+        "expected": graph_hashes(targets),
     }
     if compute.has_backend:
         manifest, variables[WITHHELD] = mask_secrets(manifest, variables)
@@ -74,6 +77,15 @@ def graph_hashes(targets: Sequence[ArtifactStep]) -> dict[str, str]:
         str(handle): storage.hash_json([handle.fingerprint, codec.encode(handle.resources, canonical=True)])
         for handle in lineage(targets)
     }
+
+
+def check_same(expected: Mapping[str, str], targets: Sequence[ArtifactStep], advice: str) -> None:
+    """`expected` has the `graph_hashes` of where it was submitted. An earlier release may have sent none."""
+    if expected and (differing := sorted({name for name, _ in expected.items() ^ graph_hashes(targets).items()})):
+        raise MarinError(
+            f"the experiment is not the same here as where it was submitted: {shorten_list(differing)}. "
+            f"If it reads an environment variable, pass that with -e. {advice}"
+        )
 
 
 def _dependencies(names: Sequence[str]) -> dict[str, Dependencies]:

@@ -72,7 +72,7 @@ def test_a_submitted_run_gets_its_dependencies_and_variables_and_can_be_stopped(
 
 def test_an_experiment_that_comes_out_different_in_the_deployment_is_not_built(project, cluster, monkeypatch):
     monkeypatch.setenv("SIZE", "big")
-    run = submit(project, write_step(project, SLEEP, SMALL, argument="os.environ.get('SIZE')"))
+    run = submit(project, write_step(project, SLEEP, SMALL, argument="os.environ.get('SIZE')"), "quickstart")
     assert "not the same here as where it was submitted" in project.cli("job", "logs", "-f", run, status=1)
     assert not folder(project, "raw/work").attempts()
 

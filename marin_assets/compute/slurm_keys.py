@@ -23,20 +23,22 @@ _OURS = {
 }
 
 
-def parse_minutes(text: str) -> int | None:
-    """A time as Slurm writes it, rounded up as Slurm does. None if it is anything else, such as `UNLIMITED`."""
+def parse_seconds(text: str) -> int | None:
+    """A time as Slurm writes it. None if it is anything else, such as `UNLIMITED`."""
     if not (match := _TIME.fullmatch(text)):
         return None
     parts = list(map(int, match[2].split(":")))
     units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
-    seconds = 86400 * int(match[1] or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
-    return math.ceil(seconds / 60)
+    return 86400 * int(match[1] or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
 
 
 def limit_minutes(value: object) -> int | None:
-    if value is not None and not parse_minutes(str(value)):
+    """Rounded up, as Slurm does."""
+    if value is None:
+        return None
+    if not (seconds := parse_seconds(str(value))):
         reject("time_limit", value, "minutes, hours:minutes:seconds or days-hours, such as 90, 12:00:00 or 2-0")
-    return parse_minutes(str(value))
+    return math.ceil(seconds / 60)
 
 
 def sbatch_options(value: object) -> tuple[str, ...]:
