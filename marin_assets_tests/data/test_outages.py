@@ -58,7 +58,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self.end_headers()
         if self.command == "GET" and not server.was_cut and start <= len(server.content) // 2 < end:
             server.was_cut, body = True, body[: len(body) // 2]
-            server.content += server.appended
+            server.content = server.prepended + server.content
         return self.command == "GET" and self.wfile.write(body)
 
     do_HEAD = do_GET
@@ -72,7 +72,7 @@ def server(monkeypatch):
         lambda is_retryable, **_: retrying(is_retryable, attempts=5, sleep=lambda seconds: None),
     )
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
-        server.was_cut, server.has_ranges, server.appended = False, True, b""
+        server.was_cut, server.has_ranges, server.prepended = False, True, b""
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
         yield server
@@ -94,7 +94,14 @@ def test_an_outage_that_lasts_is_named_and_the_file_is_not_blamed(server, name):
     assert "secret" not in str(caught.value)
 
 
-def test_two_versions_of_a_file_are_not_joined(server):
-    server.content, server.outage, server.appended = FILES["a.jsonl"](), 0, b"\n"
+@pytest.mark.parametrize("has_ranges", [True, False])
+def test_two_versions_of_a_file_are_not_joined(server, has_ranges):
+    server.content, server.outage, server.prepended, server.has_ranges = FILES["a.jsonl"](), 0, b"\n", has_ranges
     with pytest.raises(Unreachable, match="replaced while it was read"):
         list(read_documents(f"{server.url}/a.jsonl"))
+
+
+def test_a_server_without_ranges_is_not_taken_for_an_outage(server):
+    server.content, server.outage, server.was_cut, server.has_ranges = _parquet(), 0, True, False
+    with pytest.raises(Unreachable, match="sends only whole files"):
+        list(read_documents(f"{server.url}/a.parquet"))
