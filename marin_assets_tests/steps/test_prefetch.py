@@ -4,6 +4,7 @@ import functools
 import http.server
 import io
 import json
+import random
 import shutil
 import sys
 import threading
@@ -15,8 +16,10 @@ import pytest
 import safetensors.numpy
 
 import marin_assets as ma
+from marin_assets import storage
 from marin_assets.data.hub import Repository
-from marin_assets.errors import Unreachable
+from marin_assets.errors import ReadFailed, Unreachable
+from marin_assets.inference.harness.suite import Suite
 from marin_assets.inference.harness.task_data import TaskData
 from marin_assets.steps.sources.adapter import files_in_artifact, files_of
 from marin_assets_tests.evals.conftest import CHOICES, lines, model, results  # noqa: F401
@@ -225,6 +228,48 @@ def test_a_damaged_copy_of_a_task_is_fetched_again(tmp_path):
     archive.write_bytes(archive.read_bytes().replace(b"Count to ten", b"Count to two"))
     assert (load("a")["test"][0], len(fetched)) == ({"goal": "Count to ten"}, 2)
     assert (len(load("b")["train"]), len(fetched)) == (0, 3)
+
+
+@pytest.fixture
+def load_pinned(tmp_path, monkeypatch):
+    """Loads as a task does, from a Hub whose data changes each time, and whose client draws a jitter."""
+    import datasets
+
+    versions = iter(range(100))
+
+    def load_dataset(path, **options):
+        random.random()
+        return datasets.Dataset.from_list([{"version": next(versions)}])
+
+    def load(**options):
+        with Suite([], 1, None, None, TaskData(str(tmp_path / "cache")))._pinned_datasets({"org/a": "a" * 40}, {}):
+            return datasets.load_dataset("org/a", **options)[0]["version"]
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    return load
+
+
+def test_the_rank_that_fetches_a_task_shuffles_it_as_the_others_do(load_pinned):
+    before = random.getstate()
+    load_pinned()
+    assert random.getstate() == before
+
+
+def test_no_copy_is_kept_of_a_branch_or_url_that_a_task_names(load_pinned):
+    each_twice = [{}, {"revision": "b" * 40}, {"revision": "dev"}, {"data_files": "https://127.0.0.1:1/a.jsonl"}]
+    assert [load_pinned(**options) for options in each_twice for _ in range(2)] == [0, 0, 1, 1, 2, 3, 4, 5]
+
+
+def test_a_task_is_read_again_if_another_job_replaces_its_copy(load_pinned, monkeypatch):
+    load_pinned()
+    open_file = storage.open_file
+
+    def fail_once(path):
+        monkeypatch.setattr(storage, "open_file", open_file)
+        raise ReadFailed("it was replaced while it was read")
+
+    monkeypatch.setattr(storage, "open_file", fail_once)
+    assert load_pinned() == 0
 
 
 def test_a_used_up_rate_limit_is_waited_for_as_long_as_the_hub_says(hub, hub_in_process, monkeypatch):

@@ -93,6 +93,17 @@ def _seed() -> None:
     np.random.seed(_SEED)
 
 
+@contextlib.contextmanager
+def _generators_kept() -> Iterator[None]:
+    """A retry draws its jitter from `random`, so a rank that had to wait would shuffle the choices otherwise."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
 class Suite:
     """Making one reads and checks every task, and needs no model."""
 
@@ -182,13 +193,14 @@ class Suite:
                 return within_rate_limit(lambda: load(path, *arguments, **options | {"cache_dir": empty}))
 
             request = [path, commits[path], arguments, options]
-            if options.get("streaming") or not _is_json(request):  # There is nothing to store, or no name for it.
+            if options.get("streaming") or not _names_fixed_data(request, options["revision"]):
                 return load(path, *arguments, **options)
             return self._data.load(request, fetch, self._scratch.name)
 
         def load_pinned(path: str, *arguments: Any, **options: Any) -> Any:
             if path in commits:
-                return load_from_hub(path, *arguments, **{"revision": commits[path], **options})
+                with _generators_kept():
+                    return load_from_hub(path, *arguments, **{"revision": commits[path], **options})
             if "data_files" in options and path not in paths:
                 options["data_files"] = resolved(options["data_files"])
             # The library's own cache goes by a file's time, and would miss an edit that keeps it.
@@ -213,12 +225,13 @@ class Suite:
         return Outcome(results, {name: list(map(_item, samples)) for name, samples in found["samples"].items()})
 
 
-def _is_json(value: Any) -> bool:
+def _names_fixed_data(request: Any, revision: object) -> bool:
+    """A task may name a branch or a URL of its own. A stored copy of that would go stale."""
     try:
-        storage.hash_json(value)
+        text = json.dumps(request, sort_keys=True)
     except TypeError:
         return False
-    return True
+    return "://" not in text and re.fullmatch("[0-9a-f]{40}", str(revision)) is not None
 
 
 def _load_items(task: ItemsTask) -> dict[str, Any]:

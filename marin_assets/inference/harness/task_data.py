@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from marin_assets import storage
+from marin_assets.errors import ReadFailed
+from marin_assets.retries import retrying
 
 _POLL_SECONDS = 2
 
@@ -54,11 +56,15 @@ def _pack(folder: str, archive: str) -> None:
 
 
 def _unpack(archive: str, folder: str) -> bool:
+    def extract() -> None:
+        with storage.open_file(archive) as file, zipfile.ZipFile(file) as packed:
+            packed.extractall(folder)
+
     if not storage.exists(archive):
         return False
     try:
-        with storage.open_file(archive) as file, zipfile.ZipFile(file) as packed:
-            packed.extractall(folder)
+        # Jobs that start together each write it, and a bucket ends the reading of an object that is replaced.
+        retrying(lambda error: isinstance(error, ReadFailed), attempts=4)(extract)
     except (zipfile.BadZipFile, FileNotFoundError):
         return False
     return True
