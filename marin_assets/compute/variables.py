@@ -1,7 +1,9 @@
 """The environment variables that reach workers on other machines. Nothing else from the shell does."""
 
+import contextlib
 import os
 from collections.abc import Mapping
+from pathlib import Path
 
 from marin_assets.compute.config_file import VARIABLE
 from marin_assets.errors import ConfigError
@@ -47,22 +49,44 @@ def forwarded_variables(section: Mapping[str, str | None]) -> dict[str, str]:
 
     From then on this process hides those logins as it does the variables.
     """
+    given = _given(section)
+    _hide(logins := _hub_login(given) | _wandb_login(given))
+    return logins | given
 
+
+def hide_logins(section: Mapping[str, str | None]) -> None:
+    """Without the Hub's client: it is slow to import, reads its variables only then, and may go online."""
+    logins, cache = _wandb_login(_given(section)), os.environ.get("XDG_CACHE_HOME", "~/.cache")
+    path = os.environ.get("HF_TOKEN_PATH", os.environ.get("HF_HOME", f"{cache}/huggingface") + "/token")
+    with contextlib.suppress(OSError, UnicodeError):
+        logins["HF_TOKEN"] = Path(os.path.expandvars(os.path.expanduser(path))).read_text().strip()
+    _hide(logins)
+
+
+def _given(section: Mapping[str, str | None]) -> dict[str, str]:
     def here(names: list[str]) -> dict[str, str]:
         return {name: os.environ[name] for name in names if name in os.environ}
 
     written = {name: value for name, value in section.items() if value is not None}
-    given = here([*_ALWAYS, *section]) | written | here(command_line_names())
-    logins = _hub_login(given) | _wandb_login(given)
+    return here([*_ALWAYS, *section]) | written | here(command_line_names())
+
+
+def _hide(logins: Mapping[str, str]) -> None:
     # Not under their own names: a client here would then no longer renew a token that expires.
     os.environ.update({_LOGIN + name: logins[name] for name in _ALWAYS if name in logins})
-    return logins | given
 
 
 def _hub_login(given: Mapping[str, str]) -> dict[str, str]:
-    from huggingface_hub import get_token
+    if "HF_TOKEN" in given:
+        return {}
+    from huggingface_hub import constants, get_token
 
-    return {"HF_TOKEN": token} if "HF_TOKEN" not in given and (token := get_token()) else {}
+    if constants.HF_HUB_DISABLE_IMPLICIT_TOKEN:  # The user has told the client not to send it.
+        return {}
+    try:
+        return {"HF_TOKEN": token} if (token := get_token()) else {}
+    except PermissionError:  # In an HF_HOME that a lab shares, it may be someone else's.
+        return {}
 
 
 def _wandb_login(given: Mapping[str, str]) -> dict[str, str]:

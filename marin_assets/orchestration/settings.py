@@ -14,7 +14,7 @@ import dotenv
 from marin_assets.artifacts.store import Store
 from marin_assets.compute.config_file import find_config
 from marin_assets.compute.placement import Compute
-from marin_assets.compute.variables import forwarded_variables, load_variables
+from marin_assets.compute.variables import hide_logins, load_variables
 from marin_assets.fields import reject
 from marin_assets.orchestration.display import is_in_kernel
 
@@ -41,7 +41,7 @@ def open_settings(prefix: str | os.PathLike[str] | None = None, cluster: str | N
     compute = Compute.from_environment(find_config(), environment)
     load_variables(compute.env)
     if compute.has_backend:
-        forwarded_variables(compute.env)  # So that the logins among them are hidden from the first record on.
+        hide_logins(compute.env)  # Workers will get them, so no record may hold them.
     return Store.from_environment(os.fspath(prefix) if prefix else compute.cluster.prefix_in(compute.region)), compute
 
 
