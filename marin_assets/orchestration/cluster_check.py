@@ -62,7 +62,7 @@ class ClusterCheck:
         if not compute.is_remote(handle):
             raise MarinError("this cluster runs only TPU steps. Name a type to try, such as --device v6e-1.")
         for event in Coordinator(self._store, [handle], compute=compute).run():
-            if isinstance(event, Notice):
+            if isinstance(event, Notice) and not event.text.startswith("building"):
                 self._notify(event.text)
             elif isinstance(event, Failed):
                 raise MarinError(event.message.partition("\nLog: ")[0])

@@ -227,6 +227,12 @@ def test_access_is_checked_without_asking_for_a_tpu(tmp_path):
                 backend.check_access("us-central1")
 
 
+def test_the_check_starts_no_slice_unless_it_is_given_a_type(project, service):
+    output = project.cli("cluster", "check", status=1)
+    assert output.count("ok      ") == 3 and "such as --device v6e-1" in output
+    assert not service.created
+
+
 def test_a_lack_of_quota_fails_at_once(project, service):
     service.quota = 0
     output = project.cli("run", write_step(project, WRITE, ONE_CHIP), status=1)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 
 import pytest
@@ -181,3 +182,12 @@ def test_a_new_project_runs_on_the_cluster(project, cluster, small_tokenizer):
         project.cli("run", "launch.py", "--cluster", "main", "-e", "HF_ENDPOINT", hub.url)
     record = project.store.folder("checkpoints/tiny-stories-cpu-1-steps", "dev").record()
     assert "tiny-stories-cpu-1-steps" in record.provenance["hardware"]["host"]
+
+
+def test_the_check_runs_a_pod_and_names_an_image_that_is_not_there(project, cluster, bucket):
+    assert project.cli("cluster", "check").count("ok      ") == 5
+    config = project.root / ".marin.yaml"
+    config.write_text(re.sub("image: .*", "image: Not-An-Image", config.read_text()))
+    output = project.cli("cluster", "check", status=1)
+    assert "FAILED  job" in output and "Not-An-Image" in output
+    assert not storage.list_files(f"{bucket}/users")
