@@ -109,13 +109,30 @@ def _collect_attempts(store: Store, wanted: set[str], days: float, delete: bool)
                         # The record goes first, so that half of a result is never restored.
                         held.remove([storage.join(path, RECORD_FILE)])
                         held.remove([path])
+                        held.sweep()
                 except Busy:
                     reason = "it is being built"
             yield entry | _outcome(reason, delete)
+        yield from _collect_uploads(folder, delete)
+
+
+def _collect_uploads(folder: Folder, delete: bool) -> Iterator[Entry]:
+    """What killed workers were uploading is billed, and nothing can resume it."""
+    if not (sizes := folder.abandoned_uploads()) or not (last := folder.last_attempt()):
+        return
+    entry = {"name": folder.name, "version": folder.version, "bytes": sum(sizes), "attempt": last.id}
+    reason = "it is being built" if is_leased(folder) else None
+    if delete and reason is None:
+        try:
+            with try_lease(folder) as held:
+                held.sweep()
+        except Busy:
+            reason = "it is being built"
+    yield entry | {"uploads": len(sizes)} | _outcome(reason, delete)
 
 
 @click.command()
-@click.option("--attempts", is_flag=True, help="Instead: the training states that edits left behind, in any version.")
+@click.option("--attempts", is_flag=True, help="Instead: states and uploads that were left behind, in any version.")
 @click.option("--keep", metavar="EXPERIMENT", multiple=True, help="Keep what this experiment uses. May be repeated.")
 @click.option("--older-than", metavar="DAYS", type=click.FloatRange(0, 100_000), default=0, help="Keep newer ones.")
 @click.option("--delete", is_flag=True, help="Delete them, instead of only listing them.")
@@ -139,4 +156,5 @@ def gc(attempts: bool, keep: Sequence[str], older_than: float, delete: bool, as_
 
 def _row(entry: Entry) -> list[str]:
     label = f"{entry['name']}@{entry['version']}" + (f" attempt {entry['attempt']}" if "attempt" in entry else "")
+    label += ", abandoned uploads" if "uploads" in entry else ""
     return [entry["action"], label, format_size(entry["bytes"]), entry["reason"] or ""]

@@ -91,10 +91,7 @@ def _build(request: WorkerRequest, recipe: Recipe) -> WorkerResult:
     close_files_under(request.output)
     if job.rank.index:
         return WorkerResult(status="succeeded")
-    files, checks = hash_files(request.output), recipe.run_checks(job)
-    if scratch := recipe.scratch_folder:
-        files = {name: file for name, file in files.items() if not name.startswith(f"{scratch}/")}
-        storage.remove(storage.join(request.output, scratch))
+    files, checks = hash_files(request.output, recipe.scratch_folder), recipe.run_checks(job)
     return WorkerResult(
         status="succeeded", files=files, summary=redact(summary), checks=checks, machine=describe_machine()
     )

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from marin_assets import storage
+from marin_assets.data.cache_checks import ShardNotes
 from marin_assets.data.origins import remove_other_origins, write_origins
 from marin_assets.data.readers.rows import Origin
-from marin_assets.data.tasks import PROGRESS_FOLDER, Shard
+from marin_assets.data.tasks import Shard
 from marin_assets.data.token_cache import FORMAT, INDEX_TYPE, MANIFEST_FILE, shard_sizes
 from marin_assets.data.tokenizer import Tokenizer
 
@@ -31,12 +32,14 @@ def id_type(tokenizer: Tokenizer) -> np.dtype:
     return np.dtype("<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4")
 
 
-def write_shard(folder: str, name: str, parts: list[Documents]) -> Shard:
+def write_shard(folder: str, name: str, parts: list[Documents], notes: ShardNotes | None = None) -> Shard:
     tokens, lengths, sizes, dropped = map(np.concatenate, zip(*parts, strict=True))
     index = np.empty(len(lengths), INDEX_TYPE)
     index["token_end"], index["byte_end"] = np.cumsum(lengths), np.cumsum(sizes)
     storage.write_bytes(storage.join(folder, name + ".tokens"), tokens.tobytes())
     storage.write_bytes(storage.join(folder, name + ".index"), index.tobytes())
+    if notes:
+        notes.write(folder, name, tokens, index["token_end"])
     shard = {"name": name, "documents": len(lengths), "tokens": len(tokens), "bytes": int(sizes.sum())}
     return shard | {DROPPED: int(dropped.sum())}
 
@@ -69,5 +72,4 @@ def finalize_cache(folder: str, tokenizer: Tokenizer, splits: Mapping[str, list[
     }
     tokenizer.save(storage.join(folder, "tokenizer"))
     storage.write_json(storage.join(folder, MANIFEST_FILE), manifest)
-    storage.remove(storage.join(folder, PROGRESS_FOLDER))
     return manifest

@@ -7,7 +7,9 @@ from functools import partial
 import numpy as np
 
 from marin_assets.data import levanter
+from marin_assets.data.cache_checks import ShardNotes
 from marin_assets.data.cache_files import SHARD_TOKENS, Documents, id_type, write_shard
+from marin_assets.data.lost_text import LossCounter
 from marin_assets.data.tasks import Shard, TaskLog
 from marin_assets.data.token_cache import shard_sizes
 from marin_assets.data.tokenizer import Tokenizer
@@ -45,17 +47,18 @@ def import_share(
     ]
     numbers = range(len(tasks) * index // count, len(tasks) * (index + 1) // count)
     found: dict[str, list[Shard]] = {split: [] for split in splits}
+    notes = ShardNotes(LossCounter(tokenizer).unknown_id, has_keys="validation" in splits)
     for (split, path), group in itertools.groupby(numbers, lambda number: tasks[number][:2]):
         with levanter.open_part(path, splits[split][path]) as part:
             for number in group:
                 report(number - numbers.start, len(numbers))
                 start, end = tasks[number][2:]
-                found[split] += _import_task(part, start, end, folder, f"{split}/{number:05d}", tokenizer)
+                found[split] += _import_task(part, start, end, folder, f"{split}/{number:05d}", tokenizer, notes)
     return found
 
 
 def _import_task(
-    part: levanter.Part, start: int, end: int, folder: str, task: str, tokenizer: Tokenizer
+    part: levanter.Part, start: int, end: int, folder: str, task: str, tokenizer: Tokenizer, notes: ShardNotes
 ) -> list[Shard]:
     log = TaskLog(folder, task, partial(shard_sizes, dtype=id_type(tokenizer)))
     shards, _ = log.read()
@@ -63,6 +66,6 @@ def _import_task(
         offsets = part.ends(first, end)
         offsets = offsets[: np.searchsorted(offsets, offsets[0] + SHARD_TOKENS) + 1]
         documents = _converted(part.ids(offsets[0], offsets[-1]), offsets - offsets[0], tokenizer, part.path)
-        shards.append(write_shard(folder, f"{task}-{len(shards):05d}", [documents]))
+        shards.append(write_shard(folder, f"{task}-{len(shards):05d}", [documents], notes))
         log.write(shards, finished=False)
     return shards

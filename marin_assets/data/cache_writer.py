@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from marin_assets import storage
+from marin_assets.data.cache_checks import ShardNotes
 from marin_assets.data.cache_files import (
     SHARD_TOKENS,
     Documents,
@@ -76,7 +77,9 @@ class CacheWriter:
 
     def write(self, splits: Splits) -> dict[str, Any]:
         """Tokenize what is left of each split's files, and return the manifest."""
-        return self.finish(splits, self.write_share(splits))
+        manifest = self.finish(splits, self.write_share(splits))
+        storage.remove(storage.join(self.folder, PROGRESS_FOLDER))
+        return manifest
 
     def finish(self, splits: Splits, shards: dict[str, list[Shard]]) -> dict[str, Any]:
         for split, files in splits.items():
@@ -96,6 +99,7 @@ class CacheWriter:
         files, files_done, tokens = sum(len(sizes) for *_, sizes in tasks), 0, 0
         shards: dict[str, list[Shard]] = {split: [] for split in splits}
         file_numbers = {split: {path: n for n, path in enumerate(paths)} for split, paths in splits.items()}
+        notes = ShardNotes(self.losses.unknown_id, has_keys="validation" in splits)
 
         def advance(more: int) -> None:
             nonlocal tokens
@@ -110,7 +114,8 @@ class CacheWriter:
             if not is_finished:
                 named = {path: splits[split][path] for path in sizes}
                 fast = self.fast_encoder if allow_fast and is_large else None
-                self._finish_task(task, named, file_numbers[split][next(iter(sizes))], log, done, fast, advance)
+                first_file = file_numbers[split][next(iter(sizes))]
+                self._finish_task(task, named, first_file, log, done, fast, notes, advance)
             shards[split] += done
             files_done += len(sizes)
         return shards
@@ -123,6 +128,7 @@ class CacheWriter:
         log: TaskLog,
         shards: list[Shard],
         fast: FastEncoder | None,
+        notes: ShardNotes,
         advance: Callable[[int], None],
     ) -> None:
         def encode(texts: list[str]) -> Documents:
@@ -138,7 +144,7 @@ class CacheWriter:
                 origins.popleft()
             batches = in_order(pool, encode, in_batches(texts, BATCH_CHARACTERS * (4 if fast else 1)), ahead=3)
             for parts in self._fill_shards(batches, advance):
-                shards.append(shard := write_shard(self.folder, f"{task}-{len(shards):05d}", parts))
+                shards.append(shard := write_shard(self.folder, f"{task}-{len(shards):05d}", parts, notes))
                 write_cache_origins(self.folder, shard["name"], [origins.popleft() for _ in range(shard["documents"])])
                 log.write(shards, finished=False)
         log.write(shards, finished=True)

@@ -64,9 +64,9 @@ def download(
         def from_hub() -> str:
             if count:
                 _fetch_sample(repository, file, target, count)
-                return storage.sha256(target)
-            _fetch_whole(repository, file, target, advance_file)
-            return file.sha256 or storage.sha256(target)
+            else:
+                _fetch_whole(repository, file, target, advance_file)
+            return storage.hash_once(target)
 
         if not (storage.exists(target) and (count or storage.size(target) == file.size)):
             fetch_once(storage.hash_json([repository.id, repository.revision, file.name, count]), name, from_hub)
@@ -95,7 +95,7 @@ def _fetch_whole(repository: Repository, file: HubFile, target: str, advance: Ca
         advance(start)
         with storage.open_file(partial, "ab" if start else "wb") as output:
             repository.stream(file, start, file.size, lambda block: advance(output.write(block)))
-        if storage.size(partial) == file.size and file.sha256 in (None, storage.sha256(partial)):
+        if storage.size(partial) == file.size and file.sha256 in (None, storage.hash_once(partial)):
             storage.move(partial, target)
             return
         advance(-storage.size(partial))

@@ -37,12 +37,15 @@ class LossCounter:
         self._marking = tokenizers.Tokenizer.from_str(json.dumps(description | {"post_processor": None}))
         self._marking.encode_special_tokens = True
 
-    def unknown_tokens(self, arrays: Iterable[np.ndarray | list[int]], documents: int = 0) -> int:
-        """`documents` says how many of them are there with their BOS and EOS, either of which may be that token."""
+    def unknown_tokens(self, arrays: Iterable[np.ndarray | list[int]]) -> int:
         if self.unknown_id is None:
             return 0
-        framing = documents * [self.tokenizer.bos_id, self.tokenizer.eos_id].count(self.unknown_id)
-        return sum(int(np.count_nonzero(np.equal(ids, self.unknown_id))) for ids in arrays) - framing
+        return sum(int(np.count_nonzero(np.equal(ids, self.unknown_id))) for ids in arrays)
+
+    def unknown_in_framing(self, documents: int) -> int:
+        """A document's BOS or EOS may be the unknown token, and is no loss."""
+        framing = [self.tokenizer.bos_id, self.tokenizer.eos_id]
+        return 0 if self.unknown_id is None else documents * framing.count(self.unknown_id)
 
     def dropped_characters(self, texts: Sequence[str]) -> np.ndarray:
         """For each text. What the tokenizer removes by its own rules, such as spaces between words, does not count."""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from marin_assets import storage
+from marin_assets.data.cache_checks import ShardNotes
 from marin_assets.data.cache_files import Documents, finalize_cache, id_type, write_shard
 from marin_assets.data.tasks import Shard
 from marin_assets.data.token_cache import MASKED_FORMAT
@@ -19,7 +20,9 @@ class Masked(NamedTuple):
     """True on the tokens that are learned."""
 
 
-def write_masked_shard(folder: str, name: str, tokenizer: Tokenizer, documents: Sequence[Masked]) -> Shard:
+def write_masked_shard(
+    folder: str, name: str, tokenizer: Tokenizer, documents: Sequence[Masked], notes: ShardNotes | None = None
+) -> Shard:
     """A document's bytes are those of its learned text, in which special tokens count for nothing."""
     if any(len(ids) != len(mask) or not mask.any() or mask[0] for ids, mask in documents):
         raise MarinError("a document needs a mask of its own length, which learns some token and not the first")
@@ -28,7 +31,8 @@ def write_masked_shard(folder: str, name: str, tokenizer: Tokenizer, documents: 
     is_text = mask & ~np.isin(ids, list(tokenizer.special_tokens.values()))
     sizes = tokenizer.count_bytes(ids[is_text], np.cumsum(is_text)[np.cumsum(lengths) - 1])
     storage.write_bytes(storage.join(folder, name + ".mask"), mask.tobytes())
-    shard = write_shard(folder, name, [Documents(ids.astype(id_type(tokenizer)), lengths, sizes, np.zeros(1, int))])
+    whole = Documents(ids.astype(id_type(tokenizer)), lengths, sizes, np.zeros(1, int))
+    shard = write_shard(folder, name, [whole], notes)
     added = np.intersect1d(ids, list(tokenizer.added_tokens.values()))
     return shard | {"learned": int(mask.sum()), "special_ids": added.tolist()}
 

@@ -61,6 +61,7 @@ class TokenStream:
         """Either "text", or with masks "chats" or "preferences". Documents 2i and 2i + 1 of the last are pair i."""
         self._dtype = np.dtype(manifest["dtype"])
         self._shards: list[dict[str, Any]] = manifest["splits"][split]
+        self.shard_names: list[str] = [shard["name"] for shard in self._shards]
         self._starts = {
             unit: [0, *itertools.accumulate(shard[unit] for shard in self._shards)]
             for unit in ("documents", "tokens", "bytes")
@@ -179,12 +180,15 @@ class TokenStream:
 
     def shards(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The ids of each, and where its documents end among them."""
-        for shard, tokens in zip(self._shards, self.shard_tokens(), strict=True):
-            ends = self._read(shard["name"] + ".index", INDEX_TYPE, 0, shard["documents"])["token_end"]
-            yield tokens, ends.astype(np.int64)
+        return ((self.ids_of_shard(number), self.ends_in_shard(number)) for number in range(len(self._shards)))
 
-    def shard_tokens(self) -> Iterator[np.ndarray]:
-        return (self._read(shard["name"] + ".tokens", self._dtype, 0, shard["tokens"]) for shard in self._shards)
+    def ids_of_shard(self, number: int) -> np.ndarray:
+        shard = self._shards[number]
+        return self._read(shard["name"] + ".tokens", self._dtype, 0, shard["tokens"])
+
+    def ends_in_shard(self, number: int) -> np.ndarray:
+        shard = self._shards[number]
+        return self._read(shard["name"] + ".index", INDEX_TYPE, 0, shard["documents"])["token_end"].astype(np.int64)
 
 
 @suggests_keywords

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from marin_assets import storage
 from marin_assets.artifacts.graph.recipe import Job
 from marin_assets.artifacts.graph.resources import count_processes
-from marin_assets.artifacts.store.output_files import close_files_under
+from marin_assets.artifacts.store.output_files import close_files_under, hash_large_files
 from marin_assets.errors import MarinError
 from marin_assets.globs import is_junk_file
 from marin_assets.steps.context import StepContext, reporting_context
@@ -47,6 +47,7 @@ class Shards:
             try:
                 write(dataclasses.replace(self._job, output=folder), reporting_context(shard, self.count, reporter))
                 close_files_under(folder)
+                hash_large_files(folder)
                 reporter.report.files = [name for name in storage.list_files(folder) if not is_junk_file(name)]
             finally:
                 reporter.save()
@@ -96,7 +97,7 @@ class Shards:
 
     def _hash(self, shard: int, name: str) -> str:
         """An earlier attempt may have moved the file already."""
-        return storage.sha256(storage.locate(self._folders[shard], name) or storage.join(self._job.output, name))
+        return storage.hash_once(storage.locate(self._folders[shard], name) or storage.join(self._job.output, name))
 
     def _of_other_counts(self) -> list[str]:
         paths = (storage.join(self._root, name) for name in storage.children(self._root) if not name.startswith("."))

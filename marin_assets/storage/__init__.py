@@ -2,6 +2,9 @@
 
 Paths here are always literal. fsspec's own `rm`, `mv` and `open` expand `*`, `?` and `[`, which would be a disaster in
 a store whose folder has a bracket in its name.
+
+In an attempt's work folder, files are hashed as they are written (`written_hashes`), and on S3 a large one is a link
+to an object elsewhere (`links`). The functions here hide both.
 """
 
 import contextlib
@@ -14,94 +17,33 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
-import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from marin_assets.errors import MarinError
-from marin_assets.storage.daemon_pool import DaemonPool
+from marin_assets.storage import clients, links, uploads, written_hashes
+from marin_assets.storage.clients import absolute as absolute
+from marin_assets.storage.clients import filesystem, in_parallel, is_local, join
+from marin_assets.storage.clients import read_in_parallel as read_in_parallel
 from marin_assets.storage.remote_calls import call_remote
 from marin_assets.storage.remote_reads import RemoteReader
+from marin_assets.storage.work_paths import LARGE_BYTES, work_path
 
 BLOCK_BYTES = 1 << 20
-Item = TypeVar("Item")
-Value = TypeVar("Value")
-
-_PARALLEL_REQUESTS = 16
-_EXTRAS = {"gs": "gcs", "gcs": "gcs", "s3": "s3"}
-
-
-def is_local(path: str) -> bool:
-    return "://" not in path or path.startswith("file://")
-
-
-def absolute(path: str | os.PathLike[str]) -> str:
-    path = os.fspath(path)
-    if is_local(path):
-        return os.path.abspath(os.path.expanduser(path.removeprefix("file://")))
-    return path.rstrip("/")
-
-
-def join(folder: str, *names: str) -> str:
-    return "/".join([folder.removesuffix("/"), *filter(None, names)])
-
-
-def _client_options(protocol: str) -> dict[str, Any]:
-    if protocol != "s3":
-        return {}
-    # With botocore's ten connections, a few batches that are read ahead would keep every other request waiting.
-    return {"config_kwargs": {"max_pool_connections": 256} | fsspec.config.conf.get("s3", {}).get("config_kwargs", {})}
-
-
-def filesystem(path: str) -> fsspec.AbstractFileSystem:
-    if is_local(path):
-        return LocalFileSystem()
-    protocol = path.partition("://")[0]
-    try:
-        # Listings are never cached: other processes change the store.
-        return fsspec.core.url_to_fs(path, use_listings_cache=False, **_client_options(protocol))[0]
-    except (ImportError, ValueError) as error:
-        cause = (
-            f"install the `{_EXTRAS[protocol]}` extra"
-            if protocol in _EXTRAS and isinstance(error, ImportError)
-            else error
-        )
-        raise MarinError(f"cannot open {protocol}:// paths: {cause}") from error
 
 
 def request(path: str, method: str, *arguments: Any, **options: Any) -> Any:
-    """Call a method of the path's file system on it."""
-
-    def call() -> Any:
-        return getattr(fs, method)(path, *arguments, **options)
-
-    fs = filesystem(path)
-    return call() if is_local(path) else call_remote(path, call)
-
-
-def in_parallel(path: str, action: Callable[[Item], Value], items: Iterable[Item]) -> list[Value]:
-    """Map over items: several at once if they are at a URL, where each waits for the network."""
-    if is_local(path):
-        return list(map(action, items))
-    pool = ThreadPoolExecutor(_PARALLEL_REQUESTS)
+    """Call a method of the path's file system on it, or on the object that it links to."""
     try:
-        return list(pool.map(action, items))
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def read_in_parallel(path: str, read: Callable[[Item], Value], items: Iterable[Item]) -> list[Value]:
-    """The same for reads, which neither an error nor the end of the process has to wait for."""
-    if is_local(path):
-        return list(map(read, items))
-    with contextlib.closing(DaemonPool(_PARALLEL_REQUESTS)) as pool:
-        return [future.result() for future in [pool.submit(read, item) for item in items]]
+        return clients.request(path, method, *arguments, **options)
+    except FileNotFoundError:
+        if (link := links.find(path)) is None:
+            raise
+    return clients.request(link.target, method, *arguments, **options)
 
 
 def exists(path: str) -> bool:
-    return request(path, "exists")
+    return request(path, "exists") or links.find(path) is not None
 
 
 def locate(folder: str, name: str) -> str | None:
@@ -134,11 +76,16 @@ def children(folder: str) -> list[str]:
     except (FileNotFoundError, NotADirectoryError):
         return []
     own = filesystem(folder)._strip_protocol(folder).rstrip("/")
-    return sorted({posixpath.basename(path.rstrip("/")) for path in paths if path.rstrip("/") != own})
+    names = {posixpath.basename(path.rstrip("/")) for path in paths if path.rstrip("/") != own}
+    return sorted({name.removesuffix(links.SUFFIX) for name in names} if links.may_be_in(folder) else names)
 
 
 def list_files(folder: str, *, max_depth: int | None = None, follow_links: bool = False) -> dict[str, int]:
     """The size of every file below a folder, by relative name, sorted. A link that is not followed counts as a file."""
+    if links.may_be_in(folder):
+        plain, linked = links.listing(folder)
+        sizes = {name: link.size for name, link in linked.items()} | plain
+        return {name: sizes[name] for name in sorted(sizes) if not max_depth or name.count("/") < max_depth}
     fs = filesystem(folder)
     root = fs._strip_protocol(folder).rstrip("/") + "/"
     if is_local(folder):
@@ -195,13 +142,19 @@ def read_json(path: str) -> Any:
 @contextlib.contextmanager
 def create(path: str) -> Iterator[IO[bytes]]:
     """Write a file that appears whole or not at all."""
-    if not is_local(path):
-        # An object appears only when its upload ends. From a file on disk, that upload can be tried again.
-        with tempfile.NamedTemporaryFile() as spool:
-            yield spool
-            spool.flush()
-            copy_file(spool.name, path)
+    if is_local(path):
+        with _create_on_disk(path, sha256) as file:  # It is hashed while it is still in the page cache.
+            yield file
         return
+    # An object appears only when its upload ends. From a file on disk, that upload can be tried again.
+    with tempfile.NamedTemporaryFile() as spool:
+        yield spool
+        spool.flush()
+        _upload_file(spool.name, path)
+
+
+@contextlib.contextmanager
+def _create_on_disk(path: str, hash_of: Callable[[str], str] | None) -> Iterator[IO[bytes]]:
     folder, name = posixpath.split(path)
     partial = join(folder, f".{name[:100]}.{uuid.uuid4().hex[:8]}.partial")
     try:
@@ -209,6 +162,8 @@ def create(path: str) -> Iterator[IO[bytes]]:
             yield file
             file.flush()
             os.fsync(file.fileno())
+        if hash_of and written_hashes.is_wanted(path, (status := os.stat(partial)).st_size):
+            written_hashes.note(path, status, hash_of(partial))
         move(partial, path)
     except BaseException:
         with contextlib.suppress(OSError):
@@ -223,16 +178,22 @@ def remove_partial_files(folder: str) -> None:
             remove(join(folder, name))
 
 
-def write_bytes(path: str, content: bytes) -> None:
-    if not is_local(path):
+def write_bytes(path: str, content: bytes, *, is_temporary: bool = False) -> None:
+    """A temporary file is expected to be deleted before the commit. If it is not, that only costs a copy or a read."""
+    if is_local(path):
+        with _create_on_disk(path, None if is_temporary else lambda _: hashlib.sha256(content).hexdigest()) as file:
+            file.write(content)
+    elif work_path(path) is None:
         request(path, "pipe_file", content)
-        return
-    with create(path) as file:
-        file.write(content)
+    else:
+        known = written_hashes.Content(len(content), hashlib.sha256(content).hexdigest())
+        if not links.write(path, known, uploads.from_bytes(content), is_temporary):
+            request(path, "pipe_file", content, **known.as_metadata(path))
 
 
 def write_json(path: str, value: Any) -> None:
-    write_bytes(path, json.dumps(value, indent=1, allow_nan=False).encode() + b"\n")
+    """A manifest makes a folder look finished, so it never reaches an artifact's folder before the commit."""
+    write_bytes(path, json.dumps(value, indent=1, allow_nan=False).encode() + b"\n", is_temporary=True)
 
 
 def write_json_lines(path: str, rows: Iterable[Any]) -> None:
@@ -244,12 +205,39 @@ def write_json_lines(path: str, rows: Iterable[Any]) -> None:
 def copy_file(source: str, target: str) -> None:
     """Within one bucket, the store does the copying."""
     if not is_local(source) and source.split("/")[:3] == target.split("/")[:3]:
-        request(source, "cp_file", target)
+        if not _copy_as_link(source, target):
+            request(source, "cp_file", target)
     elif is_local(source) and not is_local(target):
-        call_remote(target, lambda: filesystem(target).put_file(source, target))
+        _upload_file(source, target)
     else:
         with open_file(source) as original, create(target) as copy:
             shutil.copyfileobj(original, copy, BLOCK_BYTES)
+
+
+def copy_if_it_has(source: str, target: str, sha256: str) -> bool:
+    """Copy a file only if the store can vouch for its hash in the same step, as S3 can for a large one."""
+    return links.may_be_in(target) and links.copy(_object_at(source), target, sha256)
+
+
+def _copy_as_link(source: str, target: str) -> bool:
+    if not links.may_be_in(target) or size(source) < LARGE_BYTES:
+        return False
+    return links.copy(_object_at(source), target)
+
+
+def _upload_file(source: str, target: str) -> None:
+    options = {}
+    if work_path(target):
+        known = written_hashes.Content(size(source), sha256(source))
+        if links.write(target, known, uploads.from_file(source)):
+            return
+        options = known.as_metadata(target)
+    call_remote(target, lambda: filesystem(target).put_file(source, target, **options))
+
+
+def _object_at(path: str) -> str:
+    link = links.find(path)
+    return link.target if link and not clients.request(path, "exists") else path
 
 
 def copy_files(source: str, target: str, names: Iterable[str]) -> None:
@@ -261,15 +249,18 @@ def move(source: str, target: str) -> None:
     """Move a file or, on a local disk, a folder. Locally this is atomic."""
     if is_local(source):
         make_folder(posixpath.dirname(target))
+        known = written_hashes.noted(source) if work_path(target) else None
         os.replace(source, target)
+        if known:
+            written_hashes.note(target, os.stat(target), known)
     else:
         copy_file(source, target)
         remove_file(source)
 
 
 def remove_file(path: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        request(path, "rm_file")
+    links.remove(links.find_all(path))
+    clients.remove_object(path)
 
 
 def remove(path: str) -> None:
@@ -277,8 +268,12 @@ def remove(path: str) -> None:
     if is_local(path):
         with contextlib.suppress(FileNotFoundError):
             filesystem(path).rm(path, recursive=True)
+    elif names := list(clients.list_objects(path)):
+        links.remove(links.among(path, names))
+        plain = [join(path, name) for name in names if links.parse(join(path, name)) is None]
+        in_parallel(path, clients.remove_object, plain)
     else:
-        in_parallel(path, lambda name: remove_file(join(path, name)), list_files(path) or [""])
+        remove_file(path)
 
 
 def remove_empty_folders(folder: str) -> None:
@@ -291,12 +286,36 @@ def remove_empty_folders(folder: str) -> None:
 def sha256(path: str) -> str:
     def read_through() -> str:
         digest = hashlib.sha256()
-        with filesystem(path).open(path, "rb") as file:
+        with filesystem(path).open(target, "rb") as file:
             while block := file.read(BLOCK_BYTES):
                 digest.update(block)
         return digest.hexdigest()
 
+    target = _object_at(path)
     return read_through() if is_local(path) else call_remote(path, read_through)
+
+
+def known_sha256(path: str) -> str | None:
+    """The hash that a file had when a worker wrote it. None if that is unknown, or it has been written since."""
+    if is_local(path):
+        return written_hashes.noted(path)
+    content = written_hashes.describe_object(_object_at(path))[0]
+    return content and content.sha256
+
+
+def hash_once(path: str) -> str:
+    """The hash of a file that is finished. It is read only if no worker has hashed it before."""
+    if known := known_sha256(path):
+        return known
+    if not is_local(path):
+        return sha256(path)
+    with open(path, "rb") as file:
+        os.fsync(file.fileno())
+        status = os.fstat(file.fileno())
+    digest = sha256(path)
+    if written_hashes.is_wanted(path, status.st_size):
+        written_hashes.note(path, status, digest)
+    return digest
 
 
 def hash_json(value: Any) -> str:

@@ -89,11 +89,13 @@ class BucketStates:
         is_whole = lists and len(lists) == lists[0]["processes"]
         return pieces if is_whole and all(sizes.get(p["file"], -1) >= p["bytes"][1] for p in pieces) else None
 
-    def start_save(self, step: int, arrays: dict[str, jax.Array]) -> Callable[[Mapping[str, bytes]], None]:
+    def start_save(
+        self, step: int, arrays: dict[str, jax.Array], is_temporary: bool = False
+    ) -> Callable[[Mapping[str, bytes]], None]:
         """Copies this process's share, since the next step reuses the arrays' memory, and starts to upload it.
 
         It waits for uploads only while the budget is full. The result finishes the save, with some more files, and may
-        run on another thread.
+        run on another thread. A temporary state is one that a later state will replace.
         """
         arrays = {name: jax.random.key_data(each) if _is_key(each) else each for name, each in arrays.items()}
         own = (piece for piece in share_out(arrays, _PART_BYTES) if piece.device.process_index == jax.process_index())
@@ -109,7 +111,7 @@ class BucketStates:
                     upload.result()
                     room += size
                 content = b"".join(fetch(arrays[piece.name], piece).data for piece in part)
-                uploads[file] = pool.submit(self._write, step, file, content)
+                uploads[file] = pool.submit(self._write, step, file, content, is_temporary)
                 del content
                 held.append((uploads[file], ends[-1]))
                 room -= ends[-1]
@@ -121,9 +123,9 @@ class BucketStates:
             raise
         return partial(self._finish_save, step, pool, uploads, pieces)
 
-    def _write(self, step: int, file: str, content: bytes) -> str:
+    def _write(self, step: int, file: str, content: bytes, is_temporary: bool = True) -> str:
         """Returns the checksum."""
-        storage.write_bytes(self.path(step, file), content)
+        storage.write_bytes(self.path(step, file), content, is_temporary=is_temporary)
         return hashlib.sha256(content).hexdigest()
 
     def _finish_save(
@@ -142,7 +144,7 @@ class BucketStates:
         listing = json.dumps({"format": FORMAT, "processes": jax.process_count(), "pieces": pieces}).encode()
         listing_file = f"{jax.process_index()}.json"
         write_checksums(self.path(step), checksums | {listing_file: hashlib.sha256(listing).hexdigest()})
-        storage.write_bytes(self.path(step, listing_file), listing)
+        storage.write_bytes(self.path(step, listing_file), listing, is_temporary=True)
 
     def restore(self, step: int, wanted: dict[str, Any]) -> dict[str, jax.Array]:
         pieces = self._pieces(step) or []

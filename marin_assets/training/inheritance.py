@@ -116,7 +116,7 @@ def _copy_state(parent: str, folder: str, path: str, step: int, files: Collectio
     except FileNotFoundError:
         return None
     contents = sorted(name for name in names if not name.endswith(SUFFIX))
-    hashes = storage.in_parallel(copy, lambda name: storage.sha256(storage.join(copy, name)), contents)
+    hashes = storage.in_parallel(copy, lambda name: storage.hash_once(storage.join(copy, name)), contents)
     found = dict(zip(contents, hashes, strict=True))
     is_of_0_1 = HISTORY_FILE not in names and len(contents) == len(names)
     is_intact = lines >= step if is_of_0_1 else read_checksums(copy, names, {KEPT_FILE}) == found

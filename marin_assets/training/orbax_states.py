@@ -44,7 +44,9 @@ class OrbaxStates:
             storage.move(self.path(step), self.path(step) + _PARTIAL)
             storage.remove(self.path(step) + _PARTIAL)
 
-    def start_save(self, step: int, arrays: dict[str, jax.Array]) -> Callable[[Mapping[str, bytes]], None]:
+    def start_save(
+        self, step: int, arrays: dict[str, jax.Array], is_temporary: bool = False
+    ) -> Callable[[Mapping[str, bytes]], None]:
         """Copies the arrays. The result finishes the save, with some more files, and may run on another thread."""
         partial = self.path(step) + _PARTIAL
         self._checkpointer.save(partial, args=ocp.args.Composite(**{_ITEM: ocp.args.StandardSave(arrays)}))
@@ -54,8 +56,8 @@ class OrbaxStates:
             if jax.process_index() == 0:
                 for name, content in more_files.items():
                     storage.write_bytes(storage.join(partial, name), content)
-                names = storage.list_files(partial)
-                write_checksums(partial, {name: storage.sha256(storage.join(partial, name)) for name in names})
+                names, sha256 = storage.list_files(partial), storage.sha256 if is_temporary else storage.hash_once
+                write_checksums(partial, {name: sha256(storage.join(partial, name)) for name in names})
                 storage.move(partial, self.path(step))
 
         return finish

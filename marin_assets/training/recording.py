@@ -95,7 +95,8 @@ class Recorder:
         if votes.is_stopping or votes.is_overdue or self._is_save_due(step):
             hooks.announce(Activity.SAVE, step)
             self._check_finite({"largest weight": float(_largest(state))}, step)
-            self.states.save(step, self.trainer.saved_part(state), self.log.flush())
+            is_last = step == self.trainer.config.last_step
+            self.states.save(step, self.trainer.saved_part(state), self.log.flush(), is_last=is_last)
             self._last_save, self._votes = time.monotonic(), votes._replace(is_overdue=False)
         if votes.is_stopping:
             raise Interrupted(f"saved at step {step}")

@@ -103,14 +103,15 @@ class SavedStates:
             self._log(f"warning: {missing}")
         return resumed
 
-    def save(self, step: int, state: TrainState, history: History) -> None:
+    def save(self, step: int, state: TrainState, history: History, *, is_last: bool = False) -> None:
         """Returns once the arrays are copied. They are written, and hashed, while training goes on."""
         self._settle()
         replaced = self._expendable(_NEWEST_WHILE_TRAINING)
         self._steps = [*(each for each in self._steps if each not in replaced), step]
         if step in self._keeping:
             self._kept.add(step)
-        replaced_now, finish = self._expendable(_NEWEST_WHILE_TRAINING), self._states.start_save(step, _by_name(state))
+        replaced_now = self._expendable(_NEWEST_WHILE_TRAINING)
+        finish = self._states.start_save(step, _by_name(state), is_temporary=not is_last and step not in self._kept)
 
         def write() -> None:
             if jax.process_index() > 0:

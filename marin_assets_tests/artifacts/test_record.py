@@ -114,7 +114,8 @@ def test_planning_makes_a_bounded_number_of_requests_for_each_artifact(project, 
         project.build(*leaves)
         calls, filesystem = [], storage.filesystem
         with monkeypatch.context() as patch:
-            patch.setattr(storage, "filesystem", lambda path: calls.append(path) or filesystem(path))
+            for module in (storage, storage.clients):
+                patch.setattr(module, "filesystem", lambda path: calls.append(path) or filesystem(path))
             assert {decision.action for decision in project.plan(*leaves).values()} == {"cached"}
         return sum(path.startswith(project.store.prefix) for path in calls) / (count + 1)
 

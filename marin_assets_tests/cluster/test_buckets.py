@@ -120,7 +120,7 @@ def test_a_builder_that_is_paused_within_its_commit_changes_nothing(project, buc
         copy_file(source, target)
 
     monkeypatch.setattr(storage, "copy_file", copy_after_pause)
-    monkeypatch.setattr(storage, "_PARALLEL_REQUESTS", 1)
+    monkeypatch.setattr(storage.clients, "_PARALLEL_REQUESTS", 1)
     run = project.try_build(handle)
     folder = project.folder(handle)
     assert bool(run.failed) == bool(records) == (writes_before_pause < 3)

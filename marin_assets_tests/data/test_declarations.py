@@ -194,7 +194,7 @@ def lacking(byte):
 )
 def test_what_each_kind_of_model_loses_is_counted(backend, unknown, dropped):
     losses, texts = LossCounter(tokenizer := Tokenizer(backend, "</s>")), ["a a", "aßß 一"]
-    assert losses.unknown_tokens([tokenizer.encode_documents(texts).ids], 2) == unknown
+    assert losses.unknown_tokens([tokenizer.encode_documents(texts).ids]) - losses.unknown_in_framing(2) == unknown
     assert losses.dropped_characters(texts).tolist() == dropped
 
 

@@ -77,7 +77,7 @@ def test_a_shard_of_many_times_the_budget_is_saved_and_restored_within_it(tmp_pa
 def test_training_waits_for_uploads_only_once_the_budget_is_full(tmp_path, monkeypatch):
     may_upload, copied, waits = threading.Event(), [], []
     write, fetch, result = storage.write_bytes, bucket_states.fetch, Future.result
-    monkeypatch.setattr(storage, "write_bytes", lambda *arguments: may_upload.wait(60) and write(*arguments))
+    monkeypatch.setattr(storage, "write_bytes", lambda *call, **more: may_upload.wait(60) and write(*call, **more))
     monkeypatch.setattr(bucket_states, "fetch", lambda array, piece: copied.append(piece) or fetch(array, piece))
     monkeypatch.setattr(Future, "result", lambda self: waits.append(len(copied)) or may_upload.set() or result(self))
     states = BucketStates(str(tmp_path))

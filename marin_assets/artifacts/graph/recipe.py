@@ -191,7 +191,7 @@ class Recipe:
 
     @property
     def scratch_folder(self) -> str | None:
-        """A folder in `Job.output` that is resumed with the rest, and deleted after `run_checks`."""
+        """A folder in `Job.output` that is resumed with the rest, and deleted after the commit."""
         return None
 
     @property

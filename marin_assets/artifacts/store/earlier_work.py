@@ -5,12 +5,13 @@ Work never stays where its worker wrote it, so that an orphaned worker or coordi
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from marin_assets import storage
 from marin_assets.artifacts.store.attempt import Attempt, read_attempt
 from marin_assets.artifacts.store.damage import read_damage
 from marin_assets.artifacts.store.folder import Folder
+from marin_assets.artifacts.store.linked_files import copy_links
 from marin_assets.artifacts.store.record import RECORD_FILE, Record, read_record
 from marin_assets.errors import MarinError
 
@@ -27,6 +28,7 @@ def begin(folder: Folder, attempt: Attempt, resumed: Attempt | None, live_files:
         elif other.status != "succeeded" and _keep_work(folder, other, other.costly_files or attempt.costly_files):
             kept.append(other)
     folder.remove(storage.join(path, name) for path in earlier for name in ("work", "results"))
+    folder.sweep()
     return kept
 
 
@@ -39,7 +41,7 @@ def _hand_over(resumed: Attempt | None, attempt: Attempt) -> None:
             storage.move(work, attempt.work)
     else:
         for work in leftovers:
-            _copy_folder(work, attempt.work)
+            _copy_folder(work, attempt.work, without=copy_links(work, attempt))
         attempt.save()
     if leftovers:
         storage.remove_partial_files(attempt.work)
@@ -113,12 +115,12 @@ def _move_folder(folder: Folder, source: str, target: str) -> None:
         folder.remove([source])
 
 
-def _copy_folder(source: str, target: str) -> None:
+def _copy_folder(source: str, target: str, without: Collection[str] = ()) -> None:
     def copy(name: str) -> None:
         with contextlib.suppress(FileNotFoundError):  # An orphaned worker may still be deleting files.
             storage.copy_file(storage.join(source, name), storage.join(target, name))
 
     # A record stands for all of its files, so it comes last.
-    names = storage.list_files(source)
-    for group in (names.keys() - {RECORD_FILE}, names.keys() & {RECORD_FILE}):
+    names = storage.list_files(source).keys() - without
+    for group in (names - {RECORD_FILE}, names & {RECORD_FILE}):
         storage.in_parallel(source, copy, group)

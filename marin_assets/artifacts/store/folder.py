@@ -5,24 +5,27 @@
     .marin/attempts/<id>/    see attempt.py
     .marin/damage.json       which earlier results were found damaged; see damage.py
     .marin/withdrawn/        the previous record and its files, until a new one is committed
+    .marin/claims/ and more  see storage/work_paths.py
 
 Whatever changes the folder must hold its lease. In a bucket a lease can expire between the check and the change. So a
 commit only copies from its attempt's folder, which a successor empties before it changes anything else.
+On S3, large files are uploaded in place while the attempt runs, and a successor first stops those uploads.
 """
 
 import posixpath
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from marin_assets import storage
 from marin_assets.artifacts.store.attempt import Attempt, read_attempt
+from marin_assets.artifacts.store.linked_files import LinkedFiles
 from marin_assets.artifacts.store.record import RECORD_FILE, Record, content_mismatches, read_record
 from marin_assets.errors import MarinError
 from marin_assets.globs import is_junk_file
+from marin_assets.storage.work_paths import HASHES, PRIVATE
 
-PRIVATE = ".marin"
 PLACED_FILE = "placed.json"
 
 
@@ -45,6 +48,10 @@ class Folder:
     def withdrawn(self) -> str:
         return self.private("withdrawn")
 
+    @property
+    def linked(self) -> LinkedFiles:
+        return LinkedFiles(self.path, self.guard)
+
     def record(self) -> Record | None:
         return read_record(storage.join(self.path, RECORD_FILE))
 
@@ -66,9 +73,26 @@ class Folder:
         listing = storage.list_files(self.path) if listing is None else listing
         return {name: size for name, size in listing.items() if name != RECORD_FILE and name.split("/")[0] != PRIVATE}
 
-    def foreign_files(self, names: Iterable[str], record: Record | None) -> list[str]:
-        ours = record.files if record and not record.location else set(self._placed()["files"])
+    def foreign_files(self, names: Collection[str], record: Record | None) -> list[str]:
+        if record and not record.location:
+            return [name for name in names if name not in record.files and not is_junk_file(name)]
+        # Claims first: a commit deletes them after it has listed their files as placed.
+        ours = self.linked.claimed(names) | set(self._placed()["files"])
         return [name for name in names if name not in ours and not is_junk_file(name)]
+
+    def _committed_files(self) -> set[str]:
+        if record := self.readable_record():
+            return set() if record.location else set(record.files)
+        return set(self._placed()["files"]) if storage.locate(self.path, RECORD_FILE) else set()
+
+    def sweep(self) -> None:
+        """Delete the uploads that no attempt links to, and that are not committed."""
+        if self.linked.is_possible:
+            self.linked.sweep(self._committed_files())
+
+    def abandoned_uploads(self) -> list[int]:
+        """The size of each that `sweep` would delete."""
+        return self.linked.abandoned(self._committed_files()) if self.linked.is_possible else []
 
     def _placed(self) -> dict[str, Any]:
         try:
@@ -98,8 +122,9 @@ class Folder:
         return self.private("attempts", f"{number:06d}-{uuid.uuid4().hex[:8]}")
 
     def prepare(self, coming: Iterable[str]) -> None:
-        """Empty the folder. `coming` names the files that are about to be put there."""
+        """Empty the folder, but for uploads. `coming` names the files that are about to be put there."""
         self.remove(storage.join(folder, RECORD_FILE) for folder in self.attempt_folders())
+        self.linked.revoke_all()
         self.withdraw()
         self._finish_withdrawal()
         placed = self._placed()
@@ -107,6 +132,7 @@ class Folder:
             self.move_files(placed["files"], self.path, self.private("attempts", placed["attempt"], "work"))
         self._clear()
         self._save_placed(None, coming)
+        self.linked.drop_broken_links()
 
     def commit(self, attempt: Attempt, record: Record, confirm_lease: Callable[[], None]) -> None:
         names = [] if record.location else list(record.files)
@@ -120,12 +146,18 @@ class Folder:
         storage.write_json(storage.join(attempt.folder, RECORD_FILE), record.to_json())
         confirm_lease()
         self._clear()
+        in_place = self.linked.settle(attempt, {name: record.files[name] for name in names})
         self._save_placed(attempt.id, names)
-        storage.in_parallel(self.path, lambda name: promote(attempt.work, name), names)
+        storage.in_parallel(self.path, lambda name: promote(attempt.work, name), sorted(set(names) - in_place))
         promote(attempt.folder, RECORD_FILE)
         attempt.finish("succeeded")
         for leftover in (storage.join(attempt.folder, RECORD_FILE), attempt.work, attempt.results):
             storage.remove(leftover)
+
+    def tidy(self) -> None:
+        """Delete what only an unfinished attempt needed to keep track of its files."""
+        storage.remove(self.private(HASHES))
+        self.sweep()
 
     def withdraw(self) -> None:
         """Move the record and its files aside, so that they no longer count as built but can be restored."""
@@ -148,8 +180,10 @@ class Folder:
 
     def delete(self) -> None:
         """The record goes first, so that a deletion that is cut short leaves nothing that counts as built."""
+        self.linked.revoke_all()
         self.withdraw()
         self._clear()
+        self.linked.remove_uploads()
         self.remove([self.path])
 
     def reinstate(self, record: Record) -> bool:
@@ -158,13 +192,16 @@ class Folder:
         if record.location or content_mismatches(record.files, self.withdrawn):
             return False
         self.prepare(record.files)
+        self.linked.move_out()
+        self.sweep()
         for group in (record.files, [RECORD_FILE]):
             self.move_files(group, self.withdrawn, self.path)
         self.remove([self.withdrawn])
         return True
 
     def _clear(self) -> None:
-        self.remove(storage.join(self.path, name) for name in self._placed()["files"])
+        placed = set(self._placed()["files"])
+        self.remove(storage.join(self.path, name) for name in sorted(placed - self.linked.claimed(placed)))
         for name in set(storage.children(self.path)) - {PRIVATE} if storage.is_local(self.path) else ():
             # A folder that is left with nothing but junk files could stand in the way of a new file.
             path = storage.join(self.path, name)

@@ -14,6 +14,8 @@ from marin_assets.artifacts.store.folder import PRIVATE
 from marin_assets.artifacts.store.record import RECORD_FILE, Files
 from marin_assets.errors import MarinError
 from marin_assets.globs import is_junk_file
+from marin_assets.storage import links
+from marin_assets.storage.work_paths import LARGE_BYTES
 
 
 def close_files_under(folder: str) -> None:
@@ -40,8 +42,21 @@ def require_regular_file(folder: str, name: str) -> None:
         raise MarinError(f"the step wrote {name}, which is not a regular file. Copy data instead of linking it.")
 
 
-def hash_files(folder: str) -> Files:
-    sizes = {name: size for name, size in storage.list_files(folder).items() if not is_junk_file(name)}
+def hash_large_files(folder: str) -> None:
+    """On a disk, hash one worker's files now, so that the process that puts all together need not read them."""
+    for name, size in storage.list_files(folder).items() if storage.is_local(folder) else ():
+        if size >= LARGE_BYTES and os.path.isfile(path := storage.join(folder, name)):
+            storage.hash_once(path)
+
+
+def hash_files(folder: str, scratch_folder: str | None = None) -> Files:
+    """Only a file that was not hashed as it was written is read."""
+    plain, linked = links.listing(folder) if links.may_be_in(folder) else (storage.list_files(folder), {})
+    sizes = {
+        name: size
+        for name, size in sorted((plain | {name: link.size for name, link in linked.items()}).items())
+        if not is_junk_file(name) and not (scratch_folder and name.startswith(f"{scratch_folder}/"))
+    }
 
     def describe(name: str) -> dict[str, Any]:
         path = storage.join(folder, name)
@@ -49,9 +64,7 @@ def hash_files(folder: str) -> Files:
             raise MarinError(f"the step wrote {name}, a name that the store keeps for itself")
         if storage.is_local(path):
             require_regular_file(folder, name)
-            with open(path, "rb") as file:
-                os.fsync(file.fileno())
-        return {"size": sizes[name], "sha256": storage.sha256(path)}
+        return {"size": sizes[name], "sha256": linked[name].sha256 if name in linked else storage.hash_once(path)}
 
     with ThreadPoolExecutor() as pool:
         return dict(zip(sizes, pool.map(describe, sizes), strict=True))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from marin_assets.data.cache_checks import ShardNotes
 from marin_assets.data.cache_files import DROPPED, id_type, write_cache_origins
 from marin_assets.data.cache_writer import Splits
 from marin_assets.data.chats.files import chat_records
@@ -81,6 +82,7 @@ class ChatWriter:
         files, files_done, tokens = sum(len(paths) for *_, paths in tasks), 0, 0
         shards: dict[str, list[Shard]] = {split: [] for split in splits}
         file_numbers = {split: {path: n for n, path in enumerate(paths)} for split, paths in splits.items()}
+        notes = ShardNotes(self.losses.unknown_id, has_keys="validation" in splits)
 
         def advance(more: int) -> None:
             nonlocal tokens
@@ -90,7 +92,7 @@ class ChatWriter:
         for split, number, paths in tasks:
             named = {path: splits[split][path] for path in paths}
             first_file = file_numbers[split][next(iter(paths))]
-            shards[split] += self._write_task(f"{split}/{number:05d}", named, first_file, advance)
+            shards[split] += self._write_task(f"{split}/{number:05d}", named, first_file, notes, advance)
             files_done += len(paths)
         return shards
 
@@ -122,7 +124,7 @@ class ChatWriter:
         return finalize_masked_cache(self.folder, self.tokenizer, self.content, filled, end_of_turn_id)
 
     def _write_task(
-        self, task: str, files: Mapping[str, str], first_file: int, advance: Callable[[int], None]
+        self, task: str, files: Mapping[str, str], first_file: int, notes: ShardNotes, advance: Callable[[int], None]
     ) -> list[Shard]:
         dtype = id_type(self.tokenizer)
         log = TaskLog(self.folder, task, lambda shard: shard_sizes(shard, dtype) if shard["documents"] else {})
@@ -132,7 +134,7 @@ class ChatWriter:
             return shards
         with contextlib.closing(self._rows(files, first_file)) as rows:
             remaining = itertools.islice(rows, total_counts(shards)["records"], None)
-            while shard := self._write_shard(task, len(shards), remaining, advance):
+            while shard := self._write_shard(task, len(shards), remaining, notes, advance):
                 shards.append(shard)
                 log.write(shards, finished=False)
         log.write(shards, finished=True)
@@ -145,7 +147,7 @@ class ChatWriter:
                     yield _Row(path, name, place, record, (number, row, line))
 
     def _write_shard(
-        self, task: str, number: int, rows: Iterator[_Row], advance: Callable[[int], None]
+        self, task: str, number: int, rows: Iterator[_Row], notes: ShardNotes, advance: Callable[[int], None]
     ) -> Shard | None:
         """None once there are no rows left. Each shard has its own file of skipped records, so none is read twice."""
         documents, counts, tokens = list[tuple[Masked, Origin]](), Counter[str](), 0
@@ -157,7 +159,7 @@ class ChatWriter:
         if not documents:
             return {"documents": 0, "tokens": 0, "counts": dict(counts)} if counts else None
         masked, origins = zip(*documents, strict=True)
-        shard = write_masked_shard(self.folder, f"{task}-{number:05d}", self.tokenizer, masked)
+        shard = write_masked_shard(self.folder, f"{task}-{number:05d}", self.tokenizer, masked, notes)
         write_cache_origins(self.folder, shard["name"], list(origins))
         return shard | {"counts": dict(counts)}
 

@@ -18,7 +18,7 @@ from marin_assets.artifacts.store import Store, earlier_work
 from marin_assets.artifacts.store.attempt import Attempt, Status, utc_now
 from marin_assets.artifacts.store.damage import read_damage
 from marin_assets.artifacts.store.folder import Folder
-from marin_assets.artifacts.store.lease import Lease
+from marin_assets.artifacts.store.lease import Lease, LeaseLost
 from marin_assets.artifacts.store.provenance import describe_code
 from marin_assets.artifacts.store.record import RECORD_FILE, Record, payload_digest, size_mismatches
 from marin_assets.artifacts.user_code.tracebacks import describe_error
@@ -32,6 +32,7 @@ from marin_assets.orchestration.building.input_watch import Change, Imports, Inp
 from marin_assets.orchestration.building.relay import Relay
 from marin_assets.orchestration.building.workers import make_request, run_workers
 from marin_assets.storage.stamps import WORTH_REMEMBERING_BYTES, settle, stamps
+from marin_assets.storage.uploads import Grant, revoke
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,7 @@ class AttemptRun:
             self._record_failure("failed", message := describe_error(error))
             raise CheckFailure(f"{message}\nLog: {self._attempt.log}", getattr(error, "results", {})) from error
         earlier_work.retire_result(self._folder, self._recipe.costly_files)
+        self._folder.tidy()
         self._remember_hashes(record)
         return record
 
@@ -118,12 +120,22 @@ class AttemptRun:
         resumed, previous = self._decision.attempt, self._folder.readable_record()
         kept = earlier_work.begin(self._folder, self._attempt, resumed, self._recipe.live_files)
         self._say(f"{'resuming' if resumed else 'building'}: {reason}")
+        self._grant_uploads()
         removal = "`marin-assets gc --attempts` removes"
         for attempt in kept:
             use = "They cannot be resumed" if self.build.is_same_as(attempt) else "Undo the edit to resume them"
             self._say(f"the states of attempt {attempt.id} stay in {attempt.kept}. {use}; {removal} them.")
         if previous and self._recipe.costly_files and previous.attempt not in read_damage(self._folder):
             self._say(f"the result of attempt {previous.attempt} stays. Undo the edit to get it back; {removal} it.")
+
+    def _grant_uploads(self) -> None:
+        grant = Grant(list(self._recipe.live_files), self._recipe.scratch_folder)
+        linked, locks = self._folder.linked, storage.join(self._context.store.prefix, ".locks")
+        if linked.is_possible and not linked.grant(self._attempt, grant, locks):
+            self._say(
+                "warning: a multipart upload to this bucket could not be started and aborted, so restarts and the "
+                "commit copy every file. Allow s3:AbortMultipartUpload."
+            )
 
     def _run_workers(self) -> WorkerResult:
         context, attempt = self._context, self._attempt
@@ -189,6 +201,8 @@ class AttemptRun:
     def _record_failure(self, status: Status, error: str | None) -> None:
         """If the inputs cannot be checked, the attempt stays as one that was killed, and the next one judges it."""
         with contextlib.suppress(OSError):
+            if self._folder.linked.is_possible:
+                revoke(self._attempt.folder)
             is_checked = not any(change.is_unknown for change in self._changes())
             if self._is_spoiled and not self._recipe.costly_files:
                 storage.remove(self._attempt.work)
@@ -197,6 +211,8 @@ class AttemptRun:
                 self._attempt, is_spoiled=self._is_spoiled, is_checked=is_checked, doubts=doubts
             )
             ended.finish(status, error)
+            with contextlib.suppress(LeaseLost):
+                self._folder.sweep()
 
     def _final_sources(self) -> dict[str, SourceState]:
         """Files that were too fresh to be stamped at the start can be now, which avoids hashing them on each run."""

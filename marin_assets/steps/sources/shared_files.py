@@ -32,20 +32,22 @@ def fetch_once(job: Job, key: str, name: str, fetch: Callable[[], str]) -> None:
 
 
 def _copy_from_others(prefix: str, notes: str, target: str) -> str | None:
-    unchecked = target + UNCHECKED
     for name in storage.children(notes):
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
             note = storage.read_json(storage.join(notes, name))
-            if any(_copy(storage.join(prefix, path), unchecked, note["sha256"]) for path in note["paths"]):
-                storage.move(unchecked, target)
+            if any(_copy(storage.join(prefix, path), target, note["sha256"]) for path in note["paths"]):
                 return note["sha256"]
-    storage.remove_file(unchecked)
+    storage.remove_file(target + UNCHECKED)
     return None
 
 
 def _copy(source: str, target: str, sha256: str) -> bool:
     try:
-        storage.copy_file(source, target)
+        if storage.copy_if_it_has(source, target, sha256):
+            return True
+        storage.copy_file(source, unchecked := target + UNCHECKED)
     except FileNotFoundError:
         return False
-    return storage.sha256(target) == sha256
+    if is_intact := storage.hash_once(unchecked) == sha256:
+        storage.move(unchecked, target)
+    return is_intact

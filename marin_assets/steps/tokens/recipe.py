@@ -9,6 +9,7 @@ from marin_assets.artifacts.graph.checks import Check, CheckResults
 from marin_assets.artifacts.graph.pointers import Pointer
 from marin_assets.artifacts.graph.recipe import Correction, Job, Recipe
 from marin_assets.artifacts.graph.sources import FileSource, Source, SourceState
+from marin_assets.data.tasks import PROGRESS_FOLDER
 from marin_assets.fields import reject
 from marin_assets.steps.cores import limit_tokenizer_threads
 from marin_assets.steps.preview import preview
@@ -39,6 +40,10 @@ class WritesTokens(Recipe):
     def __post_init__(self) -> None:
         if not isinstance(self.tokenizer, str | Pointer) or self.tokenizer == "":
             reject("tokenizer", self.tokenizer, "a Hub id, a folder or a handle")
+
+    @property
+    def scratch_folder(self) -> str | None:
+        return PROGRESS_FOLDER
 
     def tokenizer_sources(self) -> list[Source]:
         if not isinstance(self.tokenizer, str):
@@ -74,12 +79,12 @@ class WritesTokens(Recipe):
         return IDS_IN_RANGE, NO_LEAK
 
     def run_checks(self, job: Job) -> CheckResults:
-        from marin_assets.data.cache_checks import count_shared_documents, id_range
+        from marin_assets.data.cache_checks import count_ids, count_shared_documents
         from marin_assets.data.token_cache import TokenStream, read_manifest
 
         manifest = read_manifest(job.output)
         streams = {split: TokenStream(job.output, split) for split in manifest["splits"]}
-        (low, high), size = id_range(streams.values()), manifest["vocab_size"]
+        (low, high, _), size = count_ids(streams.values()), manifest["vocab_size"]
         results = IDS_IN_RANGE.result(low >= 0 and high < size, f"ids run from {low:,} to {high:,}, of {size:,} tokens")
         if "validation" not in streams:
             return results | (NO_LEAK.result(True, "there is no validation split") if NO_LEAK in self.checks() else {})
@@ -89,6 +94,7 @@ class WritesTokens(Recipe):
 
 
 def summarize(folder: str, manifest: dict[str, Any], losses: "LossCounter", dropped: int = 0) -> dict[str, Any]:
+    from marin_assets.data.cache_checks import count_ids
     from marin_assets.data.lost_text import report_losses
     from marin_assets.data.token_cache import TokenStream
 
@@ -97,10 +103,11 @@ def summarize(folder: str, manifest: dict[str, Any], losses: "LossCounter", drop
         for split, shards in manifest["splits"].items()
         for unit in ("documents", "tokens")
     }
-    shards = (ids for split in manifest["splits"] for ids in TokenStream(folder, split).shard_tokens())
-    framed = 0 if "content" in manifest else sum(counts[f"{split}_documents"] for split in manifest["splits"])
-    unknown = losses.unknown_tokens(shards, framed)
+    streams, unknown = {split: TokenStream(folder, split) for split in manifest["splits"]}, 0
+    if losses.unknown_id is not None:
+        framed = 0 if "content" in manifest else sum(stream.num_documents for stream in streams.values())
+        unknown = count_ids(streams.values(), losses.unknown_id).unknown - losses.unknown_in_framing(framed)
     counts |= report_losses(unknown, dropped, "the documents")
-    documents = TokenStream(folder, "train").documents()
+    documents = (streams["train"].document(number)[0] for number in range(streams["train"].num_documents))
     texts = (losses.tokenizer.decode(ids[:_PREVIEW_TOKENS].tolist()) for ids in documents)
     return {**counts, "vocab_size": manifest["vocab_size"], **preview(texts)}
