@@ -123,7 +123,6 @@ class Curate(corpus.ReadsCorpus):
         collect_shards(corpora[-1])
         summary = finish(job, self._write(job, corpora), self.source, folders)
         write_files_read(corpora[-1].files, job)
-        storage.remove(storage.join(job.output, PROGRESS_FOLDER))
         return summary
 
     def checks(self) -> tuple[Check, ...]:
