@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -48,6 +48,8 @@ class CacheWriter:
     report: Callable[[int, int, int], None] = lambda files_done, files, tokens: None
     shard_tokens: int = SHARD_TOKENS
     task_bytes: int = TASK_BYTES
+    left_out: Collection[tuple[str, int]] = ()
+    """The split and number of each task that several workers share."""
 
     @property
     def dtype(self) -> np.dtype:
@@ -61,18 +63,29 @@ class CacheWriter:
     def losses(self) -> LossCounter:
         return LossCounter(self.tokenizer)
 
+    @property
+    def has_diverged(self) -> bool:
+        return storage.exists(storage.join(self.folder, PROGRESS_FOLDER, "diverged"))
+
+    def give_up_fast_encoder(self, text: EncoderMismatch) -> None:
+        print(f"the fast encoder differs from the tokenizer on {str(text)!r}; starting again without it")
+        storage.write_bytes(storage.join(self.folder, PROGRESS_FOLDER, "diverged"), b"")
+
+    def encode(self, texts: list[str], fast: FastEncoder | None) -> Documents:
+        ids, lengths = self.tokenizer.encode_documents(texts, fast.encode_pieces if fast else None)
+        sizes = [len(text) if text.isascii() else len(text.encode()) for text in texts]
+        return Documents(ids.astype(self.dtype), lengths, np.array(sizes), self.losses.dropped_characters(texts))
+
     def write_share(self, splits: Splits, index: int = 0, count: int = 1) -> dict[str, list[Shard]]:
         """Tokenize every `count`th task, and return its shards by split.
 
         If the fast encoder gives a wrong id, nothing that it wrote is used, by this worker or by any other.
         """
-        marker = storage.join(self.folder, PROGRESS_FOLDER, "diverged")
-        if not storage.exists(marker):
+        if not self.has_diverged:
             try:
                 return self._write_tasks(splits, index, count, allow_fast=True)
             except EncoderMismatch as text:
-                print(f"the fast encoder differs from the tokenizer on {str(text)!r}; starting again without it")
-                storage.write_bytes(marker, b"")
+                self.give_up_fast_encoder(text)
         return self._write_tasks(splits, index, count, allow_fast=False)
 
     def write(self, splits: Splits) -> dict[str, Any]:
@@ -94,6 +107,7 @@ class CacheWriter:
             (split, *numbered)
             for split, files in splits.items()
             for numbered in enumerate(group_files(list(files), self.task_bytes))
+            if (split, numbered[0]) not in self.left_out
         ][index::count]
         is_large = sum(sum(sizes.values()) for *_, sizes in tasks) >= FAST_FROM_BYTES
         files, files_done, tokens = sum(len(sizes) for *_, sizes in tasks), 0, 0
@@ -131,11 +145,7 @@ class CacheWriter:
         notes: ShardNotes,
         advance: Callable[[int], None],
     ) -> None:
-        def encode(texts: list[str]) -> Documents:
-            ids, lengths = self.tokenizer.encode_documents(texts, fast.encode_pieces if fast else None)
-            sizes = [len(text) if text.isascii() else len(text.encode()) for text in texts]
-            return Documents(ids.astype(self.dtype), lengths, np.array(sizes), self.losses.dropped_characters(texts))
-
+        encode = partial(self.encode, fast=fast)
         origins = collections.deque[Origin]()  # Of the documents that are read and not yet in a shard.
         texts = read_texts(files, self.reading, self.folder, task, origins.append, first_file)
         # Both libraries use all cores and release the GIL, so the next batch is read meanwhile.

@@ -42,7 +42,7 @@ class TaskLog:
     """A shard's files, and how long they must be."""
 
     @property
-    def _path(self) -> str:
+    def path(self) -> str:
         return storage.join(self.folder, PROGRESS_FOLDER, self.task + ".json")
 
     def read(self) -> tuple[list[Shard], bool]:
@@ -52,14 +52,14 @@ class TaskLog:
             paths = {storage.join(self.folder, name): size for name, size in self.sizes_of(shard).items()}
             return all(storage.exists(path) and storage.size(path) == size for path, size in paths.items())
 
-        if not storage.exists(self._path):
+        if not storage.exists(self.path):
             return [], False
-        progress = storage.read_json(self._path)
+        progress = storage.read_json(self.path)
         intact = list(itertools.takewhile(is_intact, progress["shards"]))
         return intact, progress["finished"] and intact == progress["shards"]
 
     def write(self, shards: list[Shard], *, finished: bool) -> None:
-        storage.write_json(self._path, {"shards": shards, "finished": finished})
+        storage.write_json(self.path, {"shards": shards, "finished": finished})
 
 
 def in_order(pool: Executor, function: Callable[[Item], Result], items: Iterable[Item], ahead: int) -> Iterator[Result]:

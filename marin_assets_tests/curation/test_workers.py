@@ -11,14 +11,16 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from marin_assets import MarinError, ResourceConfig, deduplicate, keep_top, normalize_text, storage
+from marin_assets import MarinError, ResourceConfig, deduplicate, keep_top, normalize_text, storage, tokenized
 from marin_assets.artifacts.graph.recipe import Job, Rank
+from marin_assets.data import cache_parts, cache_writer, fast_encoder
 from marin_assets.data.curation import large_files, passes
 from marin_assets.data.readers import kind_of, scan_rows
 from marin_assets.data.readers.parts import cut_file
 from marin_assets.data.reading import Reading
 from marin_assets.steps import cores
 from marin_assets.steps.curation.recipe import Curate
+from marin_assets.steps.tokens.tokenized import Tokenize
 from marin_assets_tests.curation.corpora import random_texts
 
 
@@ -39,7 +41,8 @@ def share(handle, output, workers, rounds=None):
 
 def build(handle, output):
     handle.recipe.build(job_of(handle.recipe, output, Rank()))
-    return {name: storage.read_bytes(storage.join(output, name)) for name in storage.list_files(output)}
+    names = (name for name in storage.list_files(output) if not name.startswith(".progress/"))
+    return {name: storage.read_bytes(storage.join(output, name)) for name in names}
 
 
 @pytest.fixture(autouse=True)
@@ -48,6 +51,11 @@ def small_sizes(monkeypatch, tmp_path):
     monkeypatch.setattr(Curate, "pass_over", lambda *a, **k: dataclasses.replace(pass_over(*a, **k), **sizes))
     monkeypatch.setattr(passes, "BATCH_CHARACTERS", 4000)
     monkeypatch.setattr(large_files, "PART_BYTES", 9000)
+    make_writer, token_sizes = Tokenize._writer, {"task_bytes": 20_000, "shard_tokens": 5000}
+    monkeypatch.setattr(Tokenize, "_writer", lambda *a: dataclasses.replace(make_writer(*a), **token_sizes))
+    monkeypatch.setattr(cache_parts, "PART_BYTES", 9000)
+    monkeypatch.setattr(cache_parts, "SHARED_FROM_BYTES", 0)
+    monkeypatch.setattr("sys.setswitchinterval", id)
     monkeypatch.chdir(tmp_path)
 
 
@@ -116,11 +124,43 @@ def test_an_interrupted_step_resumes_on_another_number_of_workers_and_replaces_a
     assert build(handle, output) == build(handle, str(tmp_path / "one"))
 
 
-def test_a_bad_record_in_a_shared_file_is_named_by_its_line(tmp_path):
+@pytest.mark.parametrize("extension", [".jsonl", ".parquet"])
+def test_workers_that_share_a_large_file_write_the_tokens_that_one_does(
+    tmp_path, small_tokenizer, extension, monkeypatch
+):
+    write_corpus(extension)
+    handle = tokenized("a", "./in", small_tokenizer, "dev", validation=f"in/b{extension}", skip_bad_records=True)
+    expected, output = build(handle, str(tmp_path / "one")), f"memory://{uuid.uuid4().hex}"
+    assert {"train/00000-00004.tokens", "skipped/validation/00000.jsonl"} <= expected.keys()
+    assert share(handle, output, 3) == 2
+    monkeypatch.delattr(cache_writer.CacheWriter, "_finish_task")  # Nothing is left to write.
+    assert build(handle, output) == expected
+    storage.remove(output)
+
+
+def test_no_part_is_used_once_the_fast_encoder_has_given_a_wrong_id(tmp_path, small_tokenizer, monkeypatch):
+    write_corpus(".jsonl")
+    handle, calls = tokenized("a", "./in", small_tokenizer, "dev", skip_bad_records=True), []
+    expected, encode = build(handle, str(tmp_path / "one")), fast_encoder.FastEncoder.encode_pieces
+
+    def wrong(self, texts):
+        calls.append(texts)
+        if len(calls) > 6:
+            raise fast_encoder.EncoderMismatch(texts[0][:9])
+        return encode(self, [text[1:] for text in texts])
+
+    monkeypatch.setattr(fast_encoder.FastEncoder, "encode_pieces", wrong)
+    share(handle, str(tmp_path / "a"), 2)
+    assert len(calls) > 6
+    assert build(handle, str(tmp_path / "a")) == expected
+
+
+def test_a_bad_record_in_a_shared_file_is_named_by_its_line(tmp_path, small_tokenizer):
     lines = [json.dumps({"text": text}) for text in random_texts(100)]
     (tmp_path / "a.jsonl").write_text("\n".join([*lines[:90], "", "broken", *lines[90:]]))
-    with pytest.raises(MarinError, match=r"a\.jsonl, line 92: not valid JSON"):
-        share(normalize_text("a", "a.jsonl", "dev"), str(tmp_path / "a"), 2)
+    for handle in (normalize_text("a", "a.jsonl", "dev"), tokenized("b", "a.jsonl", small_tokenizer, "dev")):
+        with pytest.raises(MarinError, match=r"a\.jsonl, line 92: not valid JSON"):
+            share(handle, str(tmp_path / handle.name), 2)
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.txt"])

@@ -18,11 +18,11 @@ import pyarrow.ipc
 from marin_assets import storage
 from marin_assets.data.curation.documents import Output
 from marin_assets.data.curation.passes import Pass
+from marin_assets.data.shared_tasks import write_shards
 from marin_assets.data.tasks import PROGRESS_FOLDER, Shard, TaskLog
 from marin_assets.errors import MarinError
 
 _COMPRESSED = pyarrow.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
-_SHARDS = "shards"
 
 
 class _StoredBatch(NamedTuple):
@@ -81,24 +81,11 @@ def _cut(corpus: Pass, task: int) -> list[list[_StoredBatch]]:
 
 
 def assemble(corpus: Pass, index: int, count: int) -> None:
-    """Write a worker's share of the shards. Each has a log of its own, which is finished if it is its task's last."""
-    cuts = {task: _cut(corpus, task) for task in corpus.pieces}
-    numbered = [(task, number) for task, shards in cuts.items() for number in range(len(shards))]
-    for task, number in numbered[index::count]:
-        log = corpus.log(f"{_SHARDS}/{(name := f'{task:05d}-{number:05d}')}")
-        if not log.read()[0]:
-            shard = corpus.write_shard(name, _load(corpus.folder, cuts[task][number]))
-            log.write([shard], finished=number == len(cuts[task]) - 1)
+    """Write a worker's share of the shards."""
 
+    def write(task: int, shards: Sequence[Sequence[_StoredBatch]], number: int) -> Shard:
+        return corpus.write_shard(f"{task:05d}-{number:05d}", _load(corpus.folder, shards[number]))
 
-def collect_shards(corpus: Pass) -> None:
-    """Enter assembled shards into the logs of their tasks. If one is missing, the pass goes on from there."""
-    files = storage.children(storage.join(corpus.folder, PROGRESS_FOLDER, corpus.name, _SHARDS))
-    tasks = Counter(name.partition("-")[0] for name in files if name.endswith(".json"))
-    for task, count in tasks.items():
-        logs = [corpus.log(f"{_SHARDS}/{task}-{number:05d}") for number in range(count)]
-        states = list(
-            itertools.takewhile(lambda state: state[0], storage.in_parallel(corpus.folder, TaskLog.read, logs))
-        )
-        if len(states) > len(corpus.log(task).read()[0]):
-            corpus.log(task).write([shards[0] for shards, _ in states], finished=states[-1][1])
+    for task in corpus.pieces:
+        shards = _cut(corpus, task)
+        write_shards(corpus.log, task, len(shards), partial(write, task, shards), index, count)

@@ -17,13 +17,11 @@ from marin_assets.data.curation import passes
 from marin_assets.data.curation.documents import Decision
 from marin_assets.data.curation.passes import Pass, Piece, weight_of
 from marin_assets.data.curation.shards import read_corpus
-from marin_assets.data.readers import kind_of
-from marin_assets.data.readers.parts import FilePart, cut_file
+from marin_assets.data.readers.parts import FilePart
+from marin_assets.data.shared_tasks import cut_large_files
 from marin_assets.data.tasks import PROGRESS_FOLDER
 
 PART_BYTES = 1 << 25
-_FAIR_SHARES = 1.5
-"""Sharing a file costs two more rounds, so it must be this much more than a worker's share of the corpus."""
 
 
 class _Measurement(msgspec.Struct):
@@ -43,15 +41,7 @@ class LargeFiles:
 
     @cached_property
     def parts(self) -> dict[int, list[FilePart]]:
-        """For each task that is shared, those of its last file. A large file always ends its task."""
-        fair_share = sum(sum(sizes.values()) for sizes in self.corpus.tasks) / self.workers
-        reading, found = self.corpus.reading, {}
-        for task, sizes in enumerate(self.corpus.tasks):
-            path, size = next(reversed(sizes.items()))
-            is_large = size > max(2 * PART_BYTES, _FAIR_SHARES * fair_share)
-            if is_large and (parts := cut_file(path, size, kind_of(path, reading), reading, PART_BYTES)):
-                found[task] = parts
-        return found
+        return cut_large_files(self.corpus.tasks, self.corpus.reading, self.workers, PART_BYTES, 2 * PART_BYTES)
 
     def _path(self, task: int, number: int) -> str:
         return storage.join(self.corpus.folder, PROGRESS_FOLDER, self.corpus.name, f"{task:05d}-part-{number:05d}")

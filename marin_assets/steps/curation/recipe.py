@@ -117,10 +117,10 @@ class Curate(corpus.ReadsCorpus):
         return job.round - is_measured == len(rounds) - 1
 
     def build(self, job: Job) -> dict[str, Any]:
-        from marin_assets.data.curation.assembly import collect_shards
+        from marin_assets.data.shared_tasks import collect_shards
 
         corpora, folders = self.corpora(job), ("train", "validation") if self.has_splits else (KEPT,)
-        collect_shards(corpora[-1])
+        collect_shards(corpora[-1].log)
         summary = finish(job, self._write(job, corpora), self.source, folders)
         write_files_read(corpora[-1].files, job)
         return summary

@@ -22,7 +22,8 @@ from marin_assets.steps.sources.origins import write_files_read
 from marin_assets.steps.tokens.recipe import IDS_IN_RANGE, WritesTokens, summarize
 
 if TYPE_CHECKING:
-    from marin_assets.data.cache_writer import CacheWriter
+    from marin_assets.data.cache_parts import SharedSplit
+    from marin_assets.data.cache_writer import CacheWriter, Splits
     from marin_assets.data.chats.writer import ChatWriter
     from marin_assets.data.token_cache import TokenizedCache
     from marin_assets.data.tokenizer import Tokenizer
@@ -34,6 +35,7 @@ marin_tokenizer = "marin-community/marin-tokenizer"
 class Tokenize(WritesTokens, corpus.ReadsCorpus):
     corrections = (*WritesTokens.corrections, *corpus.ReadsCorpus.corrections)
     payload = corpus.WITHOUT_ORIGINS
+    rounds = 2  # The second is only for a file that several workers share.
 
     validation: tuple[corpus.Part, ...] = ()
     special_tokens: bool = False
@@ -71,16 +73,35 @@ class Tokenize(WritesTokens, corpus.ReadsCorpus):
             job.output, MarkupTokenizer(plain) if self.special_tokens else plain, self, self._reporter(job)
         )
 
-    def build_share(self, job: Job) -> None:
+    def _shared(self, job: Job, writer: "CacheWriter | ChatWriter", splits: "Splits") -> list["SharedSplit"]:
+        from marin_assets.data.cache_parts import SharedSplit
+        from marin_assets.data.cache_writer import CacheWriter
+
+        if not isinstance(writer, CacheWriter):
+            return []
+        return [SharedSplit(writer, split, splits, job.rank.count) for split in splits]
+
+    def build_share(self, job: Job) -> bool:
         splits, writer = self._splits(job), self._writer(job)
+        shared = self._shared(job, writer, splits)
+        if job.round:
+            for each in shared:
+                each.assemble(job.rank.index)
+            return True
+        tokens = sum(each.tokenize(job.rank.index) for each in shared)
+        if left_out := [task for each in shared for task in each.tasks]:
+            writer = dataclasses.replace(shared[0].writer, left_out=left_out)
         shards = writer.write_share(splits, job.rank.index, job.rank.count)
-        tokens = sum(shard["tokens"] for split in shards.values() for shard in split)
+        tokens += sum(shard["tokens"] for split in shards.values() for shard in split)
         print(f"worker {job.rank.index + 1} of {job.rank.count} has written {tokens:,} tokens")
+        return not left_out
 
     def build(self, job: Job) -> dict[str, Any]:
         from marin_assets.data.cache_files import DROPPED
 
         splits, writer = self._splits(job), self._writer(job)
+        for shared in self._shared(job, writer, splits):
+            shared.collect()
         shards = writer.write_share(splits)
         dropped = sum(shard.get(DROPPED, 0) for split in shards.values() for shard in split)
         manifest = writer.finish(splits, shards)
