@@ -217,3 +217,10 @@ def test_a_pod_uses_the_cores_that_it_asked_for(monkeypatch, is_on_cluster, reso
     assert normalize_text("a", "./in", "dev").recipe.processes(job) == expected
     cores.limit_tokenizer_threads(job)
     assert os.environ.get("RAYON_NUM_THREADS") == (str(expected) if is_on_cluster else None)
+
+
+def test_a_slurm_task_uses_the_cores_that_it_was_granted(monkeypatch):
+    monkeypatch.setattr(cores, "machine_cores", lambda: 64)
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "8")
+    job = Job("a", "dev", "", {}, {}, ResourceConfig.with_cpu(), id, Rank(is_on_cluster=True), {}, "")
+    assert cores.usable_cores(job) == 8
