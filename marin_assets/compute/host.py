@@ -28,6 +28,7 @@ from marin_assets.errors import Interrupted, MarinError
 from marin_assets.redaction import redactor
 
 _TICK_SECONDS = 0.5
+_ANSWER_SECONDS = 0.2
 _BEATS_PER_LEASE = 10
 _MEGASCALE_PORT = 8081
 _MAX_PRINTED_CHARACTERS = 8000
@@ -90,6 +91,7 @@ class Host:
         return self._command == "kill" or self._is_orphaned
 
     def _work(self) -> int:
+        self._wait_for_coordinator()
         request, needs = unpacked(self._manifest, self._folder)
         python = self._install(needs.lines)
         os.makedirs(directory := os.path.join(self._folder, mirror(self._manifest["directory"])), exist_ok=True)
@@ -104,6 +106,14 @@ class Host:
         rank = {"index": self._rank, "count": count, "address": address, "is_on_cluster": True}
         request = dataclasses.replace(request, rank=rank, result=result_path(self._mailbox.folder, self._rank))
         return run_worker(request, self._on_line, self._should_stop, self._should_kill, python)
+
+    def _wait_for_coordinator(self) -> None:
+        """A job may leave the queue after its coordinator has died. Its worker would outlast that one's lease."""
+        while isinstance(self._mailbox, DiskMailbox) and not self._mailbox.has_seen_heartbeat:
+            if self._should_stop() or self._should_kill():
+                raise Interrupted
+            time.sleep(_ANSWER_SECONDS)
+            self._poll_coordinator()
 
     def _wait_for_shared_files(self) -> None:
         """Until its caches agree with the coordinator's, a node could read an input as it was before a rebuild."""

@@ -106,6 +106,9 @@ class DiskMailbox:
         self.folder, self.lease_seconds = folder, float(lease_seconds())
         self.age = 0.0
         """The seconds since the job was made, as of the last `command`."""
+        self.has_seen_heartbeat = False
+        """Whether `command` has seen the age change. Until then, the coordinator may be long dead."""
+        self._first_age: str | None = None
         self._made = self._heard = time.monotonic()
         self._command, self._lock = "run", threading.Lock()
         self._offsets: list[int] = []
@@ -154,6 +157,8 @@ class DiskMailbox:
             if float(age) != self.age:
                 self.age, self._heard = float(age), time.monotonic()
             self._command, self.lease_seconds = command, float(seconds)
+            self._first_age = self._first_age or age
+            self.has_seen_heartbeat |= age != self._first_age
         return self._command if before - self._heard < self.lease_seconds else None
 
     def check_in(self, rank: int, address: str) -> None:
@@ -185,6 +190,9 @@ class DiskMailbox:
             for line in filter(None, lines.split(b"\n")):
                 with contextlib.suppress(ValueError):  # A full disk cut it short.
                     messages.append(Message(**json.loads(line)))
+        if any(message.number == 1 for message in messages):
+            with contextlib.suppress(OSError):
+                self._write_command()  # A host that has just started waits for a heartbeat.
         return messages
 
 

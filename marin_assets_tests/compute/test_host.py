@@ -1,8 +1,25 @@
-"""What a host prints on its own machine."""
+"""When a host starts its worker, and what it reports and prints."""
 
 import os
 
+import pytest
+
+from marin_assets.compute.backend import ORPHANED_STATUS
 from marin_assets.compute.host import Host
+
+
+def host_on_disk(folder):
+    """Its coordinator's last word was to run, with a lease of one second."""
+    (folder / "messages").mkdir()
+    (folder / "messages" / "0").touch()
+    (folder / "command").write_text("run 12.5 1")
+    manifest = {"folder": str(folder), "lease": ["", ""], "shared": None, "request": {"output": str(folder / "work")}}
+    return Host(str(folder), manifest, 0)
+
+
+def test_a_job_that_starts_after_its_coordinator_has_died_starts_no_worker(tmp_path, monkeypatch):
+    monkeypatch.setattr("marin_assets.compute.host.unpacked", lambda *_: pytest.fail("it went to work"))
+    assert host_on_disk(tmp_path).run() == ORPHANED_STATUS
 
 
 def test_a_long_line_is_cut_for_the_machines_logger_and_a_closed_pipe_fails_nothing(tmp_path, capfd):

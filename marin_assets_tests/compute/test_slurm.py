@@ -12,6 +12,7 @@ from marin_assets.compute.job_request import OutOfTime, WorkerKilled, WorkerLost
 from marin_assets.compute.mailbox import DiskMailbox, Message
 from marin_assets.compute.shared_disk import is_visible, take_snapshot
 from marin_assets.compute.slurm import commands, sizing
+from marin_assets.compute.slurm.backend import Slurm
 from marin_assets.compute.slurm.commands import SlurmJob
 from marin_assets.compute.slurm.diagnosis import JobWatch
 from marin_assets.errors import MarinError
@@ -148,3 +149,17 @@ def test_a_view_is_current_unless_it_lacks_something_that_the_other_side_saw(tmp
         assert not is_visible(snapshot | later)
     os.remove(path)
     assert is_visible(snapshot | {str(tmp_path): [0, 0]})
+
+
+def test_a_new_holder_cancels_the_jobs_of_earlier_ones_and_no_others(tmp_path, monkeypatch):
+    def job(name, lease, holder):
+        tags = {"managed-by": "marin-assets", "lease": lease, "holder": holder}
+        return SlurmJob(id="7", state="SUSPENDED", name=name, tags=tags)
+
+    jobs, events = [job("left", "a", "dead"), job("own", "a", "me"), job("other", "b", "someone")], []
+    monkeypatch.setattr(commands, "own_jobs", lambda name="": [] if name else jobs)
+    monkeypatch.setattr(commands, "cancel", events.append)
+    lease = types.SimpleNamespace(path="a", holder="me", confirm=lambda: events.append("confirmed"))
+    launch = types.SimpleNamespace(request=types.SimpleNamespace(lease=lease, notify=print))
+    Slurm(cluster(tmp_path, ""))._cancel_predecessors(launch)
+    assert events == ["confirmed", "left"]

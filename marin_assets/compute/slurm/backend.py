@@ -8,7 +8,8 @@ import os
 import shlex
 import sys
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 from marin_assets import storage
 from marin_assets.artifacts.graph.resources import ResourceConfig
@@ -23,6 +24,8 @@ from marin_assets.compute.slurm.environment import output_options, shared_folder
 from marin_assets.compute.slurm.sizing import NodeKind, node_kinds, place_options, size_options
 from marin_assets.errors import MarinError, Unavailable
 from marin_assets.retries import retrying
+
+T = TypeVar("T")
 
 _EXIT_SECONDS = 3
 _OUTAGE_SECONDS = 300
@@ -82,6 +85,7 @@ class Slurm:
         request, folder = launch.request, shared_folder(launch.request.worker.cache)
         watch = JobWatch(self._queue, launch, os.path.join(folder, launch.name))
         has_ended_well = False
+        self._cancel_predecessors(launch)
         try:
             self._submit(launch, folder, watch)
             workers = f"{request.count} worker" + "s" * (request.count > 1)
@@ -93,7 +97,7 @@ class Slurm:
             raise watch.explain_kill() or kill from None
         finally:
             if not (has_ended_well and self._wait_for_end(launch.name, _EXIT_SECONDS)):
-                self._cancel(launch)
+                self._cancel(launch.name, request.notify)
             for path in glob.glob(glob.escape(os.path.join(folder, launch.name)) + "-*.out"):
                 storage.remove_file(path)
 
@@ -125,13 +129,22 @@ class Slurm:
         srun = "srun --export=ALL --kill-on-bad-exit=1 ${SLURM_CPUS_PER_TASK:+--cpus-per-task=$SLURM_CPUS_PER_TASK}"
         return f"{script_start(self._cluster.time_limit)}\nexec {srun} {shlex.join(task)}\n"
 
-    def _cancel(self, launch: Launch) -> None:
+    def _cancel_predecessors(self, launch: Launch) -> None:
+        """A lost coordinator's job that Slurm has suspended would wake up with this attempt's files open."""
+        lease, notify = launch.request.lease, launch.request.notify
+        for job in _retry_outage(lambda: self.owned(())):
+            if job.lease == lease.path and job.holder != lease.holder:
+                lease.confirm()  # Or else the job may be a successor's.
+                notify(f"cancelling the job {job.name}, which a lost coordinator left")
+                self._cancel(job.name, notify)
+
+    def _cancel(self, name: str, notify: Callable[[str], None]) -> None:
         """It waits for the end, so that the next attempt finds nothing still writing."""
         try:
-            commands.cancel(launch.name)
+            commands.cancel(name)
         except MarinError as error:
-            launch.request.notify(f"the job {launch.name} is left for `marin-assets cluster sweep`: {error}")
-        self._wait_for_end(launch.name, lease_seconds())
+            notify(f"the job {name} is left for `marin-assets cluster sweep`: {error}")
+        self._wait_for_end(name, lease_seconds())
 
     def _wait_for_end(self, name: str, seconds: float) -> bool:
         deadline, pause = time.monotonic() + seconds, 0.25
@@ -170,6 +183,10 @@ def _secret_path(name: str) -> str:
     return os.path.join(shared_folder(None), f"{os.path.basename(name)}.json")
 
 
+def _retry_outage(call: Callable[[], T]) -> T:
+    return retrying(lambda error: isinstance(error, Unavailable), seconds=_OUTAGE_SECONDS)(call)
+
+
 def _submit_once(name: str, known: Sequence[str], options: list[str], script: str, variables: Mapping[str, str]) -> str:
     """A controller that timed out may have taken the job all the same, so each retry looks for it first."""
     tries: list[bool] = []
@@ -179,4 +196,4 @@ def _submit_once(name: str, known: Sequence[str], options: list[str], script: st
         tries.append(True)
         return taken[0] if taken else commands.submit(options, script, variables)
 
-    return retrying(lambda error: isinstance(error, Unavailable), seconds=_OUTAGE_SECONDS)(submit)
+    return _retry_outage(submit)
