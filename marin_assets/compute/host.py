@@ -105,7 +105,12 @@ class Host:
             return -signal.SIGTERM
         rank = {"index": self._rank, "count": count, "address": address, "is_on_cluster": True}
         request = dataclasses.replace(request, rank=rank, result=result_path(self._mailbox.folder, self._rank))
-        return run_worker(request, self._on_line, self._should_stop, self._should_kill, python)
+        return self._status_of(run_worker(request, self._on_line, self._should_stop, self._should_kill, python))
+
+    def _status_of(self, exit_status: int) -> int:
+        """A kill that a result explains, such as the watchdog's, must not pass for one from outside."""
+        result = result_path(self._mailbox.folder, self._rank)
+        return 1 if exit_status == -signal.SIGKILL and storage.exists(result) else exit_status
 
     def _wait_for_coordinator(self) -> None:
         """A job may leave the queue after its coordinator has died. Its worker would outlast that one's lease."""

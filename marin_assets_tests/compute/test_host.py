@@ -1,6 +1,7 @@
 """When a host starts its worker, and what it reports and prints."""
 
 import os
+import signal
 
 import pytest
 
@@ -20,6 +21,13 @@ def host_on_disk(folder):
 def test_a_job_that_starts_after_its_coordinator_has_died_starts_no_worker(tmp_path, monkeypatch):
     monkeypatch.setattr("marin_assets.compute.host.unpacked", lambda *_: pytest.fail("it went to work"))
     assert host_on_disk(tmp_path).run() == ORPHANED_STATUS
+
+
+def test_a_hang_that_the_watchdog_ended_is_not_reported_as_a_kill(tmp_path):
+    host = host_on_disk(tmp_path)
+    assert host._status_of(-signal.SIGKILL) == -signal.SIGKILL
+    (tmp_path / "0.json").write_text('{"status": "failed", "fault": "hang"}')
+    assert host._status_of(-signal.SIGKILL) == 1
 
 
 def test_a_long_line_is_cut_for_the_machines_logger_and_a_closed_pipe_fails_nothing(tmp_path, capfd):
