@@ -90,6 +90,10 @@ def test_resources_become_options(monkeypatch, partition, resources, given, expe
         ({"state": "FAILED", "wait_status": 127 << 8}, "python: not found", MarinError, "127.*\n.*not found"),
         ({"state": "PENDING", "reason": "QOSMaxWallDurationPerJobLimit"}, "", MarinError, "can never start"),
         ({"state": "PENDING", "reason": "QOSMaxJobsPerUserLimit"}, "", None, ""),
+        ({"state": "PENDING", "reason": "PartitionTimeLimit", "partition": "short"}, "", MarinError, "never start"),
+        ({"state": "PENDING", "reason": "PartitionTimeLimit", "partition": "long,short"}, "", None, ""),
+        ({"state": "PENDING", "reason": "InvalidAccount", "account": "closed"}, "", MarinError, "never start"),
+        ({"state": "PENDING", "reason": "InvalidAccount"}, "", None, ""),
         ({"state": "COMPLETING"}, "", None, ""),
     ],
 )

@@ -26,7 +26,7 @@ _CLIENT_VARIABLES = (
     "SLURM_JWT",
     "KRB5CCNAME",
 )
-_FIELDS = ("ArrayJobID", "ArrayTaskID", "State", "exit_code", "Name", "Comment", "Reason")
+_FIELDS = ("ArrayJobID", "ArrayTaskID", "State", "exit_code", "Name", "Comment", "Reason", "Partition", "Account")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +41,9 @@ class SlurmJob:
     tags: Mapping[str, str]
     """What we wrote into its comment."""
     reason: str = ""
+    partition: str = ""
+    """While it is pending, all that it may run in, with commas."""
+    account: str = ""
 
     @property
     def has_ended(self) -> bool:
@@ -92,7 +95,9 @@ def own_jobs(name: str = "") -> list[SlurmJob]:
     return [_job(*row) for row in rows if len(row) == len(_FIELDS) and row[0].isdecimal()]
 
 
-def _job(id: str, task: str, state: str, status: str, name: str, comment: str, reason: str) -> SlurmJob:
+def _job(
+    id: str, task: str, state: str, status: str, name: str, comment: str, reason: str, partition: str, account: str
+) -> SlurmJob:
     return SlurmJob(
         id=id,
         task=int(task) if task.isdecimal() else 0,
@@ -101,6 +106,8 @@ def _job(id: str, task: str, state: str, status: str, name: str, comment: str, r
         name=name,
         tags=dict(urllib.parse.parse_qsl(comment)),
         reason=reason,
+        partition=partition,
+        account="" if account == "(null)" else account,
     )
 
 

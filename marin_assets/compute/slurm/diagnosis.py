@@ -84,14 +84,17 @@ class JobWatch:
             if not (job := job or commands.recorded_job(str(place))) or not job.has_ended:
                 return WorkerLost(f"{what} has left the queue without a word")
         if job.state == "PENDING":
-            return self._diagnose_wait(what, job.reason)
+            return self._diagnose_wait(what, job)
         if job.state in ("SUSPENDED", "STOPPED"):
             self._say_once(f"Slurm has suspended the job {place.id}; waiting for it to go on")
             return Suspended()
         return self._diagnose_end(what, job) if job.has_ended else None
 
-    def _diagnose_wait(self, what: str, reason: str) -> MarinError | None:
-        if _HOPELESS.match(reason):
+    def _diagnose_wait(self, what: str, job: SlurmJob) -> MarinError | None:
+        reason = job.reason
+        # The reason is that of one partition only. Without accounting, a job may be blamed for having no account.
+        may_pass = "," in job.partition or (reason == "InvalidAccount" and not job.account)
+        if _HOPELESS.match(reason) and not may_pass:
             return MarinError(f"{what} can never start ({reason}). Ask for less, or change the cluster's settings.")
         if reason != "None" and time.monotonic() - self._submitted > _QUIET_SECONDS:
             self._say_once(f"waiting in Slurm's queue: {reason}")
