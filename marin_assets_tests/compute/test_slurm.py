@@ -167,3 +167,7 @@ def test_a_new_holder_cancels_the_jobs_of_earlier_ones_and_no_others(tmp_path, m
     launch = types.SimpleNamespace(request=types.SimpleNamespace(lease=lease, notify=print))
     Slurm(cluster(tmp_path, ""))._cancel_predecessors(launch)
     assert events == ["confirmed", "left"]
+
+
+def test_the_last_rank_may_take_any_time_longer_than_the_first(tmp_path):
+    assert "--wait=0" in Slurm(cluster(tmp_path, ""))._script(types.SimpleNamespace(arguments=[]), False).split()

@@ -126,7 +126,9 @@ class Slurm:
         index = "SLURM_ARRAY_TASK_ID" if is_array else "SLURM_PROCID"
         task = ["/bin/sh", "-c", f'JOB_COMPLETION_INDEX=${index} exec "$@"', "sh", sys.executable, *launch.arguments]
         # Slurm 22.05 does not pass the cores on to `srun`. A host exits with 0 once it has reported, however it went.
-        srun = "srun --export=ALL --kill-on-bad-exit=1 ${SLURM_CPUS_PER_TASK:+--cpus-per-task=$SLURM_CPUS_PER_TASK}"
+        # A site's `WaitTime` would kill the first rank, which goes on to hash and check when the others have ended.
+        cores = "${SLURM_CPUS_PER_TASK:+--cpus-per-task=$SLURM_CPUS_PER_TASK}"
+        srun = f"srun --export=ALL --kill-on-bad-exit=1 --wait=0 {cores}"
         return f"{script_start(self._cluster.time_limit)}\nexec {srun} {shlex.join(task)}\n"
 
     def _cancel_predecessors(self, launch: Launch) -> None:
