@@ -17,6 +17,7 @@ from marin_assets.compute.slurm.commands import SlurmJob
 from marin_assets.compute.slurm.diagnosis import JobWatch
 from marin_assets.errors import MarinError
 from marin_assets.orchestration.building.restarts import Restarts
+from marin_assets.orchestration.deployment.slurm_runs import RunFolder, SlurmRuns
 
 SINFO = """cpu*|2-00:00:00|64|256000|(null)
 gpu|4:00:00|96|1000000|gpu:h100:8(S:0-1),shard:h100:16
@@ -171,3 +172,22 @@ def test_a_new_holder_cancels_the_jobs_of_earlier_ones_and_no_others(tmp_path, m
 
 def test_the_last_rank_may_take_any_time_longer_than_the_first(tmp_path):
     assert "--wait=0" in Slurm(cluster(tmp_path, ""))._script(types.SimpleNamespace(arguments=[]), False).split()
+
+
+def submitted_runs(tmp_path, keys=""):
+    store = types.SimpleNamespace(cache=str(tmp_path), user="me")
+    return SlurmRuns(store, types.SimpleNamespace(cluster=cluster(tmp_path, keys)))
+
+
+def test_a_coordinator_that_would_be_pending_for_ever_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(sizing, "run_command", lambda *_: SINFO)
+    with pytest.raises(MarinError, match="coordinator's `time_limit` is over its partition's, which is 2880 minutes"):
+        submitted_runs(tmp_path, "coordinator: {time_limit: 3-0}")._sizing()
+
+
+def test_a_run_that_succeeds_while_the_queue_is_read_has_not_failed(tmp_path, monkeypatch):
+    folder = RunFolder(str(tmp_path))
+    for name in ("status.json", "stop"):
+        (tmp_path / name).touch()
+    monkeypatch.setattr(commands, "own_jobs", lambda: folder.set_status(status="success") or [])
+    assert submitted_runs(tmp_path)._status(folder) == "success"

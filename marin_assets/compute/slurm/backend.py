@@ -21,7 +21,7 @@ from marin_assets.compute.slurm import commands
 from marin_assets.compute.slurm.allocation import script_start
 from marin_assets.compute.slurm.diagnosis import JobWatch, Queue
 from marin_assets.compute.slurm.environment import output_options, shared_folder, shared_variables
-from marin_assets.compute.slurm.sizing import NodeKind, node_kinds, place_options, size_options
+from marin_assets.compute.slurm.sizing import NodeKind, check_time_limit, node_kinds, place_options, size_options
 from marin_assets.errors import MarinError, Unavailable
 from marin_assets.retries import retrying
 
@@ -55,12 +55,7 @@ class Slurm:
     def check(self, resources: ResourceConfig, regions: Sequence[str]) -> None:
         if resources.platform == "tpu":
             raise MarinError("it asks for a TPU, and Slurm has none. Ask for GPUs, or pick another cluster.")
-        limits = [node.seconds for node in self._nodes]
-        if limits and all(seconds and seconds < 60 * (self._cluster.time_limit or 0) for seconds in limits):
-            longest = max(filter(None, limits)) // 60
-            raise MarinError(
-                f"the cluster's `time_limit` is over its partition's, which is {longest} minutes. Lower it."
-            )
+        check_time_limit("cluster", self._cluster.time_limit, self._nodes)
         if (options := tuple(self._options(resources, resources.replicas))) not in self._accepted:
             try:
                 commands.run_command(

@@ -45,6 +45,13 @@ def node_kinds(partitions: str | None) -> list[NodeKind]:
     return kinds
 
 
+def check_time_limit(whose: str, minutes: int | None, nodes: Sequence[NodeKind]) -> None:
+    """Slurm takes a job that asks for too long, and leaves it pending for ever."""
+    if nodes and all(node.seconds and node.seconds < 60 * (minutes or 0) for node in nodes):
+        longest = max(node.seconds or 0 for node in nodes) // 60
+        raise MarinError(f"the {whose}'s `time_limit` is over its partition's, which is {longest} minutes. Lower it.")
+
+
 def place_options(cluster: Cluster, partition: str | None, minutes: int | None) -> list[str]:
     values = {"partition": partition, "account": cluster.account, "time": minutes}
     return [f"--{name}={value}" for name, value in values.items() if value]

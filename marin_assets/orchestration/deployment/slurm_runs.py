@@ -30,13 +30,14 @@ from marin_assets.compute.slurm import commands
 from marin_assets.compute.slurm.allocation import script_start
 from marin_assets.compute.slurm.diagnosis import Queue
 from marin_assets.compute.slurm.environment import output_options, shared_folder, shared_variables
-from marin_assets.compute.slurm.sizing import node_kinds, place_options, size_options
+from marin_assets.compute.slurm.sizing import check_time_limit, node_kinds, place_options, size_options
 from marin_assets.compute.variables import command_line_names, forwarded_variables
 from marin_assets.errors import MarinError
 from marin_assets.orchestration.deployment.client import Entry, Run, iso_time
 from marin_assets.orchestration.deployment.submit import graph_hashes
 
 _COORDINATOR = "marin_assets.orchestration.deployment.slurm_coordinator"
+_FINAL = ("success", "failure")
 _DONE = re.compile(r"(?:built|cached) +(\S+)@")
 
 
@@ -109,6 +110,7 @@ class SlurmRuns:
         """It asks for the longest time there is: each new job costs the steps their places in the queue."""
         cluster, size = self._compute.cluster, self._compute.cluster.coordinator
         nodes = node_kinds(partition := size.partition or cluster.partition or os.environ.get("SBATCH_PARTITION"))
+        check_time_limit("coordinator", size.time_limit, nodes)
         minutes = size.time_limit or min((node.seconds // 60 for node in nodes if node.seconds), default=None)
         given = [option for option in cluster.options if not option.startswith("--exclusive")]
         sizes = size_options(ResourceConfig(cpu=size.cpu or 1, ram=size.memory), given, nodes)
@@ -144,13 +146,15 @@ class SlurmRuns:
 
     def _status(self, folder: RunFolder) -> str:
         """The queue knows best, since a job that was stopped may be requeued."""
-        if (said := folder.status().get("status")) in ("success", "failure"):
+        if (said := folder.status().get("status")) in _FINAL:
             return said
         if (jobs := self._queue.jobs(0)) is None:
             jobs = {(job.id, job.task): job for job in commands.own_jobs()}  # This raises why there is no answer.
         own = [job for job in jobs.values() if job.name == folder.job_name]
         if states := {job.state for job in own if not job.has_ended}:
             return "canceling" if folder.was_stopped() else "queued" if states == {"PENDING"} else "started"
+        if (said := folder.status().get("status")) in _FINAL:  # It has ended while Slurm was asked.
+            return said
         if folder.was_stopped() or said == "canceled" or any(job.state == "CANCELLED" for job in own):
             return "canceled"
         return "failure"
