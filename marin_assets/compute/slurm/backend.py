@@ -14,7 +14,7 @@ from typing import TypeVar
 from marin_assets import storage
 from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.artifacts.store.lease import lease_seconds
-from marin_assets.compute.backend import OWNER, OWNER_LABEL, ClusterResource, Launch, Probe
+from marin_assets.compute.backend import OWNER, OWNER_LABEL, ClusterResource, Launch, Probe, unique_name
 from marin_assets.compute.clusters import Cluster
 from marin_assets.compute.job_request import WorkerKilled
 from marin_assets.compute.slurm import commands
@@ -58,9 +58,7 @@ class Slurm:
         check_time_limit("cluster", self._cluster.time_limit, self._nodes)
         if (options := tuple(self._options(resources, resources.replicas))) not in self._accepted:
             try:
-                commands.run_command(
-                    "sbatch", "--test-only", *options, script="#!/bin/sh\n", variables=shared_variables()
-                )
+                _try_options(options)
             except Unavailable:
                 raise
             except MarinError as error:
@@ -178,6 +176,19 @@ class Slurm:
 def _secret_path(name: str) -> str:
     """For a Dagster that this same user runs on the cluster."""
     return os.path.join(shared_folder(None), f"{os.path.basename(name)}.json")
+
+
+def _try_options(options: Sequence[str]) -> None:
+    """`--test-only` also refuses what fits only nodes that are down for now. An empty job tells the two apart."""
+    script, variables = "#!/bin/sh\n", shared_variables()
+    try:
+        commands.run_command("sbatch", "--test-only", *options, script=script, variables=variables)
+    except MarinError as error:
+        if "Requested node configuration is not available" not in str(error):
+            raise
+        name = unique_name("trial")
+        commands.submit([*options, f"--job-name={name}", f"--output={os.devnull}"], script, variables)
+        commands.cancel(name)
 
 
 def _retry_outage(call: Callable[[], T]) -> T:

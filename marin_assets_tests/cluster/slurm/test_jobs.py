@@ -208,3 +208,11 @@ def test_the_check_tries_two_nodes_with_a_bucket_and_names_a_wrong_partition(pro
     output = project.cli("cluster", "check", status=1)
     assert "FAILED  access" in output and "nowhere" in output and "skipped job" in output
     assert not storage.list_files(bucket + "/users")
+
+
+def test_a_step_whose_nodes_are_drained_is_not_refused(project):
+    slurm("scontrol", "update", "nodename=n2", "state=drain", "reason=repairs")
+    try:
+        project.cli("plan", write_step(project, "pass", 'ResourceConfig.with_gpu("H100")'))
+    finally:
+        slurm("scontrol", "update", "nodename=n2", "state=resume")
