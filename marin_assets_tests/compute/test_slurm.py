@@ -110,6 +110,13 @@ def test_only_what_a_new_job_could_mend_is_restarted(tmp_path, job, output, kind
             raise error
 
 
+@pytest.mark.parametrize("status", ["19200", "75:0"])
+def test_an_exit_status_is_read_in_both_of_slurms_forms(monkeypatch, status):
+    monkeypatch.setattr(commands, "run_command", lambda *_: f"7|N/A|FAILED|{status}|a|(null)|None|main|(null)|\n")
+    (job,) = commands.own_jobs()
+    assert (job.wait_status, job.partition, job.account) == (75 << 8, "main", "")
+
+
 def test_the_accounting_database_names_who_cancelled(monkeypatch):
     monkeypatch.setattr(commands, "run_command", lambda *_: "CANCELLED by 1000|0:15\n")
     assert commands.recorded_job("7") == SlurmJob(id="7", state="CANCELLED", wait_status=15, tags={})

@@ -102,7 +102,7 @@ def _job(
         id=id,
         task=int(task) if task.isdecimal() else 0,
         state=state,
-        wait_status=int(status) if status.isdecimal() else 0,
+        wait_status=_wait_status(status),
         name=name,
         tags=dict(urllib.parse.parse_qsl(comment)),
         reason=reason,
@@ -111,14 +111,21 @@ def _job(
     )
 
 
+def _wait_status(text: str) -> int:
+    """From the number itself, or from `exit:signal`."""
+    if match := re.fullmatch(r"([0-9]+):([0-9]+)", text):
+        return int(match[1]) << 8 | int(match[2])
+    return int(text) if text.isdecimal() else 0
+
+
 def recorded_job(job_id: str) -> SlurmJob | None:
     """From the accounting database, which many clusters lack, and which may be late."""
     try:
         output = run_command("sacct", "--noheader", "--parsable2", "-X", "--format=State,ExitCode", f"--jobs={job_id}")
     except MarinError:
         return None
-    match = re.match(r"([A-Z_]+).*\|([0-9]+):([0-9]+)", output)
-    return match and SlurmJob(id=job_id, state=match[1], wait_status=int(match[2]) << 8 | int(match[3]), tags={})
+    match = re.match(r"([A-Z_]+).*\|([0-9]+:[0-9]+)", output)
+    return match and SlurmJob(id=job_id, state=match[1], wait_status=_wait_status(match[2]), tags={})
 
 
 def cancel(name: str) -> None:
