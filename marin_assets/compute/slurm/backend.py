@@ -69,7 +69,8 @@ class Slurm:
     def check_access(self, region: str | None) -> str:
         version = commands.run_command("sinfo", "--version").strip()
         commands.own_jobs()
-        self.check(ResourceConfig(), ())
+        has_only_gpus = bool(self._nodes) and all(node.gpus for node in self._nodes)  # It may refuse jobs without.
+        self.check(ResourceConfig(platform="gpu" if has_only_gpus else "cpu"), ())
         partitions = ", ".join(sorted({node.partition for node in self._nodes}))
         return f"{version} takes jobs" + (f" for {partitions}" if partitions else "")
 
