@@ -2,12 +2,14 @@
 
 import contextlib
 import itertools
+import json
 import os
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import fsspec
 import psutil
 import pytest
 from s3fs import S3FileSystem
@@ -348,6 +350,8 @@ def test_on_cloud_storage_nothing_is_read_back_to_be_hashed(project, hooks, monk
     with servers.gcs_emulator(enforces_conditions=True) as variables:
         for name, value in {**variables, "MARIN_PREFIX": "gs://store/marin"}.items():
             monkeypatch.setenv(name, value)
+        for protocol in ("gs", "gcs"):  # This process has read fsspec's variables already.
+            monkeypatch.setitem(fsspec.config.conf, protocol, json.loads(variables["FSSPEC_GCS"]))
         with monkeypatch.context() as patch:
             patch.setattr(storage, "sha256", lambda path: pytest.fail(f"{path} was read"))
             project.error(handle := large_files(VERSION))
