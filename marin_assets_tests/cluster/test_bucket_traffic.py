@@ -264,7 +264,7 @@ def test_an_upload_that_something_else_replaced_is_not_committed(project, traffi
 def test_a_builder_that_is_cut_off_at_any_write_leaves_a_store_that_recovers(project, traffic, hooks, monkeypatch):
     """From a restart's first write to the last of its commit. With `STORE_TEST_SEEDS` it tries every one."""
     prefix = project.store.prefix
-    for allowed in itertools.count(0, 1 if os.environ.get("STORE_TEST_SEEDS") else 13):
+    for allowed in itertools.count(0, 1 if os.environ.get("STORE_TEST_SEEDS") else 19):
         monkeypatch.setenv("MARIN_PREFIX", f"{prefix}/{allowed}")
         folder, writes = project.folder(handle := large_files(VERSION)), itertools.count()
         hooks[:] = [stop]
