@@ -6,7 +6,7 @@ and in a second they are cut into shards.
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -64,6 +64,10 @@ class _StoredPart:
         before = self.lines_before
         origins = [(file, row + before, line and line + before) for file, row, line in details[:, 2:].tolist()]
         return Documents(ids, lengths[start:end], details[:, 0], details[:, 1]), origins
+
+
+_Range = tuple[_StoredPart, int, int]
+"""Some of a part's documents."""
 
 
 @dataclass(frozen=True)
@@ -151,10 +155,11 @@ class SharedSplit:
             paths = [self._path(task, number) for number in range(len(self._parts[task]))]
             indexes = storage.read_in_parallel(paths[0], lambda path: storage.read_json(f"{path}.json"), paths)
             lines = [0, *itertools.accumulate(each["lines"] for each in indexes[:-1])]
-            if not index or not self.writer.reading.skip_bad_records:
-                self._write_skipped(task, indexes, lines)
+            write_skipped = partial(self._write_skipped, task, indexes, lines)
+            if not self.writer.reading.skip_bad_records:
+                write_skipped()
             shards = _cut(list(map(_StoredPart, paths, (each["documents"] for each in indexes), lines)), self.writer)
-            write = partial(self._write_shard, task, shards)
+            write = partial(self._write_shard, task, shards, write_skipped)
             write_shards(self._log, task, len(shards), write, index, self.workers)
 
     def _write_skipped(self, task: int, indexes: Sequence[dict[str, Any]], lines: Sequence[int]) -> None:
@@ -166,7 +171,11 @@ class SharedSplit:
                     bad_record(paths[file], place, Unreadable(cause, ""), reading)  # Raises, unless it may be skipped.
                     write_skipped(names[paths[file]], BadRecord(place, cause, content))
 
-    def _write_shard(self, task: int, shards: Sequence[list[tuple[_StoredPart, int, int]]], number: int) -> Shard:
+    def _write_shard(
+        self, task: int, shards: Sequence[list[_Range]], write_skipped: Callable[[], None], number: int
+    ) -> Shard:
+        if not number:  # A task counts as finished once its shards are, so its skipped records go with one of them.
+            write_skipped()
         loaded = [part.load(start, end, self.writer.dtype) for part, start, end in shards[number]]
         name = f"{self.split}/{task:05d}-{number:05d}"
         notes = ShardNotes(self.writer.losses.unknown_id, has_keys="validation" in self.splits)
@@ -179,9 +188,9 @@ class SharedSplit:
         collect_shards(self._log)
 
 
-def _cut(parts: Sequence[_StoredPart], writer: CacheWriter) -> list[list[tuple[_StoredPart, int, int]]]:
+def _cut(parts: Sequence[_StoredPart], writer: CacheWriter) -> list[list[_Range]]:
     """For each shard, the ranges of documents that it takes from parts. It ends with the one that fills it."""
-    shards, room = list[list[tuple[_StoredPart, int, int]]](), 0
+    shards, room = list[list[_Range]](), 0
     for part in parts:
         totals, start = np.concatenate([[0], np.cumsum(part.lengths())]), 0
         while start < part.documents:

@@ -138,6 +138,16 @@ def test_workers_that_share_a_large_file_write_the_tokens_that_one_does(
     storage.remove(output)
 
 
+def test_skipped_records_are_kept_if_only_one_worker_finished_the_last_round(tmp_path, small_tokenizer):
+    (tmp_path / "a.jsonl").write_text('{"text": "a"}\n' + f"broken{' ' * 10_000}\n" * 2)
+    (tmp_path / "0.jsonl").write_text(f'{{"text": "b"}}{" " * 20_000}')  # So that the shard is not the first worker's.
+    handle, output = tokenized("a", "*.jsonl", small_tokenizer, "dev", skip_bad_records=True), str(tmp_path / "a")
+    share(handle, output, 4, rounds=1)
+    handle.recipe.build_share(job_of(handle.recipe, output, Rank(3, 4), 1))
+    assert storage.exists(f"{output}/train/00001-00000.tokens")
+    assert build(handle, output) == build(handle, str(tmp_path / "one"))
+
+
 def test_no_part_is_used_once_the_fast_encoder_has_given_a_wrong_id(tmp_path, small_tokenizer, monkeypatch):
     write_corpus(".jsonl")
     handle, calls = tokenized("a", "./in", small_tokenizer, "dev", skip_bad_records=True), []
