@@ -6,7 +6,8 @@ and in a second they are cut into shards.
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import json
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -40,11 +41,17 @@ _DETAILS = 5
 
 @dataclass(frozen=True)
 class _StoredPart:
-    """A file with the lengths of a part's documents, then their details, then their ids."""
+    """A file with the ids of a part's documents, then their lengths, their details, and its bad records in JSON."""
 
     path: str
     documents: int
+    lengths_offset: int
+    bad_bytes: int
     lines_before: int
+
+    @property
+    def _details_offset(self) -> int:
+        return self.lengths_offset + self.documents * _LENGTH.itemsize
 
     def _read(self, offset: int, dtype: Any, start: int, end: int) -> np.ndarray:
         size = np.dtype(dtype).itemsize
@@ -54,13 +61,18 @@ class _StoredPart:
         return np.frombuffer(content, dtype)
 
     def lengths(self) -> np.ndarray:
-        return self._read(0, _LENGTH, 0, self.documents).astype(np.int64)
+        return self._read(self.lengths_offset, _LENGTH, 0, self.documents).astype(np.int64)
+
+    def bad_records(self) -> Iterator[tuple[int, int, str, str]]:
+        """The file, line, cause and content of each."""
+        stored = self._read(self._details_offset + self.documents * _DETAILS * 8, np.uint8, 0, self.bad_bytes)
+        for file, line, cause, content in json.loads(stored.tobytes() or b"[]"):
+            yield file, self.lines_before + line, cause, content
 
     def load(self, start: int, end: int, dtype: np.dtype) -> tuple[Documents, list[Origin]]:
-        lengths, offset = self.lengths(), self.documents * _LENGTH.itemsize
-        details = self._read(offset, "<i8", start * _DETAILS, end * _DETAILS).reshape(-1, _DETAILS)
-        offset += self.documents * _DETAILS * 8
-        ids = self._read(offset, dtype, int(lengths[:start].sum()), int(lengths[:end].sum()))
+        lengths = self.lengths()
+        details = self._read(self._details_offset, "<i8", start * _DETAILS, end * _DETAILS).reshape(-1, _DETAILS)
+        ids = self._read(0, dtype, int(lengths[:start].sum()), int(lengths[:end].sum()))
         before = self.lines_before
         origins = [(file, row + before, line and line + before) for file, row, line in details[:, 2:].tolist()]
         return Documents(ids, lengths[start:end], details[:, 0], details[:, 1]), origins
@@ -136,17 +148,22 @@ class SharedSplit:
                     if not self.writer.reading.skip_bad_records:
                         return
 
-        fast = self.writer.fast_encoder
-        with ThreadPoolExecutor(1 if fast else 2) as pool:
+        fast, numbers = self.writer.fast_encoder, []
+        # The ids are written as they come, because one row group may be many gigabytes.
+        with storage.create(path := self._path(task, number)) as file, ThreadPoolExecutor(1 if fast else 2) as pool:
             batches = in_batches(texts(), BATCH_CHARACTERS * (4 if fast else 1))
-            encoded = list(in_order(pool, partial(self.writer.encode, fast=fast), batches, ahead=3))
-        with storage.create(path := self._path(task, number)) as file:
-            if encoded:
-                ids, lengths, sizes, dropped = map(np.concatenate, zip(*encoded, strict=True))
-                for array in (lengths.astype(_LENGTH), np.column_stack([sizes, dropped, origins]).astype("<i8"), ids):
-                    file.write(array.tobytes())
-            index = {"size": file.tell(), "documents": len(origins), "lines": part.lines, "bad": bad}
-        storage.write_json(f"{path}.json", index := index | {"tokens": sum(len(each.ids) for each in encoded)})
+            for ids, *others in in_order(pool, partial(self.writer.encode, fast=fast), batches, ahead=3):
+                file.write(ids.tobytes())
+                numbers.append(others)
+            layout = {"documents": len(origins), "lengths_offset": (id_bytes := file.tell())}
+            if numbers:
+                lengths, sizes, dropped = map(np.concatenate, zip(*numbers, strict=True))
+                file.write(lengths.astype(_LENGTH).tobytes())
+                file.write(np.column_stack([sizes, dropped, origins]).astype("<i8").tobytes())
+            layout["bad_bytes"] = file.write(json.dumps(bad).encode()) if bad else 0
+            size = file.tell()
+        index = {"size": size, "layout": layout, "lines": part.lines, "tokens": id_bytes // self.writer.dtype.itemsize}
+        storage.write_json(f"{path}.json", index)
         return index
 
     def assemble(self, index: int) -> None:
@@ -155,27 +172,28 @@ class SharedSplit:
             paths = [self._path(task, number) for number in range(len(self._parts[task]))]
             indexes = storage.read_in_parallel(paths[0], lambda path: storage.read_json(f"{path}.json"), paths)
             lines = [0, *itertools.accumulate(each["lines"] for each in indexes[:-1])]
-            write_skipped = partial(self._write_skipped, task, indexes, lines)
+            parts = [
+                _StoredPart(path, **each["layout"], lines_before=before)
+                for path, each, before in zip(paths, indexes, lines, strict=True)
+            ]
             if not self.writer.reading.skip_bad_records:
-                write_skipped()
-            shards = _cut(list(map(_StoredPart, paths, (each["documents"] for each in indexes), lines)), self.writer)
-            write = partial(self._write_shard, task, shards, write_skipped)
+                self._write_skipped(task, parts)
+            shards = _cut(parts, self.writer)
+            write = partial(self._write_shard, task, parts, shards)
             write_shards(self._log, task, len(shards), write, index, self.workers)
 
-    def _write_skipped(self, task: int, indexes: Sequence[dict[str, Any]], lines: Sequence[int]) -> None:
+    def _write_skipped(self, task: int, parts: Sequence[_StoredPart]) -> None:
         paths, reading = list(names := self.splits[self.split]), self.writer.reading
         with skipped_writer(self.writer.folder, f"{self.split}/{task:05d}") as write_skipped:
-            for index, before in zip(indexes, lines, strict=True):
-                for file, line, cause, content in index["bad"]:
-                    place = place_of(kind_of(paths[file], reading), before + line)
+            for part in parts:
+                for file, line, cause, content in part.bad_records():
+                    place = place_of(kind_of(paths[file], reading), line)
                     bad_record(paths[file], place, Unreadable(cause, ""), reading)  # Raises, unless it may be skipped.
                     write_skipped(names[paths[file]], BadRecord(place, cause, content))
 
-    def _write_shard(
-        self, task: int, shards: Sequence[list[_Range]], write_skipped: Callable[[], None], number: int
-    ) -> Shard:
+    def _write_shard(self, task: int, parts: list[_StoredPart], shards: list[list[_Range]], number: int) -> Shard:
         if not number:  # A task counts as finished once its shards are, so its skipped records go with one of them.
-            write_skipped()
+            self._write_skipped(task, parts)
         loaded = [part.load(start, end, self.writer.dtype) for part, start, end in shards[number]]
         name = f"{self.split}/{task:05d}-{number:05d}"
         notes = ShardNotes(self.writer.losses.unknown_id, has_keys="validation" in self.splits)

@@ -5,8 +5,10 @@ import gzip
 import json
 import os
 import random
+import tracemalloc
 import uuid
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -14,6 +16,7 @@ import pytest
 from marin_assets import MarinError, ResourceConfig, deduplicate, keep_top, normalize_text, storage, tokenized
 from marin_assets.artifacts.graph.recipe import Job, Rank
 from marin_assets.data import cache_parts, cache_writer, fast_encoder
+from marin_assets.data.cache_files import Documents
 from marin_assets.data.curation import large_files, passes
 from marin_assets.data.readers import kind_of, scan_rows
 from marin_assets.data.readers.parts import cut_file
@@ -146,6 +149,25 @@ def test_skipped_records_are_kept_if_only_one_worker_finished_the_last_round(tmp
     handle.recipe.build_share(job_of(handle.recipe, output, Rank(3, 4), 1))
     assert storage.exists(f"{output}/train/00001-00000.tokens")
     assert build(handle, output) == build(handle, str(tmp_path / "one"))
+
+
+def test_the_tokens_of_a_large_row_group_are_not_held_in_memory(tmp_path, small_tokenizer, monkeypatch):
+    def encode(self, texts, fast):
+        lengths = np.full(len(texts), 1 << 18)
+        return Documents(np.ones(lengths.sum(), self.dtype), lengths, lengths, lengths)
+
+    pyarrow.parquet.write_table(pyarrow.table({"text": random_texts(200)}), "a.parquet", 100)
+    monkeypatch.setattr(cache_writer.CacheWriter, "encode", encode)
+    monkeypatch.setattr(cache_parts, "BATCH_CHARACTERS", 1)
+    recipe, output = tokenized("a", "a.parquet", small_tokenizer, "dev").recipe, str(tmp_path / "a")
+    recipe.build_share(job_of(recipe, output, Rank(0, 2)))  # What is loaded only once is not to be counted.
+    tracemalloc.start()
+    try:
+        recipe.build_share(job_of(recipe, output, Rank(1, 2)))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < storage.size(f"{output}/.progress/train/00000-part-00001") / 2
 
 
 def test_no_part_is_used_once_the_fast_encoder_has_given_a_wrong_id(tmp_path, small_tokenizer, monkeypatch):
