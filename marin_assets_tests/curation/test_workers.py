@@ -1,7 +1,9 @@
 """Whole steps on several workers, which take turns in this process."""
 
+import contextlib
 import dataclasses
 import gzip
+import io
 import json
 import os
 import random
@@ -19,7 +21,7 @@ from marin_assets.data import cache_parts, cache_writer, fast_encoder
 from marin_assets.data.cache_files import Documents
 from marin_assets.data.curation import large_files, passes
 from marin_assets.data.readers import kind_of, scan_rows
-from marin_assets.data.readers.parts import cut_file
+from marin_assets.data.readers.parts import FilePart, cut_file
 from marin_assets.data.reading import Reading
 from marin_assets.steps import cores
 from marin_assets.steps.curation.recipe import Curate
@@ -207,6 +209,13 @@ def test_the_parts_of_a_file_have_each_of_its_records_once(tmp_path, name, part_
         lines += part.lines
     assert found == list(scan_rows(str(path), reading))
     assert len(found) == 8
+
+
+def test_a_part_in_which_no_line_starts_is_not_read_to_the_end_of_the_file(monkeypatch):
+    file = io.BytesIO(b"a\r" * 500_000)
+    monkeypatch.setattr(storage, "open_file", lambda path: contextlib.nullcontext(file))
+    assert list(scan_rows("a.txt", Reading(), part=FilePart(100, 200))) == []
+    assert file.tell() < 200_000
 
 
 LINES = '{"text": "a"}\n' * 9

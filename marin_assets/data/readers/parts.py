@@ -59,7 +59,7 @@ class FilePart:
     def _bytes(self, file: IO[bytes]) -> Iterator[bytes]:
         position = file.seek(max(self.start - 1, 0))
         is_inside = not self.start
-        while content := file.read(_BLOCK):
+        while (is_inside or self.end is None or position < self.end) and (content := file.read(_BLOCK)):
             first = 0 if is_inside else content.find(b"\n") + 1
             last = 0 if self.end is None else content.find(b"\n", max(self.end - 1 - position, 0)) + 1
             if is_inside := is_inside or bool(first):
