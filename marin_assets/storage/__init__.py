@@ -162,9 +162,10 @@ def _create_on_disk(path: str, hash_of: Callable[[str], str] | None) -> Iterator
             yield file
             file.flush()
             os.fsync(file.fileno())
-        if hash_of and written_hashes.is_wanted(path, (status := os.stat(partial)).st_size):
-            written_hashes.note(path, status, hash_of(partial))
+        known = hash_of(partial) if hash_of and written_hashes.is_wanted(path, os.path.getsize(partial)) else None
         move(partial, path)
+        if known:
+            written_hashes.note(path, os.stat(path), known)
     except BaseException:
         with contextlib.suppress(OSError):
             remove(partial)

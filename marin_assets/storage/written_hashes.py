@@ -43,8 +43,8 @@ def is_wanted(path: str, size: int) -> bool:
 
 
 def _note_path(path: str, status: os.stat_result) -> str | None:
-    """It is the same after the file has moved to another folder, or to a later attempt."""
-    key = f"{status.st_size}-{status.st_ino}-{status.st_mtime_ns}-{os.path.basename(path)}"
+    """It is the same after the file's folder has moved to a later attempt. Nothing can set a change time back."""
+    key = f"{status.st_size}-{status.st_ino}-{status.st_mtime_ns}-{status.st_ctime_ns}-{os.path.basename(path)}"
     place = work_path(path)
     return place and place.private(HASHES, hashlib.sha256(os.fsencode(key)).hexdigest()[:32])
 

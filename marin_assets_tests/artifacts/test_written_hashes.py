@@ -14,6 +14,7 @@ from marin_assets.data.cache_checks import count_ids
 from marin_assets.data.cache_writer import CacheWriter
 from marin_assets.data.token_cache import TokenStream
 from marin_assets.data.tokenizer import Tokenizer
+from marin_assets.storage.stamps import settle
 from marin_assets.storage.work_paths import LARGE_BYTES
 from marin_assets_tests.support.project import VERSION
 from marin_assets_tests.support.text import jsonl, sentences
@@ -73,3 +74,13 @@ def test_a_shard_that_was_written_again_is_read_again(project, small_tokenizer):
         file.write(np.uint16(999).tobytes())
     assert count_ids([TokenStream(work, "train")]).highest == 999
     assert hash_files(work)[name]["sha256"] == hashlib.sha256(shard.read_bytes()).hexdigest()
+
+
+def test_a_note_does_not_pass_for_a_later_file_with_the_same_size_and_time(tmp_path):
+    """Archives and `copy2` set a file's time, and a disk soon gives a deleted file's inode to another."""
+    (work := tmp_path / "a/dev/.marin/attempts/1/work").mkdir(parents=True)
+    for content in (b"a" * LARGE_BYTES, b"b" * LARGE_BYTES):
+        settle()
+        (work / "part").write_bytes(content)
+        os.utime(work / "part", (0, 0))
+        assert hash_files(str(work))["part"]["sha256"] == hashlib.sha256(content).hexdigest()
