@@ -207,7 +207,7 @@ def copy_file(source: str, target: str) -> None:
     """Within one bucket, the store does the copying."""
     if not is_local(source) and source.split("/")[:3] == target.split("/")[:3]:
         if not _copy_as_link(source, target):
-            request(source, "cp_file", target)
+            _copy_as_object(source, target)
     elif is_local(source) and not is_local(target):
         _upload_file(source, target)
     else:
@@ -223,7 +223,17 @@ def copy_if_it_has(source: str, target: str, sha256: str) -> bool:
 def _copy_as_link(source: str, target: str) -> bool:
     if not links.may_be_in(target) or size(source) < LARGE_BYTES:
         return False
-    return links.copy(_object_at(source), target)
+    link = _link_at(source)
+    return links.copy(link.target, target, link.sha256) if link else links.copy(source, target)
+
+
+def _copy_as_object(source: str, target: str) -> None:
+    try:
+        clients.request(source, "cp_file", target)
+    except FileNotFoundError:
+        if (link := links.find(source)) is None:
+            raise
+        link.copy_to(target)
 
 
 def _upload_file(source: str, target: str) -> None:
@@ -236,9 +246,13 @@ def _upload_file(source: str, target: str) -> None:
     call_remote(target, lambda: filesystem(target).put_file(source, target, **options))
 
 
-def _object_at(path: str) -> str:
+def _link_at(path: str) -> links.Link | None:
     link = links.find(path)
-    return link.target if link and not clients.request(path, "exists") else path
+    return link if link and not clients.request(path, "exists") else None
+
+
+def _object_at(path: str) -> str:
+    return link.target if (link := _link_at(path)) else path
 
 
 def copy_files(source: str, target: str, names: Iterable[str]) -> None:

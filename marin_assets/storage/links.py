@@ -50,6 +50,12 @@ class Link:
     def save(self) -> None:
         clients.request(self.path, "pipe_file", b"")
 
+    def copy_to(self, path: str) -> None:
+        """As a plain object. A later attempt may have put another file in place, which must not pass for this one."""
+        if tag_of(etag := describe_object(self.target)[1]) != self.tag:
+            raise FileNotFoundError(f"{self.place} has been replaced")
+        uploads.copy(self.target, etag, path, Content(self.size, self.sha256))
+
     def in_attempt(self, attempt: str) -> "Link":
         return dataclasses.replace(self, place=self.place._replace(attempt=attempt))
 

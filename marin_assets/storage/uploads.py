@@ -99,6 +99,17 @@ def upload(attempt: str, target: str, content: Content, send: SendPart) -> str:
     return tag
 
 
+def copy(source: str, tag: str, target: str, content: Content) -> None:
+    """Unlike the client's own copy, it refuses a source of any size that no longer has this ETag."""
+    upload_id = call_s3(target, "create_multipart_upload", **content.as_metadata(target))["UploadId"]
+    try:
+        _complete(target, upload_id, content, _send_parts(target, upload_id, content.size, from_object(source, tag)))
+    except BaseException:
+        with contextlib.suppress(OSError):
+            call_s3(target, "abort_multipart_upload", UploadId=upload_id)
+        raise
+
+
 def _send_parts(target: str, upload_id: str, size: int, send: SendPart) -> list[dict[str, Any]]:
     part_bytes = max(_PART_BYTES, math.ceil(size / _MOST_PARTS))
 

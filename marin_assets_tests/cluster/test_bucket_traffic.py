@@ -261,6 +261,29 @@ def test_an_edit_keeps_uploaded_work_and_an_undone_one_gets_its_result_back(proj
     assert_has_seed(folder, 2)
 
 
+@pytest.fixture
+def work(traffic, bucket):
+    """The work folder of an attempt that may upload in place."""
+    uploads.Grant([], None).give(attempt := storage.join(bucket, "a/dev/.marin/attempts/1"))
+    return storage.join(attempt, "work")
+
+
+@pytest.mark.parametrize("is_on_its_way", [False, True])
+def test_a_paused_coordinator_keeps_no_file_of_a_later_recipe(work, traffic, is_on_its_way):
+    storage.write_bytes(source := storage.join(work, "data.bin"), content(1, ""))
+    kept, in_place = source.replace("/work/", "/kept/"), storage.links.find(source).target
+    held, release = traffic.hold(lambda request: is_on_its_way and request.operation == "copy")
+    with ThreadPoolExecutor(1) as pool:
+        if is_on_its_way:
+            copying = pool.submit(storage.copy_file, source, kept)
+            assert held.wait(60)
+        storage.write_bytes(in_place, content(2, ""))
+        release.set()
+        with pytest.raises(OSError):
+            copying.result() if is_on_its_way else storage.copy_file(source, kept)
+    assert not storage.exists(kept)
+
+
 def test_gc_aborts_what_a_killed_worker_was_uploading(project, traffic, hooks, command, monkeypatch):  # noqa: F811
     def die_in_an_upload(job):
         traffic.intercept = lambda request: request.operation in ("complete", "abort")

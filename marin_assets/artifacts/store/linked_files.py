@@ -101,7 +101,7 @@ class LinkedFiles:
         def move(link: Link) -> None:
             self.guard()
             if not clients.request(str(link.place), "exists"):
-                clients.request(link.target, "cp_file", str(link.place))
+                link.copy_to(str(link.place))
             self._remove([link.path])
 
         storage.in_parallel(self.path, move, [link for link in self._links() if not link.object_id])
