@@ -237,13 +237,23 @@ def _copy_as_object(source: str, target: str) -> None:
 
 
 def _upload_file(source: str, target: str) -> None:
-    options = {}
-    if work_path(target):
-        known = written_hashes.Content(size(source), sha256(source))
-        if links.write(target, known, uploads.from_file(source)):
-            return
-        options = known.as_metadata(target)
-    call_remote(target, lambda: filesystem(target).put_file(source, target, **options))
+    def put(**options: Any) -> None:
+        call_remote(target, lambda: filesystem(target).put_file(source, target, **options))
+
+    def stamp() -> tuple[int, int]:
+        status = os.stat(absolute(source))
+        return status.st_size, status.st_mtime_ns
+
+    if work_path(target) is None:
+        put()
+        return
+    before = stamp()
+    known = written_hashes.Content(before[0], sha256(source))
+    if not links.write(target, known, uploads.from_file(source)):
+        put(**known.as_metadata(target))
+    if stamp() != before:  # The object would carry the hash of other bytes.
+        remove_file(target)
+        raise OSError(f"{source} changed while it was being uploaded. Let whatever writes it finish first.")
 
 
 def _link_at(path: str) -> links.Link | None:

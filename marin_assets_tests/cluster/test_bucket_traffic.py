@@ -284,6 +284,15 @@ def test_a_paused_coordinator_keeps_no_file_of_a_later_recipe(work, traffic, is_
     assert not storage.exists(kept)
 
 
+def test_a_file_that_changes_while_it_is_uploaded_gets_no_hash(work, traffic, tmp_path):
+    (source := tmp_path / "data.bin").write_bytes(content(1, ""))
+    os.utime(source, (0, 0))
+    traffic.intercept = lambda request: request.operation == "start" and not source.write_bytes(content(2, ""))
+    with pytest.raises(OSError, match="changed while it was being uploaded"):
+        storage.copy_file(str(source), storage.join(work, "data.bin"))
+    assert not storage.list_files(work)
+
+
 def test_gc_aborts_what_a_killed_worker_was_uploading(project, traffic, hooks, command, monkeypatch):  # noqa: F811
     def die_in_an_upload(job):
         traffic.intercept = lambda request: request.operation in ("complete", "abort")
