@@ -41,7 +41,8 @@ class RunCopy:
                 if (name == self._log or name.startswith("files/")) and self._sizes.get(name) != size:
                     # Read first: an upload fails if its file grows meanwhile.
                     content = storage.read_bytes(storage.join(self._source, name))
-                    storage.write_bytes(storage.join(self.path, name), content)
+                    # A temporary file stays until its successor is whole, and one in place would not.
+                    storage.write_bytes(storage.join(self.path, name), content, is_temporary=not self._closed.is_set())
                     self._sizes[name] = size
         except OSError as error:
             print(f"warning: the W&B run could not be stored: {error}")

@@ -28,6 +28,7 @@ from marin_assets.orchestration.building.events import Notice
 from marin_assets.orchestration.experiments import load_experiments
 from marin_assets.steps.stored_types import STORED_TYPES
 from marin_assets.storage import clients, uploads
+from marin_assets.training.offline_runs import RunCopy
 from marin_assets_tests.artifacts.conftest import command, quick_workers  # noqa: F401
 from marin_assets_tests.cluster.rig import servers
 from marin_assets_tests.cluster.rig.traffic import counting_proxy
@@ -291,6 +292,17 @@ def test_a_file_that_changes_while_it_is_uploaded_gets_no_hash(work, traffic, tm
     with pytest.raises(OSError, match="changed while it was being uploaded"):
         storage.copy_file(str(source), storage.join(work, "data.bin"))
     assert not storage.list_files(work)
+
+
+def test_an_offline_wandb_run_outlasts_an_upload_that_is_cut_short(work, traffic, tmp_path):
+    (log := tmp_path / "offline-run" / "run.wandb").parent.mkdir()
+    log.write_bytes(content(1, ""))
+    copy = RunCopy(str(log), work)
+    copy._copy()
+    log.write_bytes(content(1, "") * 2)
+    traffic.intercept = lambda request: request.operation == "complete"
+    copy.close()
+    assert storage.read_bytes(storage.join(copy.path, log.name)) == content(1, "")
 
 
 def test_gc_aborts_what_a_killed_worker_was_uploading(project, traffic, hooks, command, monkeypatch):  # noqa: F811
