@@ -44,9 +44,10 @@ def require_regular_file(folder: str, name: str) -> None:
 
 def hash_large_files(folder: str) -> None:
     """On a disk, hash one worker's files now, so that the process that puts all together need not read them."""
-    for name, size in storage.list_files(folder).items() if storage.is_local(folder) else ():
-        if size >= LARGE_BYTES and os.path.isfile(path := storage.join(folder, name)):
-            storage.hash_once(path)
+    sizes = storage.list_files(folder) if storage.is_local(folder) else {}
+    paths = (storage.join(folder, name) for name, size in sizes.items() if size >= LARGE_BYTES)
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(storage.hash_once, filter(os.path.isfile, paths)))
 
 
 def hash_files(folder: str, scratch_folder: str | None = None) -> Files:
