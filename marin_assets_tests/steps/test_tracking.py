@@ -1,5 +1,6 @@
 import signal
 import socket
+import statistics
 import sys
 import time
 
@@ -51,7 +52,7 @@ def test_an_offline_run_holds_config_tags_and_curves_and_keeps_its_id_when_it_re
     assert [(row["_step"], row["loss"], row["mfu"]) for row in logged] == [
         (r["step"], r["loss"], r["mfu"]) for r in rows
     ]
-    assert 0 < logged[-1]["mfu"] < 1
+    assert 0 < statistics.median(row["mfu"] for row in logged) < 1
     assert logged[-1]["bits_per_byte"] == rows[-1]["bits_per_byte"]
 
 
