@@ -28,7 +28,7 @@ test: $(VENV)/.installed-test
 test-slow: $(VENV)/.installed-test
 	$(BIN)/pytest -n 2 --dist worksteal -m slow
 
-# These wait much of the time, so `make -j3 test-cluster` runs them side by side.
+# These wait much of the time, so `make -j2 test-cluster` runs them side by side.
 test-cluster: test-pods test-buckets test-slurm
 
 test-programs: $(VENV)/.installed-test
