@@ -36,7 +36,7 @@ def files(folder):
 def test_a_killed_run_ends_with_the_same_bits(project, model, monkeypatch, kind):
     monkeypatch.setenv("MARIN_CPU_KERNELS", "off" if kind == "lora" else "on")
     # A killed worker would be restarted at once, before the test could change its environment.
-    monkeypatch.setattr("marin_assets.orchestration.building.artifact._LOCAL_RESTARTS", 0)
+    monkeypatch.setattr("marin_assets.orchestration.building.restarts._LOCAL_RESTARTS", 0)
     train, settings = TRAINERS[kind]
     settings = settings | {"num_train_steps": 150, "checkpoint_every": 20}
     if kind == "grpo":  # Enough signal for the reward to rise clearly.
