@@ -1,6 +1,7 @@
-"""Tokenizing with GPT-2's tokenizer, beside upstream Marin and `datasets.map`.
+"""Tokenizing with GPT-2's tokenizer beside upstream Marin and `datasets.map`, or with another beside `datasets.map`.
 
 python benchmarks/tokenizing.py SMALL.jsonl LARGE.jsonl --peer COMMAND
+python benchmarks/tokenizing.py SMALL.jsonl LARGE.jsonl --tokenizer HuggingFaceTB/SmolLM2-135M
 """
 
 import argparse
@@ -57,6 +58,7 @@ def _datasets(corpus: Path, tokenizer: str, processes: int | None) -> dict[str, 
     return {
         "seconds": seconds,
         "tokens": pyarrow.compute.list_value_length(ids.data["input_ids"]).to_numpy().sum().item(),
+        "files": [each["filename"] for each in ids.cache_files],
     }
 
 
@@ -111,6 +113,44 @@ def compare(small: Path, large: Path, peer: Path, folder: Path) -> None:
     print(f"Our whole process on the small corpus: {before.seconds:.1f} s, {before.peak_mb:,.0f} MB")
 
 
+def compare_ids(small: Path, large: Path, repository: str, folder: Path) -> None:
+    """Three pairs of whole processes, each of which must give the same ids."""
+    from huggingface_hub import snapshot_download
+
+    snapshot_download(repository, allow_patterns=["config.json", "*token*.json"], local_dir=folder / "tokenizer")
+    variables = {"DAGSTER_HOME": str(folder / "dagster"), "HF_HUB_OFFLINE": "1"}
+
+    def pair(corpus: Path, peer: str) -> tuple[Measurement, Measurement]:
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            commands = (
+                _our_command(corpus, folder / "tokenizer", Path(scratch)),
+                [*SCRIPT, corpus, folder / "tokenizer", "--side", peer],
+            )
+            ours, theirs = (measure(each, Path(scratch), variables | {"MARIN_PREFIX": scratch}) for each in commands)
+            _check_ids(Path(scratch), theirs.figures["files"])
+            return ours, theirs
+
+    peer = min(("datasets", "datasets-2"), key=lambda side: pair(small, side)[1].seconds)
+    pairs = sorted((pair(large, peer) for _ in range(3)), key=lambda sides: sides[1].seconds / sides[0].seconds)
+    size = large.stat().st_size / 1e6
+    print("| MB | marin-assets, MB/s | `datasets.map`, MB/s | Times `datasets.map` |\n|" + "---|" * 4)
+    for ours, theirs in pairs:
+        speeds = f"{size / ours.seconds:.1f} | {size / theirs.seconds:.1f}"
+        print(f"| {size:.0f} | {speeds} | {theirs.seconds / ours.seconds:.1f} |")
+
+
+def _check_ids(scratch: Path, files: list[str]) -> None:
+    import datasets
+    import numpy as np
+
+    from marin_assets import TokenizedCache
+
+    theirs = datasets.concatenate_datasets([datasets.Dataset.from_file(str(scratch / name)) for name in files])
+    ours = TokenizedCache.open(scratch / "tokenized/corpus/2026.06.28")
+    for number, (document, row) in enumerate(zip(ours, theirs.with_format("numpy"), strict=True)):
+        assert np.array_equal(document, row["input_ids"]), f"document {number} has other ids"
+
+
 def _print_row(label: str, ours: float, marin: float, mapped: float) -> None:
     print(
         f"| {label} | {ours:,.1f} | {marin:,.1f} | {mapped:,.1f} | {ours / marin:.2f} | {ours / mapped:.2f} |",
@@ -122,15 +162,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("paths", type=lambda text: Path(text).resolve(), nargs=2, metavar="CORPUS")
     parser.add_argument("--peer", type=lambda text: Path(text).resolve(), help="Takes: tokenize CORPUS.jsonl PREFIX")
+    parser.add_argument("--tokenizer", help="A Hub id, whose EOS is <|endoftext|> and which adds no BOS")
     parser.add_argument("--side", choices=SIDES, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.side:
         print(json.dumps(SIDES[options.side](options.paths[0], str(options.paths[1]))))
         return
-    if not options.peer:
-        parser.error("--peer is required")
+    if bool(options.peer) == bool(options.tokenizer):
+        parser.error("give either --peer or --tokenizer")
     with tempfile.TemporaryDirectory() as folder:
-        compare(*options.paths, options.peer, Path(folder))
+        (compare if options.peer else compare_ids)(*options.paths, options.peer or options.tokenizer, Path(folder))
 
 
 if __name__ == "__main__":

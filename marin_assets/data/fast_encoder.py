@@ -5,6 +5,7 @@ characters that both libraries put into the same class. Their Unicode tables dif
 it first appears. All other text goes to the reference, and a sample of every batch goes to both.
 """
 
+import itertools
 import json
 import re
 import unicodedata
@@ -14,6 +15,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from marin_assets.data.single_digits import cuts_at_digits, without_digits_rule
 from marin_assets.data.tokenizer import Encoded, Tokenizer, join_encoded
 from marin_assets.redaction import redacted_start
 
@@ -23,11 +25,13 @@ _SAMPLE_CHARACTERS = 250
 # Looking for more in each text would take longer than is saved.
 _MAX_ADDED_TOKENS = 1000
 _ASCII = bytes(range(128))
+_ALPHABET = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
 _EDGE_CASES = (
     "",
     " leading and trailing  ",
     "It's we'll THEY'VE I'M don't ''quoted'' x'ſ",  # noqa: RUF001
     "1 12 123 1234 12345678 3.14159 1,000,000 a1b2 ½ ٣٤٥٦",
+    "x =    1\n\n2\t\t3 \xa04  ²³ m² 1½'s",
     "a\n\nb \n c\r\n\r\n\td\x0b\x0c\x1c\x85\xa0\u2028\u3000e \n",
     "def f(x):\n        return {'k': x[0] // 2}  # ...!!!\n/\n",
     "CamelCaseHTTPServer naïve größer Привет 日本語のテキスト 한국어 हिन्दी 👩‍👩‍👧 🙂",
@@ -46,12 +50,18 @@ def _load(description: dict[str, Any]) -> Any:
     return gigatoken.Tokenizer.from_json(json.dumps(description))
 
 
+def _with_all_bytes(description: dict[str, Any], next_id: int) -> dict[str, Any]:
+    """gigatoken wants a token for every byte. An id from `next_id` on then marks a text for the reference."""
+    vocabulary = description["model"]["vocab"]
+    missing = {token: id_ for id_, token in enumerate((each for each in _ALPHABET if each not in vocabulary), next_id)}
+    return {**description, "model": {**description["model"], "vocab": vocabulary | missing}}
+
+
 def _boundary_probe(description: dict[str, Any]) -> dict[str, Any]:
     """The same rules for splitting words, and a vocabulary whose ids show where a word was split."""
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     as_bytes = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    merges = [[left, right] for left in as_bytes.pre_tokenize_str(_NEIGHBOURS)[0][0] for right in alphabet]
-    vocabulary = {token: id_ for id_, token in enumerate([*alphabet, *map("".join, merges)])}
+    merges = [[left, right] for left in as_bytes.pre_tokenize_str(_NEIGHBOURS)[0][0] for right in _ALPHABET]
+    vocabulary = {token: id_ for id_, token in enumerate([*_ALPHABET, *map("".join, merges)])}
     return {**description, "model": {**description["model"], "vocab": vocabulary, "merges": merges}}
 
 
@@ -62,7 +72,11 @@ class FastEncoder:
         added = [re.escape(token["content"]) for token in description["added_tokens"] if not token["special"]]
         self._added = re.compile("|".join(added)) if added else None
         description = {**description, "added_tokens": [], "normalizer": None, "post_processor": None}
-        self._fast, probe = _load(description), _boundary_probe(description)
+        simpler = without_digits_rule(description)
+        self._cuts_digits, description = simpler is not None, simpler or description
+        self._lacks_bytes = not set(_ALPHABET) <= description["model"]["vocab"].keys()
+        self._fast = _load(_with_all_bytes(description, tokenizer.vocab_size))
+        probe = _boundary_probe(description)
         self._probes = tokenizers.Tokenizer.from_str(json.dumps(probe)), _load(probe)
         self._status = np.zeros(0x110000, np.uint8)
 
@@ -102,14 +116,27 @@ class FastEncoder:
     def _encode(self, texts: Sequence[str]) -> Encoded:
         contents = [text.encode() for text in texts]
         untrusted = self._untrusted(texts, contents)
-        layout = self._fast.encode_batch(contents, parallel=True).layout
-        offsets, ids = np.asarray(layout.offsets.data), np.asarray(layout.content.data)
+        offsets, ids = self._encode_all(contents)
+        if self._lacks_bytes:
+            unknown = np.searchsorted(offsets, np.flatnonzero(ids >= self._reference.vocab_size), "right") - 1
+            untrusted = sorted({*untrusted, *unknown.tolist()})
         parts, start = [], 0
         for end in [*untrusted, len(texts)]:
             parts.append(Encoded(ids[offsets[start] : offsets[end]], np.diff(offsets[start : end + 1])))
             parts += [self._reference.encode_pieces([texts[end]])] if end < len(texts) else []
             start = end + 1
         return join_encoded(parts)
+
+    def _encode_all(self, contents: list[bytes]) -> tuple[np.ndarray, np.ndarray]:
+        """Where each text's ids start and the last one's end, and all the ids."""
+        edges = np.arange(len(contents) + 1)
+        if self._cuts_digits and (whole := b"".join(contents)):
+            ends = np.cumsum([0, *map(len, contents)])
+            cuts = np.union1d(ends, cuts_at_digits(whole))
+            edges = np.searchsorted(cuts, ends)
+            contents = [whole[start:end] for start, end in itertools.pairwise(cuts.tolist())]
+        layout = self._fast.encode_batch(contents, parallel=True).layout
+        return np.asarray(layout.offsets.data)[edges], np.asarray(layout.content.data)
 
     def _untrusted(self, texts: Sequence[str], contents: Sequence[bytes]) -> list[int]:
         """The indices of the texts that must go to the reference."""

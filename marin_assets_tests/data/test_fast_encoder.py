@@ -1,5 +1,6 @@
 import json
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,25 +20,36 @@ LLAMA_3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+QWEN = LLAMA_3.replace("{1,3}", "")
+
+
+def smollm2():
+    from huggingface_hub import hf_hub_download
+
+    return json.loads(Path(hf_hub_download("HuggingFaceTB/SmolLM2-135M", "tokenizer.json")).read_text())
 
 
 def variant(gpt2, name):
+    if name == "smollm2":
+        return Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(smollm2())), EOS)
     backend = tokenizers.Tokenizer.from_file(str(gpt2 / "tokenizer.json"))
     if name != "gpt2":
-        split = pre_tokenizers.Split(tokenizers.Regex(LLAMA_3), "isolated")
+        split = pre_tokenizers.Split(tokenizers.Regex(QWEN if name == "qwen" else LLAMA_3), "isolated")
+        backend.model.ignore_merges = name == "llama 3"
         backend.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
-    if name == "normalizing, with added tokens":
+    if name == "qwen":
         backend.normalizer = normalizers.NFC()
         backend.add_tokens(["<think>"])
     return Tokenizer(backend, EOS)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama 3", "normalizing, with added tokens"])
+@pytest.mark.parametrize("name", ["gpt2", "llama 3", "qwen", "smollm2"])
 def test_the_ids_are_the_references(gpt2, name):
     tokenizer, generator = variant(gpt2, name), random.Random(0)
     # The last three are new in Unicode 17, which the two libraries need not both know.
     pieces = [*"ab Z'\n\r\t19.,é🙂一", "'LL", "  ", "e\u0301", "<think>", EOS, "\u088f", "\U00011de0", "\U000323b0"]
     pieces += [chr(code) for code in generator.sample(range(0x20000), 300) if not 0xD800 <= code < 0xE000][:200]
+    pieces += [*"½²٣Ⅷ\xa0\u3000\x04\x1c\x1d"] * 4  # SmolLM2 sets numerals apart, and has no token for some bytes.
     weights = [30] * 17 + [1] * (len(pieces) - 17)
     texts = ["".join(generator.choices(pieces, weights, k=generator.randrange(40))) for _ in range(5000)]
     texts.append(" ".join(sentences(4000)))
@@ -49,11 +61,12 @@ def test_the_ids_are_the_references(gpt2, name):
 
 
 def test_other_tokenizers_take_the_reference(gpt2):
-    from huggingface_hub import hf_hub_download
-
-    smol = tokenizers.Tokenizer.from_file(hf_hub_download("HuggingFaceTB/SmolLM2-135M", "tokenizer.json"))
+    digits = smollm2() | {"model": json.loads((gpt2 / "tokenizer.json").read_text())["model"], "added_tokens": []}
     lower_case = json.loads((gpt2 / "tokenizer.json").read_text()) | {"normalizer": {"type": "Lowercase"}}
-    for backend in (word_tokenizer(), smol, tokenizers.Tokenizer.from_str(json.dumps(lower_case))):
+    for backend in (
+        word_tokenizer(),
+        *(tokenizers.Tokenizer.from_str(json.dumps(each)) for each in (digits, lower_case)),
+    ):
         assert FastEncoder.of(Tokenizer(backend, EOS)) is None
 
 
