@@ -1,8 +1,9 @@
 """`gc`: deleting the user's own dev versions, or the work that earlier attempts keep."""
 
 import datetime
+import functools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import click
@@ -72,6 +73,23 @@ def _keep_parents(folders: Sequence[Folder], reasons: dict[str, str | None]) -> 
             kept.append(parent)
 
 
+def _unless_busy(folder: Folder, change: Callable[[Folder], object]) -> str | None:
+    """Make a change under the folder's lease. Returns the reason if that is taken."""
+    try:
+        with try_lease(folder) as held:
+            change(held)
+    except Busy:
+        return "it is being built"
+    return None
+
+
+def _remove_work(path: str, held: Folder) -> None:
+    """The record goes first, so that half of a result is never restored."""
+    held.remove([storage.join(path, RECORD_FILE)])
+    held.remove([path])
+    held.sweep()
+
+
 def _collect_versions(store: Store, wanted: set[str], days: float, delete: bool) -> Iterator[Entry]:
     folders = [folder for folder in store.folders() if folder.version == DEV]
     leased = list(filter(is_leased, folders))
@@ -82,11 +100,7 @@ def _collect_versions(store: Store, wanted: set[str], days: float, delete: bool)
         if delete and reason is None:  # A build may have started while others were being deleted.
             reason = _reason_to_keep(folder, list(filter(is_leased, folders)), wanted, days)
         if delete and reason is None:
-            try:
-                with try_lease(folder) as held:
-                    held.delete()
-            except Busy:
-                reason = "it is being built"
+            reason = _unless_busy(folder, Folder.delete)
         yield entry | _outcome(reason, delete)
 
 
@@ -104,14 +118,7 @@ def _collect_attempts(store: Store, wanted: set[str], days: float, delete: bool)
             }
             reason = next((text for text, holds in reasons.items() if holds), None)
             if delete and reason is None:
-                try:
-                    with try_lease(folder) as held:
-                        # The record goes first, so that half of a result is never restored.
-                        held.remove([storage.join(path, RECORD_FILE)])
-                        held.remove([path])
-                        held.sweep()
-                except Busy:
-                    reason = "it is being built"
+                reason = _unless_busy(folder, functools.partial(_remove_work, path))
             yield entry | _outcome(reason, delete)
         yield from _collect_uploads(folder, delete)
 
@@ -123,11 +130,7 @@ def _collect_uploads(folder: Folder, delete: bool) -> Iterator[Entry]:
     entry = {"name": folder.name, "version": folder.version, "bytes": sum(sizes), "attempt": last.id}
     reason = "it is being built" if is_leased(folder) else None
     if delete and reason is None:
-        try:
-            with try_lease(folder) as held:
-                held.sweep()
-        except Busy:
-            reason = "it is being built"
+        reason = _unless_busy(folder, Folder.sweep)
     yield entry | {"uploads": len(sizes)} | _outcome(reason, delete)
 
 

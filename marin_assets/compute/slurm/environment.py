@@ -4,6 +4,7 @@ import os
 import re
 
 from marin_assets import storage
+from marin_assets.lm.devices import cache_folder
 
 _SHARED = re.compile(
     r"PATH|LD_LIBRARY_PATH|PYTHON\w+|VIRTUAL_ENV|CONDA_PREFIX|CUDA_(HOME|PATH)|HOME|USER|LOGNAME|LANG|LC_\w+|TZ"
@@ -22,8 +23,9 @@ def shared_variables() -> dict[str, str]:
 
 def shared_folder(cache: str | None) -> str:
     """A folder that all nodes see: in the store's cache if that is on a disk, or else in the user's."""
-    home = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "marin-assets")
-    os.makedirs(folder := os.path.join(cache if cache and storage.is_local(cache) else home, "slurm"), exist_ok=True)
+    if not cache or not storage.is_local(cache):
+        return cache_folder("slurm")
+    storage.make_folder(folder := storage.join(cache, "slurm"))
     return folder
 
 

@@ -1,15 +1,17 @@
 """A deployed Dagster, through its webserver's GraphQL API."""
 
 import datetime
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import httpx2
 
 from marin_assets import storage
 from marin_assets.errors import MarinError, Unavailable
 from marin_assets.url_credentials import redact_url
+
+Match = TypeVar("Match")
 
 SUBMITTED_JOB = "submitted"
 SUBMISSIONS_FILE = ".accepts-submissions"
@@ -75,6 +77,15 @@ def _entry(found: dict[str, Any]) -> Entry:
     text = found.get("message", "") if not error or "DagsterExecutionInterruptedError" in error else error
     asset = "/".join(found["assetKey"]["path"]) if "assetKey" in found else None
     return Entry(iso_time(int(found.get("timestamp", 0)) / 1000), found["__typename"], text.strip(), asset)
+
+
+def only_match(found: Sequence[Match], text: str, if_none: str) -> Match:
+    """The one run whose id starts with the text."""
+    if len(found) > 1:
+        raise MarinError(f"{len(found)} runs have an id that starts with {text}. Give more of it.")
+    if not found:
+        raise MarinError(if_none)
+    return found[0]
 
 
 class Deployment:
@@ -148,11 +159,9 @@ class Deployment:
     def run(self, text: str) -> Run:
         """The run whose id is, or starts with, the text."""
         found = self.runs(1, [text]) or [run for run in self.runs(_SEARCHED_RUNS) if text and run.id.startswith(text)]
-        if len(found) > 1:
-            raise MarinError(f"{len(found)} runs have an id that starts with {text}. Give more of it.")
-        if not found:
-            raise MarinError(f"Dagster at {self.address} has no run {text}. `marin-assets job list` shows its runs.")
-        return found[0]
+        return only_match(
+            found, text, f"Dagster at {self.address} has no run {text}. `marin-assets job list` shows its runs."
+        )
 
     def log(self, run_id: str, cursor: str | None = None) -> tuple[list[Entry], str | None]:
         """The entries after a cursor, and the cursor for those that follow."""

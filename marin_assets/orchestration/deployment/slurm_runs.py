@@ -32,8 +32,7 @@ from marin_assets.compute.slurm.diagnosis import Queue
 from marin_assets.compute.slurm.environment import output_options, shared_folder, shared_variables
 from marin_assets.compute.slurm.sizing import check_time_limit, node_kinds, place_options, size_options
 from marin_assets.compute.variables import command_line_names, forwarded_variables
-from marin_assets.errors import MarinError
-from marin_assets.orchestration.deployment.client import Entry, Run, iso_time
+from marin_assets.orchestration.deployment.client import Entry, Run, iso_time, only_match
 from marin_assets.orchestration.deployment.submit import graph_hashes
 
 _COORDINATOR = "marin_assets.orchestration.deployment.slurm_coordinator"
@@ -128,13 +127,8 @@ class SlurmRuns:
     def run(self, text: str) -> Run:
         """The run whose id is, or starts with, the text."""
         found = [folder for folder in self._folders() if text and folder.id.startswith(text)]
-        if len(found) > 1:
-            raise MarinError(f"{len(found)} runs have an id that starts with {text}. Give more of it.")
-        if not found:
-            raise MarinError(
-                f"you have submitted no run {text} to this store. `marin-assets job list` shows your runs."
-            )
-        return self._describe(found[0])
+        if_none = f"you have submitted no run {text} to this store. `marin-assets job list` shows your runs."
+        return self._describe(only_match(found, text, if_none))
 
     def _describe(self, folder: RunFolder) -> Run:
         request, status, said = folder.request(), self._status(folder), folder.status()

@@ -127,13 +127,34 @@ def reply(handler, status, content):
     handler.wfile.write(body)
 
 
+class ProxyHandler(http.server.BaseHTTPRequestHandler):
+    """A subclass has `forward`, which takes every request."""
+
+    protocol_version = "HTTP/1.1"
+    own_headers = ()
+
+    def answer(self, status, headers, content):
+        self.send_response_only(status)
+        headers = {"content-length": len(content)} | {name.lower(): value for name, value in headers}
+        for name, value in (headers | dict(self.own_headers)).items():
+            if name != "transfer-encoding":
+                self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(b"" if self.command == "HEAD" else content)
+
+    def do_GET(self):
+        self.forward()
+
+    do_PUT = do_POST = do_HEAD = do_DELETE = do_GET
+
+
 @contextlib.contextmanager
 def flaky_proxy(url):
     """Gives its address and a count of its faults. It refuses some requests, and loses the answers to others."""
     numbers, faults = itertools.count(1), {"refused": 0, "lost": 0}
 
-    class Handler(http.server.BaseHTTPRequestHandler):
-        protocol_version = "HTTP/1.1"
+    class Handler(ProxyHandler):
+        own_headers = (("connection", "close"),)
 
         def forward(self):
             body, number = self.rfile.read(int(self.headers.get("Content-Length", 0))), next(numbers)
@@ -149,17 +170,6 @@ def flaky_proxy(url):
                 faults["lost"] += 1
                 return self.connection.shutdown(socket.SHUT_RDWR)
             return self.answer(response.status, response.getheaders(), content)
-
-        def answer(self, status, headers, content):
-            self.send_response_only(status)
-            headers = {"content-length": len(content)} | {name.lower(): value for name, value in headers}
-            for name, value in (headers | {"connection": "close"}).items():
-                if name != "transfer-encoding":
-                    self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(b"" if self.command == "HEAD" else content)
-
-        do_GET = do_PUT = do_POST = do_HEAD = do_DELETE = forward
 
     with serving(Handler) as address:
         yield f"http://{address}", faults

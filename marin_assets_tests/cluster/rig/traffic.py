@@ -2,14 +2,13 @@
 
 import contextlib
 import http.client
-import http.server
 import re
 import threading
 import urllib.parse
 from dataclasses import dataclass, field
 
 from marin_assets import storage
-from marin_assets_tests.cluster.rig.servers import serving
+from marin_assets_tests.cluster.rig.servers import ProxyHandler, serving
 
 
 @dataclass
@@ -68,8 +67,8 @@ def counting_proxy(url):
     """Gives its address and its `Traffic`."""
     traffic = Traffic()
 
-    class Handler(http.server.BaseHTTPRequestHandler):
-        protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+    class Handler(ProxyHandler):
+        disable_nagle_algorithm = True
 
         def setup(self):
             super().setup()
@@ -96,16 +95,6 @@ def counting_proxy(url):
                 request.bytes = {"upload": len(body), "download": len(content)}.get(request.operation, copied)
                 traffic.requests.append(request)
             return self.answer(response.status, response.getheaders(), content)
-
-        def answer(self, status, headers, content):
-            self.send_response_only(status)
-            for name, value in ({"content-length": len(content)} | {n.lower(): v for n, v in headers}).items():
-                if name != "transfer-encoding":
-                    self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(b"" if self.command == "HEAD" else content)
-
-        do_GET = do_PUT = do_POST = do_HEAD = do_DELETE = forward
 
     with serving(Handler) as address:
         yield f"http://{address}", traffic
