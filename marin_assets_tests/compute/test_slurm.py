@@ -1,6 +1,7 @@
 """What is asked of Slurm and what its answers mean, for the cases that the test cluster cannot bring about."""
 
 import os
+import time
 import types
 
 import pytest
@@ -193,8 +194,19 @@ def test_a_coordinator_that_would_be_pending_for_ever_is_refused(tmp_path, monke
 
 
 def test_a_run_that_succeeds_while_the_queue_is_read_has_not_failed(tmp_path, monkeypatch):
+    (tmp_path / "log").touch()
     folder = RunFolder(str(tmp_path))
     for name in ("status.json", "stop"):
         (tmp_path / name).touch()
-    monkeypatch.setattr(commands, "own_jobs", lambda: folder.set_status(status="success") or [])
+    monkeypatch.setattr(commands, "own_jobs", lambda: folder.set_status(status="success", log_bytes=0) or [])
     assert submitted_runs(tmp_path)._status(folder) == "success"
+
+
+def test_a_submitted_run_has_not_ended_before_all_of_its_log_is_seen(tmp_path):
+    folder = RunFolder(str(tmp_path))
+    (tmp_path / "status.json").touch()
+    (tmp_path / "log").write_text("half")
+    folder.set_status(status="success", ended=time.time(), log_bytes=5)
+    assert folder.outcome() is None
+    (tmp_path / "log").write_text("whole")
+    assert folder.outcome() == "success"

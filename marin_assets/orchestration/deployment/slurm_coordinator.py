@@ -61,7 +61,7 @@ def main() -> None:
         except Exception as failure:
             status, error = "failure", redact(describe_error(failure))
             print(f"error: {error}")
-    folder.set_status(status=status, error=error, ended=time.time())
+    folder.set_status(status=status, error=error, ended=time.time(), log_bytes=os.fstat(sys.stdout.fileno()).st_size)
     sys.exit(status == "failure")
 
 

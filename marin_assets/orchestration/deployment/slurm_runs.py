@@ -24,6 +24,7 @@ from marin_assets import storage
 from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.artifacts.graph.resources import ResourceConfig
 from marin_assets.artifacts.store import Store
+from marin_assets.artifacts.store.lease import lease_seconds
 from marin_assets.compute.config_file import find_config
 from marin_assets.compute.placement import Compute
 from marin_assets.compute.slurm import commands
@@ -55,6 +56,14 @@ class RunFolder:
 
     def set_status(self, **changes: object) -> None:
         (self.path / "status.json").write_text(json.dumps(self.status() | changes))
+
+    def outcome(self) -> str | None:
+        """Success or failure, once this machine sees all of the log. A shared disk may show its end late."""
+        said = self.status()
+        if said.get("status") not in _FINAL:
+            return None
+        is_whole = (self.path / "log").stat().st_size >= said["log_bytes"]
+        return said["status"] if is_whole or time.time() - said["ended"] > lease_seconds() else None
 
     def was_stopped(self) -> bool:
         return bool((self.path / "stop").read_bytes())
@@ -140,18 +149,19 @@ class SlurmRuns:
 
     def _status(self, folder: RunFolder) -> str:
         """The queue knows best, since a job that was stopped may be requeued."""
-        if (said := folder.status().get("status")) in _FINAL:
-            return said
+        if outcome := folder.outcome():
+            return outcome
         if (jobs := self._queue.jobs(0)) is None:
             jobs = {(job.id, job.task): job for job in commands.own_jobs()}  # This raises why there is no answer.
         own = [job for job in jobs.values() if job.name == folder.job_name]
         if states := {job.state for job in own if not job.has_ended}:
             return "canceling" if folder.was_stopped() else "queued" if states == {"PENDING"} else "started"
         if (said := folder.status().get("status")) in _FINAL:  # It has ended while Slurm was asked.
-            return said
+            return folder.outcome() or "started"
         if folder.was_stopped() or said == "canceled" or any(job.state == "CANCELLED" for job in own):
             return "canceled"
-        return "failure"
+        # A job that exited with 0 has written its status, which this machine does not see yet.
+        return "started" if {job.state for job in own} == {"COMPLETED"} else "failure"
 
     def log(self, run_id: str, cursor: str | None = None) -> tuple[list[Entry], str | None]:
         """The entries after a cursor, and the cursor for those that follow."""
