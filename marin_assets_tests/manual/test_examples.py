@@ -20,7 +20,12 @@ from marin_assets_tests.support.text import jsonl, sentences
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimized")]
 
-PAGES = {path.stem: path.read_text() for path in [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]}
+DOCS = CHECKOUT / "docs"
+# A page is named by its path in docs/ without the suffix, such as "install" or "tutorials/pretrain".
+PATHS = {"README": CHECKOUT / "README.md"} | {
+    path.relative_to(DOCS).with_suffix("").as_posix(): path for path in sorted(DOCS.rglob("*.md"))
+}
+PAGES = {page: path.read_text() for page, path in PATHS.items()}
 
 
 def blocks(page, language):
@@ -83,7 +88,7 @@ def test_the_examples_of(project, surroundings, hub, tmp_path, page):
     given = blocks("api", "python")[0] + ("" if page == "api" else "_given = [stories, notes, checkpoint]\n")
     keep_build = "_built += [globals().pop('build')()] if 'build' in globals() else []\n"
     code = f"_given, _built = [], []\n{given}" + "".join(block + keep_build for block in blocks(page, "python"))
-    path = project.write(f"page_{page.replace('-', '_')}.py", code)
+    path = project.write(f"page_{re.sub('[-/]', '_', page)}.py", code)
     if "StepRunner().run([notes" in code:
         project.command("python", path)
     names = vars(import_file(str(path)))

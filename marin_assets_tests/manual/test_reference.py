@@ -7,8 +7,7 @@ import pytest
 import marin_assets
 from marin_assets import ResourceConfig, StepRunner, TokenizedCache
 from marin_assets.cli import commands
-from marin_assets_tests.manual.test_examples import PAGES
-from marin_assets_tests.support.project import CHECKOUT
+from marin_assets_tests.manual.test_examples import PAGES, PATHS
 
 METHODS = [
     StepRunner.run,
@@ -44,8 +43,8 @@ def test_every_command_and_option_is_in_the_manual():
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page]):
-        path = CHECKOUT / ("" if page == "README" else "docs") / (target or f"{page}.md")
-        assert path.exists()
+        path = PATHS[page].parent / target if target else PATHS[page]
+        assert path.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
