@@ -7,7 +7,6 @@ it first appears. All other text goes to the reference, and a sample of every ba
 
 import itertools
 import json
-import re
 import unicodedata
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +15,7 @@ import numpy as np
 import tokenizers
 
 from marin_assets.data.single_digits import cuts_at_digits, without_digits_rule
-from marin_assets.data.tokenizer import Encoded, Tokenizer, join_encoded
+from marin_assets.data.tokenizer import Encoded, Tokenizer, any_of, join_encoded
 from marin_assets.redaction import redacted_start
 
 _UNSEEN, _TRUSTED, _UNTRUSTED = range(3)
@@ -50,6 +49,14 @@ def _load(description: dict[str, Any]) -> Any:
     return gigatoken.Tokenizer.from_json(json.dumps(description))
 
 
+def _has_only_known_rules(description: dict[str, Any]) -> bool:
+    """Of a sequence of rules for splitting words, gigatoken reads the regular expressions and ignores any others."""
+    rule = description["pre_tokenizer"]
+    *first, last = rule.get("pretokenizers", [rule])
+    is_plain = last["type"] == "ByteLevel" and not (first and (last["use_regex"] or last["add_prefix_space"]))
+    return is_plain and all(each["type"] == "Split" and "Regex" in each["pattern"] for each in first)
+
+
 def _with_all_bytes(description: dict[str, Any], next_id: int) -> dict[str, Any]:
     """gigatoken wants a token for every byte. An id from `next_id` on then marks a text for the reference."""
     vocabulary = description["model"]["vocab"]
@@ -69,8 +76,10 @@ class FastEncoder:
     def __init__(self, tokenizer: Tokenizer, description: dict[str, Any]) -> None:
         self._reference, self._is_normalizing = tokenizer, description["normalizer"] is not None
         # Without added tokens, a special token's text stays text. Documents with any other go to the reference.
-        added = [re.escape(token["content"]) for token in description["added_tokens"] if not token["special"]]
-        self._added = re.compile("|".join(added)) if added else None
+        added = {token["content"] for token in description["added_tokens"] if not token["special"]}
+        if self._is_normalizing:  # The reference normalizes the added tokens too, and then looks for them.
+            added |= set(map(tokenizers.normalizers.NFC().normalize_str, added))
+        self._added = any_of(added) if added else None
         description = {**description, "added_tokens": [], "normalizer": None, "post_processor": None}
         simpler = without_digits_rule(description)
         self._cuts_digits, description = simpler is not None, simpler or description
@@ -88,6 +97,8 @@ class FastEncoder:
             description["pre_tokenizer"]
         )
         if not is_byte_level or description["normalizer"] not in (None, {"type": "NFC"}):
+            return None
+        if not _has_only_known_rules(description) and without_digits_rule(description) is None:
             return None
         if sum(not token["special"] for token in description["added_tokens"]) > _MAX_ADDED_TOKENS:
             return None

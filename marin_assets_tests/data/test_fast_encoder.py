@@ -1,3 +1,4 @@
+import itertools
 import json
 import random
 from pathlib import Path
@@ -5,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tokenizers
-from tokenizers import normalizers, pre_tokenizers
+from tokenizers import models, normalizers, pre_tokenizers
 
 from marin_assets import TokenizedCache
 from marin_assets.data import cache_writer
@@ -34,7 +35,7 @@ def variant(gpt2, name):
         return Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(smollm2())), EOS)
     backend = tokenizers.Tokenizer.from_file(str(gpt2 / "tokenizer.json"))
     if name != "gpt2":
-        split = pre_tokenizers.Split(tokenizers.Regex(QWEN if name == "qwen" else LLAMA_3), "isolated")
+        split = splitting(QWEN if name == "qwen" else LLAMA_3)
         backend.model.ignore_merges = name == "llama 3"
         backend.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
     if name == "qwen":
@@ -58,6 +59,46 @@ def test_the_ids_are_the_references(gpt2, name):
         tokenizer.encode_documents(texts),
     )
     assert all(map(np.array_equal, fast, reference))
+
+
+def small_bpe(merges, *rules, use_regex=False):
+    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    backend = tokenizers.Tokenizer(models.BPE({token: id_ for id_, token in enumerate(tokens)}, merges))
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*rules, pre_tokenizers.ByteLevel(False, use_regex=use_regex)])
+    return backend
+
+
+def splitting(pattern):
+    return pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
+
+
+def assert_same_ids(backend, texts):
+    tokenizer = Tokenizer(backend, EOS)
+    fast = FastEncoder.of(tokenizer).encode_pieces(texts)
+    assert [each.tolist() for each in fast] == [each.tolist() for each in tokenizer.encode_pieces(texts)]
+
+
+def test_digits_are_set_apart_beside_every_kind_of_neighbour():
+    """Any two bytes but digits merge, so that a cut in the wrong place shows."""
+    others = " \n\xa0\u3000²Ⅷ\U0001d7d8's"
+    symbols = set(pre_tokenizers.ByteLevel(False, use_regex=False).pre_tokenize_str(others)[0][0])
+    merges = list(itertools.product(sorted(symbols), repeat=2))
+    texts = ["".join(each) for length in range(5) for each in itertools.product(others + "1", repeat=length)]
+    assert_same_ids(small_bpe(merges, pre_tokenizers.Digits(individual_digits=True), use_regex=True), texts)
+
+
+def test_an_added_token_is_found_in_its_normalized_form():
+    backend = small_bpe([], splitting(QWEN))
+    backend.normalizer = normalizers.NFC()
+    backend.add_tokens(["cafe\u0301", "\u212a2"])  # The Kelvin sign becomes an ASCII letter.
+    assert_same_ids(backend, ["plain", "a caf\xe9", "a cafe\u0301", "K2"])
+
+
+@pytest.mark.parametrize(
+    "rule", [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.Split("<br>", "removed")]
+)
+def test_a_rule_that_gigatoken_would_ignore_takes_the_reference(rule):
+    assert FastEncoder.of(Tokenizer(small_bpe([("Ġ", "ĉ")], rule, splitting(QWEN)), EOS)) is None
 
 
 def test_other_tokenizers_take_the_reference(gpt2):
