@@ -68,7 +68,7 @@ def job() -> None:
 
 
 @job.command("list")
-@click.option("--limit", type=click.IntRange(1), default=20, show_default=True)
+@click.option("--limit", type=click.IntRange(1), default=20, show_default=True, help="How many runs to list.")
 @json_option
 def list_runs(limit: int, as_json: bool) -> None:
     """List the latest runs."""

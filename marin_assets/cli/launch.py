@@ -166,7 +166,7 @@ def _checkpoint_rows(metrics: Mapping[str, Any], model: str) -> list[list[str]]:
 
 @click.command()
 @click.argument("experiment", nargs=-1)
-@click.option("--port", type=click.IntRange(1, 65535), default=3000, show_default=True)
+@click.option("--port", type=click.IntRange(1, 65535), default=3000, show_default=True, help="The port to listen on.")
 @click.option("--host", default="127.0.0.1", show_default=True, help="The UI has no login, so keep it private.")
 def ui(experiment: Sequence[str], port: int, host: str) -> None:
     """Serve the Dagster UI.

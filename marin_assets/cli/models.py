@@ -29,7 +29,13 @@ precision_option = click.option(
 def sampling_options(max_tokens: int) -> Callable[[Any], Any]:
     """The fields of `SamplingSettings`."""
     options = [
-        click.option("--max-tokens", type=click.IntRange(1), default=max_tokens, show_default=True),
+        click.option(
+            "--max-tokens",
+            type=click.IntRange(1),
+            default=max_tokens,
+            show_default=True,
+            help="The most tokens to write.",
+        ),
         click.option(
             "--temperature", type=click.FloatRange(0, 100), default=0.8, show_default=True, help="0 is greedy."
         ),
@@ -37,7 +43,7 @@ def sampling_options(max_tokens: int) -> Callable[[Any], Any]:
             "--top-p", type=float, default=1.0, show_default=True, help="Draw from this share of the probability."
         ),
         click.option("--stop", multiple=True, help="End before this text. It may be repeated."),
-        click.option("--seed", type=click.IntRange(0), default=0, show_default=True),
+        click.option("--seed", type=click.IntRange(0), default=0, show_default=True, help="Seeds the random draws."),
     ]
 
     def add(command: Any) -> Any:

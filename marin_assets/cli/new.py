@@ -79,7 +79,13 @@ def _pyproject(folder: Path, template: str, url: str) -> str:
 
 @click.command()
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
-@click.option("--template", type=click.Choice(list(TEMPLATES)), default="tiny-stories", show_default=True)
+@click.option(
+    "--template",
+    type=click.Choice(list(TEMPLATES)),
+    default="tiny-stories",
+    show_default=True,
+    help="The project to start from.",
+)
 @click.option("--source", metavar="PATH|URL", help="Where the project gets marin-assets. By default, where this did.")
 def new(folder: Path, template: str, source: str | None) -> None:
     """Start a project of your own in FOLDER."""

@@ -170,7 +170,14 @@ def render(title: str, plan: Sequence[Decision]) -> str:
 
 @click.command()
 @click.argument("experiment", nargs=-1, required=True)
-@click.option("-o", "--output", default="report.html", show_default=True, type=click.Path(dir_okay=False))
+@click.option(
+    "-o",
+    "--output",
+    default="report.html",
+    show_default=True,
+    type=click.Path(dir_okay=False),
+    help="The file to write.",
+)
 def report(experiment: Sequence[str], output: str) -> None:
     """Write one HTML page with an experiment's lineage, configs, curves, results and failed attempts."""
     store, targets = open_store(), load_experiments(experiment)
