@@ -26,6 +26,8 @@ PATHS = {"README": CHECKOUT / "README.md"} | {
     path.relative_to(DOCS).with_suffix("").as_posix(): path for path in sorted(DOCS.rglob("*.md"))
 }
 PAGES = {page: path.read_text() for page, path in PATHS.items()}
+# The examples of the generated pages are the docstrings' own, which `test_docstrings.py` runs.
+WRITTEN = [page for page in PAGES if not page.startswith("reference/")]
 
 
 def blocks(page, language):
@@ -81,7 +83,9 @@ def is_too_large(handle):
 
 
 # Two pages are run as they are written, by the next test and by `orchestration/test_project.py`.
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python") and p not in ("first-experiment", "dagster")])
+@pytest.mark.parametrize(
+    "page", [p for p in WRITTEN if blocks(p, "python") and p not in ("first-experiment", "dagster")]
+)
 def test_the_examples_of(project, surroundings, hub, tmp_path, page):
     if page == "templates":
         add_speech(project, hub, tmp_path / "mimi")

@@ -24,7 +24,7 @@ def layer_names():
 
 def public_callables():
     """Every function and class, and each method that the reference names."""
-    reference = (CHECKOUT / "docs/api.md").read_text()
+    reference = "".join(page.read_text() for page in CHECKOUT.glob("docs/reference/*.md"))
     found = {name: value for name, value in public_names().items() if callable(value)}
     for owner, kind in list(found.items()):
         members = vars(kind) if inspect.isclass(kind) else ()
