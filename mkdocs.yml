@@ -20,8 +20,11 @@ theme:
       scheme: slate
       toggle: {icon: material/weather-sunny, name: Switch to light colours}
 
+extra_css: [site.css]
+
 plugins:
-  - search
+  # Words also end at punctuation, so that a search finds a name inside a call.
+  - search: {separator: '[\s\-,:=()\[\]{}"/]+|\.(?!\d)'}
 
 markdown_extensions:
   - pymdownx.highlight

@@ -22,7 +22,7 @@ from marin_assets.cli.options import CLUSTER_OPTIONS
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 NOTICE = "<!-- `make reference` writes everything below from the source. Edit the docstrings, not this text. -->"
-WIDTH = 92  # Of a signature, so that it fits the site's column.
+WIDTH = 88  # Of a signature, so that it fits the site's column.
 
 
 @dataclass(frozen=True)
