@@ -6,9 +6,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import tokenizers
-from tokenizers import decoders, models, pre_tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers
 
-from marin_assets import MarinError, generate, tokenized, train_tokenizer
+from marin_assets import MarinError, generate, pretokenized, tokenized, train_tokenizer
 from marin_assets.artifacts.graph.recipe import KnownFiles
 from marin_assets.data.bpe import train_bpe
 from marin_assets.data.byte_level import SYMBOLS
@@ -17,6 +17,8 @@ from marin_assets.data.declarations import SAVED_SETTINGS, Declarations
 from marin_assets.data.items import read_prompts
 from marin_assets.data.lost_text import LossCounter
 from marin_assets.data.tokenizer import Tokenizer
+from marin_assets.steps.sources.tokenizer_files import read_section
+from marin_assets_tests.data.test_fast_encoder import LLAMA_3, QWEN, small_bpe, splitting
 from marin_assets_tests.support.project import VERSION
 from marin_assets_tests.support.text import sentences
 
@@ -164,6 +166,75 @@ def test_added_tokens_of_other_byte_level_tokenizers_decode_as_themselves(tmp_pa
     assert ours.decode(ours.encode_markup(f"un café noir{EOS} 鳥")) == "un café noir 鳥"
     assert len(corrections(generate("a", tmp_path, "a.txt", VERSION), tmp_path)) == 1
     assert corrections(tokenized("a", "a.txt", tmp_path, VERSION), tmp_path) == []
+
+
+DIGITS, BREAKS = pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.Split("<br>", "removed")
+ACCENTED, NFC = "cafe\u0301", normalizers.NFC()
+# The rules before `ByteLevel`, the normalizer, an added token, and a word of the correction that concerns them.
+FAST_PATH = {
+    "digits": ([DIGITS, splitting(QWEN)], None, "<x>", "splitting"),
+    "a plain pattern": ([splitting(LLAMA_3), BREAKS], NFC, "<x>", "splitting"),
+    "nested": ([pre_tokenizers.Sequence([BREAKS, splitting(QWEN)])], None, "<x>", "splitting"),
+    "changed by NFC": ([splitting(QWEN)], NFC, ACCENTED, "NFC"),
+    "changed by NFC, with GPT-2's rule": ([], NFC, ACCENTED, "NFC"),
+    "GPT-2": ([], None, ACCENTED, None),
+    "SmolLM2": ([DIGITS], None, "<x>", None),
+    "Llama 3": ([splitting(LLAMA_3)], None, "<x>", None),
+    "Qwen": ([splitting(QWEN)], NFC, "caf\xe9", None),
+    "a token that is not normalized": ([], NFC, tokenizers.AddedToken(ACCENTED, normalized=False), None),
+    "a special token": ([], NFC, tokenizers.AddedToken(ACCENTED, normalized=True, special=True), None),
+    "rules that gigatoken refuses": ([DIGITS, splitting("[0-9]{3}")], NFC, ACCENTED, None),
+    "another normalizer": ([DIGITS, splitting(QWEN)], normalizers.NFKC(), ACCENTED, None),
+}
+
+
+def fast_path_case(folder, case):
+    rules, normalizer, token, _ = FAST_PATH[case]
+    backend = small_bpe([], *rules)
+    backend.normalizer = normalizer
+    if not rules:
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.add_tokens([token])
+    Tokenizer(backend, EOS).save(str(folder))
+
+
+def corpus_of(folder, *sizes):
+    folder.mkdir()
+    for number, size in enumerate(sizes):
+        (folder / f"{number}.txt").write_bytes(b"a" * size)
+    return folder
+
+
+@pytest.mark.parametrize("case", FAST_PATH)
+def test_which_caches_the_fast_path_of_release_0_1_may_have_got_wrong(tmp_path, case):
+    fast_path_case(folder := tmp_path / "tokenizer", case)
+    handle, word = tokenized("a", "a.txt", folder, VERSION), FAST_PATH[case][-1]
+    found = corrections(handle, folder, corpus_of(tmp_path / "large", 1 << 20, 1 << 20))
+    assert [word in each for each in found] == ([True] if word else [])
+    assert corrections(handle, folder, corpus_of(tmp_path / "small", 1 << 20, (1 << 20) - 1)) == []
+
+
+def test_the_fast_path_was_right_for_trained_tokenizers_and_unused_by_imports(tmp_path):
+    large = corpus_of(tmp_path / "large", 2 << 20)
+    train_bpe(sentences(50), 300, EOS, [EOS], [ACCENTED]).save(str(trained := tmp_path / "trained"))
+    assert corrections(tokenized("a", "a.txt", trained, VERSION), trained, large) == []
+    fast_path_case(digits := tmp_path / "digits", "digits")
+    assert corrections(pretokenized("a", large, digits, VERSION), digits, large) == []
+
+
+@pytest.mark.parametrize(("text_bytes", "count"), [(1 << 20, 1), (1 << 19, 0)])
+def test_a_cache_whose_sources_are_gone_is_judged_by_its_own_files(tmp_path, text_bytes, count):
+    fast_path_case(tmp_path / "tokenizer", "digits")
+    splits = {split: [{"bytes": text_bytes}] for split in ("train", "validation")}
+    (tmp_path / "cache.json").write_text(json.dumps({"splits": splits}))
+    handle = tokenized("a", "a.txt", "someone/tokenizer", VERSION)
+    assert len(corrections(handle, written=tmp_path.rglob("*.json"))) == count
+
+
+def test_a_token_is_not_taken_for_the_section_of_the_same_name(tmp_path):
+    content = {"model": {"vocab": {"normalizer": 0}}, "normalizer": {"type": "NFC"}, "pre_tokenizer": None}
+    (path := tmp_path / "tokenizer.json").write_text(json.dumps(content) + " " * (1 << 16))
+    assert [read_section(str(path), name) for name in ("normalizer", "pre_tokenizer")] == [{"type": "NFC"}, None]
 
 
 def with_words(model, pre_tokenizer=None):

@@ -15,22 +15,26 @@ from marin_assets.errors import MarinError
 from marin_assets.inference.model_files import ModelFiles
 from marin_assets.lm.hf.peft_config import ADAPTER_CONFIG, is_adapter
 
-_ADDED_TOKENS = re.compile(r'"added_tokens"\s*:\s*')
 _FIRST_BYTES = 1 << 16
 
 
-def read_added_tokens(path: str | None) -> list[dict[str, Any]]:
-    """Those of a tokenizer.json. They come before the vocabulary, which may fill tens of megabytes."""
+def read_section(path: str | None, name: str) -> Any:
+    """A section of a tokenizer.json, or None. All come before the vocabulary, which may fill tens of megabytes."""
     if path is None:
-        return []
+        return None
+    start = re.compile(rf'"{name}"\s*:\s*(?=[\[{{n])')  # A token of the same name is followed by its id.
     size, length = storage.size(path), _FIRST_BYTES
     while length < size:
         text = storage.read_bytes(path, 0, length).decode(errors="replace")
-        if found := _ADDED_TOKENS.search(text):
+        if found := start.search(text):
             with suppress(ValueError):
                 return json.JSONDecoder().raw_decode(text, found.end())[0]
         length *= 8
-    return storage.read_json(path).get("added_tokens", [])
+    return storage.read_json(path).get(name)
+
+
+def read_added_tokens(path: str | None) -> list[dict[str, Any]]:
+    return read_section(path, "added_tokens") or []
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from marin_assets.steps.preview import preview_skipped
 from marin_assets.steps.sources import corpus
 from marin_assets.steps.sources.hub import hf_download, means_hub
 from marin_assets.steps.sources.origins import write_files_read
+from marin_assets.steps.tokens.corrections import FAST_PATH_CORRECTIONS
 from marin_assets.steps.tokens.recipe import IDS_IN_RANGE, WritesTokens, summarize
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ marin_tokenizer = "marin-community/marin-tokenizer"
 
 @dataclass(frozen=True, kw_only=True)
 class Tokenize(WritesTokens, corpus.ReadsCorpus):
-    corrections = (*WritesTokens.corrections, *corpus.ReadsCorpus.corrections)
+    corrections = (*WritesTokens.corrections, *corpus.ReadsCorpus.corrections, *FAST_PATH_CORRECTIONS)
     payload = corpus.WITHOUT_ORIGINS
     rounds = 2  # The second is only for a file that several workers share.
 
