@@ -1,5 +1,6 @@
 """`plan`, `run` and `ui`: the commands that take experiments."""
 
+import itertools
 import os
 import shlex
 import shutil
@@ -30,6 +31,7 @@ from marin_assets.steps.training.comparison import Comparison
 from marin_assets.steps.training.derived import WINNER
 
 _INTERRUPTED_STATUS = 130
+_SAMPLE_COLUMNS = 66  # With its label, a sample then fits a terminal of 80 columns.
 
 
 @click.command()
@@ -99,14 +101,36 @@ def run(experiment: Sequence[str]) -> None:
     curated = [handle for handle in lineage(targets) if handle.recipe.kind == "documents"][-1:]
     for handle in [*curated, *(each for each in checkpoints if each.name not in compared), *evaluations, *comparisons]:
         click.echo(printable(_describe(handle, store)))
-    command = "marin-assets" if shutil.which("marin-assets") else short_path(sys.argv[0])
-    where = options_for(compute)
-    rows = [
-        ["Artifacts:", short_path(store.prefix)],
-        ["Open the UI:", shlex.join([command, "ui", *experiment, *where])],
-    ]
-    rows += [["Sample more:", shlex.join([command, "sample", str(handle), *where])] for handle in checkpoints[-1:]]
-    click.echo("\n" + format_table(rows))
+    click.echo("\n" + format_table(_next_steps(experiment, checkpoints, store, compute)))
+
+
+def _next_steps(
+    experiment: Sequence[str], checkpoints: Sequence[ArtifactStep], store: Store, compute: Compute
+) -> list[list[str]]:
+    def command(*arguments: str) -> str:
+        return shlex.join([*_this_program(), *arguments])
+
+    where, is_quickstart = options_for(compute), list(experiment) == ["quickstart"]
+    prompt = ["--prompt", "This function", "--temperature", "0.6"] if is_quickstart else []
+    rows = [["Artifacts:", short_path(store.prefix)], ["Open the UI:", command("ui", *experiment, *where)]]
+    rows += [["Sample more:", command("sample", str(handle), *prompt, *where)] for handle in checkpoints[-1:]]
+    if is_quickstart:
+        folders = (f"my-project-{number}".removesuffix("-1") for number in itertools.count(1))
+        folder = next(name for name in folders if not os.path.lexists(name))
+        rows.append(["Next, your own project:", command("new", folder)])
+    return rows
+
+
+def _this_program() -> list[str]:
+    """What the user's shell needs to start it again. The PATH may have no `marin-assets`, or another one."""
+
+    def runnable(path: str) -> str:
+        return os.path.join("" if "/" in short_path(path) else ".", short_path(path))
+
+    script, on_path = sys.argv[0], shutil.which("marin-assets")
+    if os.path.basename(script) != "marin-assets":
+        return [runnable(sys.executable), "-m", "marin_assets.cli"]
+    return ["marin-assets" if on_path and os.path.realpath(on_path) == os.path.realpath(script) else runnable(script)]
 
 
 def _results_despite_failures(targets: Sequence[ArtifactStep], store: Store, compute: Compute) -> list[ArtifactStep]:
@@ -161,7 +185,10 @@ def _checkpoint_rows(metrics: Mapping[str, Any], model: str) -> list[list[str]]:
         rows.append(["trained", f"{adapter}{metrics['parameters']:,} parameters, {speed}"])
     rows.append(["model", model])
     rows += [["W&B", metrics["wandb_url"]]] if "wandb_url" in metrics else []
-    return rows + ([["sample", printable(metrics["sample"].strip())]] if "sample" in metrics else [])
+    if "sample" in metrics:
+        lines = printable(metrics["sample"].strip()).split("\n")
+        rows.append(["sample", "\n".join(textwrap.fill(line, _SAMPLE_COLUMNS) for line in lines)])
+    return rows
 
 
 @click.command()

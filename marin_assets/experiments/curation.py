@@ -29,7 +29,7 @@ from marin_assets import (
     train_lm,
     train_tokenizer,
 )
-from marin_assets.experiments.quickstart import PYTHON, VERSION
+from marin_assets.experiments._python_text import PYTHON, VERSION
 
 PAGE = """<!doctype html>
 <html><head><title>{title}</title></head><body>

@@ -26,8 +26,8 @@ from marin_assets import (
     train_classifier,
     train_lm,
 )
+from marin_assets.experiments._python_text import PYTHON, VERSION, token_caches, trained_tokenizer
 from marin_assets.experiments.curation import library_docstrings
-from marin_assets.experiments.quickstart import PYTHON, VERSION, token_caches, trained_tokenizer
 
 RUBRIC = """
 Rate how well this text would teach a beginner the Python language.

@@ -15,7 +15,7 @@ from marin_assets import (
     train_lm,
     train_tokenizer,
 )
-from marin_assets.experiments.quickstart import PYTHON, VERSION, python_source
+from marin_assets.experiments._python_text import PYTHON, VERSION, python_source
 
 NAME = f"scaling/{PYTHON}"
 BUDGETS = [4e10, 8e10, 1.6e11]

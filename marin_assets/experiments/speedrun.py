@@ -1,10 +1,10 @@
-"""A Speedrun that fits a laptop: AdamW against Muon at two sizes, on the quickstart's data. It needs no network.
+"""A Speedrun that fits a laptop: AdamW against Muon at two sizes, on Python's library. It needs no network.
 
 The data and its order are fixed. To enter, add a model, an optimizer or a budget of your own.
 """
 
 from marin_assets import AdamConfig, ArtifactStep, LlamaConfig, MuonConfig, StepRunner, leaderboard, speedrun, train_lm
-from marin_assets.experiments.quickstart import PYTHON, VERSION, token_caches
+from marin_assets.experiments._python_text import PYTHON, VERSION, token_caches
 
 SIZES = {
     "small": (LlamaConfig(128, hidden_dim=48, intermediate_dim=128, num_heads=2, num_kv_heads=2, num_layers=2), 200),

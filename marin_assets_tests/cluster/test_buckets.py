@@ -57,7 +57,7 @@ def builders():
 
 @pytest.mark.usefixtures("optimized")
 def test_the_quickstart(project, any_bucket):
-    project.write("short.py", shortened("quickstart", {"num_train_steps=600": "num_train_steps=200"}))
+    project.write("short.py", shortened("quickstart", {"num_train_steps=600": "num_train_steps=140"}))
     assert f"{any_bucket}/checkpoints/" in project.cli("run", "short.py")
     assert {step["action"] for step in project.cli_json("plan", "short.py")} == {"cached"}
     name = next(each["name"] for each in project.cli_json("ls") if each["name"].startswith("checkpoints/"))

@@ -37,12 +37,12 @@ def test_run_ui_and_new(project, tmp_path, monkeypatch, source):
         return str(folder / "bin/marin-assets")
 
     command = install(tmp_path / "environment", f"marin-assets @ {url}")
-    assert project.command(command, "run", "quickstart").count("\nbuilt ") == 7
+    assert project.command(command, "run", "quickstart").count("\nbuilt ") == 5
     project.command(command, "new", "mine")
     assert dependencies(project.root / "mine") == [f"marin-assets @ {url}"]
     server = Webserver(project, command, "ui", "quickstart", "mine/launch.py", "--port", "{port}")
     statuses = server.assets("staleStatus")
-    assert (list(statuses.values()).count("FRESH"), statuses["checkpoints/tiny-stories-cpu-1-steps"]) == (7, "MISSING")
+    assert (list(statuses.values()).count("FRESH"), statuses["checkpoints/tiny-stories-cpu-1-steps"]) == (5, "MISSING")
     own = install(project.root / "mine/.venv", "--editable", "mine")
     plan = project.command("env", "HF_HUB_OFFLINE=1", own, "plan", "mine/launch.py")
     assert "build    checkpoints/tiny-stories-cpu-1-steps@dev" in plan

@@ -1,9 +1,10 @@
 import csv
 import json
 import os
-import platform
 import re
+import shlex
 import shutil
+import statistics
 import sys
 
 import pytest
@@ -24,17 +25,42 @@ def test_make_quickstart_from_a_fresh_clone_again_all_cached_and_reproduced(proj
     first, second = project.command(*make), project.command(*make)
     before, after = map(float, re.search(r"([\d.]+) before training, ([\d.]+) after", first).groups())
     assert after < before - 3
-    assert all(word in first for word in ("sample", "bits per byte", "local_store", "marin-assets ui quickstart"))
-    assert [len(re.findall(f"^{word} ", text, re.M)) for text in (first, second) for word in ("built", "cached")] == [
-        7,
-        0,
-        0,
-        7,
-    ]
+    assert "bits per byte" in first
+    counts = [len(re.findall(f"^{word} ", text, re.M)) for text in (first, second) for word in ("built", "cached")]
+    assert counts == [5, 0, 0, 5]
+    assert int(re.search(r"([\d,]+) +validation$", first, re.M)[1].replace(",", "")) > 30_000
 
-    name = f"evals/py{platform.python_version()}-quickstart"
-    os.remove("marin_assets/experiments/quickstart.py")
-    assert project.command("env", ".venv/bin/marin-assets", "reproduce", name).count("\nidentical") == 7
+    endings = [re.search(r"^Artifacts: +local_store\n((?:\w.*\n){3})", text, re.M)[1] for text in (first, second)]
+    assert endings[0] == endings[1]
+    ui, write, start = (shlex.split(line.partition(":")[2]) for line in endings[0].splitlines())
+    assert ui == [".venv/bin/marin-assets", "ui", "quickstart"]
+    more = project.command("env", *write)
+    assert "This function" in more
+    project.command("env", *start)
+    assert os.path.isfile("my-project/launch.py")
+
+    sample = re.search(r"^  sample (.*?)\n\n", first, re.M | re.S)[1]
+    (training_text,) = project.root.glob("local_store/raw/python-prose/*/train.jsonl")
+    known, written = words(training_text.read_text()), words(f"{sample} {more}")
+    assert share_found(written, known, length=1) > 0.9
+    assert share_found(written, known, length=2) > 0.6
+
+    for module in ("quickstart", "_python_prose"):
+        os.remove(f"marin_assets/experiments/{module}.py")
+    assert project.command("env", ".venv/bin/marin-assets", "reproduce", "evals/quickstart").count("\nidentical") == 5
+
+
+def words(text):
+    return re.findall("[a-z]+", text.lower())
+
+
+def share_found(written, known, length):
+    """Of the runs of so many words."""
+
+    def phrases(sequence):
+        return list(zip(*(sequence[start:] for start in range(length)), strict=False))
+
+    return statistics.mean(map(set(phrases(known)).__contains__, phrases(written)))
 
 
 def test_the_tutorial_runs_unchanged_against_a_hub(project, hub, public_data, small_tokenizer):

@@ -118,4 +118,4 @@ def test_the_code_location_loads_the_laptop_experiments_without_jax(project):
     output = project.command(sys.executable, project.write("load.py", code)).split()
     assert output[0] == "False"
     assert {"raw/tinystories", "tokenized/tinystories", "checkpoints/marin-nano-tinystories"} < set(output)
-    assert any(name.endswith("-quickstart") for name in output)
+    assert {"raw/python-prose", "checkpoints/quickstart", "evals/quickstart"} < set(output)
