@@ -45,10 +45,15 @@ nav:
   - Start:
       - Overview: index.md
       - install.md
-      - first-experiment.md
       - concepts.md
       - troubleshooting.md
       - from-marin.md
+  - Tutorials:
+      - tutorials/pretrain.md
+      - tutorials/chat-model.md
+      - tutorials/curate-a-crawl.md
+      - tutorials/ablation.md
+      - tutorials/cluster.md
   - Guides:
       - Runs and artifacts:
           - running.md

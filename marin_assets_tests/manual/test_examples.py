@@ -1,7 +1,6 @@
 """Every Python example of the manual is planned and built, against a loopback Hub with small stand-ins."""
 
 import re
-import shutil
 
 import pytest
 
@@ -9,13 +8,12 @@ from marin_assets import ArtifactStep
 from marin_assets.artifacts.graph.handle import as_handles, lineage
 from marin_assets.artifacts.user_code.modules import import_file
 from marin_assets.data.tokenizer import Tokenizer
-from marin_assets.training.metrics import read_metrics
 from marin_assets_tests.evals.conftest import CHOICES, lines, save_model
 from marin_assets_tests.support.chats import TEMPLATE, TOKENS, turns
 from marin_assets_tests.support.datasets import commit_tiny_stories, parquet
 from marin_assets_tests.support.endpoint import LoopbackEndpoint
 from marin_assets_tests.support.levanter import write_levanter_cache
-from marin_assets_tests.support.project import BIN, CHECKOUT
+from marin_assets_tests.support.project import CHECKOUT
 from marin_assets_tests.support.text import jsonl, sentences
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimized")]
@@ -82,9 +80,9 @@ def is_too_large(handle):
     )
 
 
-# Two pages are run as they are written, by the next test and by `orchestration/test_project.py`.
+# The tutorials have `test_tutorials.py`, and `orchestration/test_project.py` runs the page on Dagster as it is written.
 @pytest.mark.parametrize(
-    "page", [p for p in WRITTEN if blocks(p, "python") and p not in ("first-experiment", "dagster")]
+    "page", [p for p in WRITTEN if blocks(p, "python") and p != "dagster" and not p.startswith("tutorials/")]
 )
 def test_the_examples_of(project, surroundings, hub, tmp_path, page):
     if page == "templates":
@@ -102,14 +100,3 @@ def test_the_examples_of(project, surroundings, hub, tmp_path, page):
     assert {decision.action for decision in plan.values()} <= {"build", "cached"}
     run = project.build(*(handle for handle in lineage(handles) if not is_too_large(handle)))
     assert run.built or list(project.store.folders())
-
-
-def test_the_first_experiment_as_it_is_written(project):
-    shutil.copytree(CHECKOUT / "docs", "docs")
-    (project.root / ".venv").symlink_to(BIN.parent)
-    project.write("first.py", *blocks("first-experiment", "python"))
-    output = project.command("bash", "-ec", "".join(blocks("first-experiment", "sh")))
-    assert [len(re.findall(f"^{word} ", output, re.MULTILINE)) for word in ("build", "built")] == [5, 5]
-    assert "optimizer.learning_rate: 0.003 -> 0.006" in output
-    rows = read_metrics(project.store.folder("checkpoints/first", "dev").path)
-    assert rows[-1]["validation_loss"] < rows[0]["loss"] - 1
