@@ -132,7 +132,7 @@ def attend_in(
     layout: Layout, query: Heads, key: Heads, value: Heads, sliding_window: int | None, runtime: Runtime
 ) -> Heads:
     """The compiler cannot split a fused kernel, so each device runs it on its own sequences and heads."""
-    if runtime.kernels:
+    if runtime.kernels and query.dtype == key.dtype == value.dtype == jnp.float32:
         return operations.attention(query, key, value, attention_mask(layout, layout, sliding_window))
     kernel = partial(_kernel(runtime, layout, query.shape[1]), sliding_window=sliding_window)
     if runtime.platform == "cpu" and layout.last_segments is not None:

@@ -36,7 +36,7 @@ def to_logits(output: Array, head: Array | None) -> Array:
 
 def inference_logits(output: Array, head: Array | None, runtime: Runtime) -> Array:
     """`to_logits` where no gradient is needed, so that our CPU kernels can read the head as it is stored."""
-    if head is None or not runtime.kernels:
+    if head is None or not runtime.kernels or output.dtype != jnp.float32:
         return to_logits(output, head)
     return matmul(output.reshape(-1, output.shape[-1]), head, b_transposed=True).reshape(*output.shape[:-1], -1)
 

@@ -7,6 +7,7 @@ tokens and its own part of the vocabulary, and exchanges only a few numbers for 
 `log_probs` learns the weights only from what is done with its result, so its backward pass computes the logits again.
 
 With `Runtime.skips_targets`, each device moves its scored tokens to the front, and stops after the last chunk of those.
+With `Runtime.kernels`, one fused kernel does all of this.
 """
 
 from collections.abc import Callable
@@ -21,7 +22,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from marin_assets.lm.config.mesh import SHARDING
-from marin_assets.lm.cpu.operations import matmul
+from marin_assets.lm.cpu.head import fused_head
 from marin_assets.lm.estimates import loss_chunk_tokens
 from marin_assets.lm.sharding import Runtime
 
@@ -33,7 +34,6 @@ Head = Float[Array, "vocab width"]
 
 # Past this, dividing by a sum of exponentials would leave too little of float32's range for the gradients.
 _LARGEST_TOTAL = 1e20
-_KERNEL_CHUNK = 96
 _BY_TOKEN, _BY_VOCABULARY = PartitionSpec(SHARDING["tokens"]), PartitionSpec(SHARDING["vocab"])
 
 _einsum = partial(jnp.einsum, preferred_element_type=jnp.float32)
@@ -72,14 +72,10 @@ class _Shard:
         """Hidden states, target logits and any `more` values for each token, padded with zeros and split."""
         rows, is_own = self._own_rows(head, targets)
         target_logits = self.runtime.sum_over("vocab", is_own * _einsum("td,td->t", hidden, head[rows]))
-        size = _KERNEL_CHUNK if self.runtime.kernels else loss_chunk_tokens(self.runtime.platform, len(head))
-        size = min(size, len(hidden))
+        size = min(loss_chunk_tokens(self.runtime.platform, len(head)), len(hidden))
         padding = -len(hidden) % size
         padded = (jnp.pad(x, [(0, padding)] + [(0, 0)] * (x.ndim - 1)) for x in (hidden, target_logits, *more))
         return tuple(x.reshape(-1, size, *x.shape[1:]) for x in padded)
-
-    def _logits(self, hidden: Array, head: Array) -> Array:
-        return matmul(hidden, head, b_transposed=True) if self.runtime.kernels else _einsum("td,vd->tv", hidden, head)
 
     def _scan(self, step: Callable[..., Any], carry: Any, chunks: tuple[Array, ...], used: Array | None) -> Any:
         """`jax.lax.scan`, over only the chunks that hold the first `used` tokens. The others' outputs are zeros."""
@@ -97,7 +93,7 @@ class _Shard:
 
     def _softmax(self, head: Array, hidden: Array, shift: Array | None) -> tuple[Array, Array, Array]:
         """The exponentials, their total and the logsumexp. Without a `shift`, the largest logit is subtracted."""
-        logits, shards = self._logits(hidden, head), self.runtime.shards("vocab")
+        logits, shards = _einsum("td,vd->tv", hidden, head), self.runtime.shards("vocab")
         if len(head) * shards > self.vocab_size:
             ids = jax.lax.axis_index(SHARDING["vocab"]) * len(head) + jnp.arange(len(head))
             logits = jnp.where(ids[None] < self.vocab_size, logits, -jnp.inf)
@@ -143,10 +139,6 @@ class _Shard:
             # Scaling the narrow operands instead of the exponentials saves a pass over the widest array.
             scale = (weights * (terms.likelihood + 2 * terms.z_loss * log_total) / total)[:, None]
             exponentials = exponentials.astype(hidden.dtype)
-            if self.runtime.kernels:
-                if head_gradient is not None:
-                    head_gradient = matmul(exponentials, scale * hidden, a_transposed=True, start=head_gradient)
-                return head_gradient, (loss, scale * matmul(exponentials, head), total)
             if head_gradient is not None:
                 head_gradient += _einsum("tv,td->vd", exponentials, (scale * hidden).astype(hidden.dtype))
             return head_gradient, (loss, scale * _einsum("tv,vd->td", exponentials, head), total)
@@ -197,11 +189,29 @@ def _on_devices(method: Any, outputs: Any, runtime: Runtime, hidden: Array, head
     return tuple(x[: len(hidden)] if spec is _BY_TOKEN else x for x, spec in zip(results, outputs, strict=True))
 
 
+def _for_kernel(runtime: Runtime, head: Array, targets: Array) -> Array:
+    """The kernel skips every negative target. Otherwise one counts from the end, as an index does."""
+    return targets if runtime.skips_targets else jnp.where(targets < 0, jnp.maximum(targets + len(head), 0), targets)
+
+
 def _forward(runtime: Runtime, hidden: Array, head: Array, targets: Array) -> tuple[Array, Array]:
+    if runtime.kernels:
+        return fused_head(hidden, head, _for_kernel(runtime, head, targets))[:2]
     return _on_devices(_Shard.forward, (_BY_TOKEN, _BY_TOKEN), runtime, hidden, head, targets)
 
 
+def _by_kernel(arrays: tuple[Array, ...], terms: Terms, runtime: Runtime, trains_head: bool) -> Any:
+    hidden, head, targets, weights = arrays
+    targets = jnp.where(weights == 0, -1, _for_kernel(runtime, head, targets))
+    result = fused_head(hidden, head, targets, weights, trains_head=trains_head, **terms._asdict())
+    loss = terms.total(result.target_logits, result.log_totals, jnp.where(targets < 0, 0, weights))
+    head_gradient = result.head_gradient.astype(head.dtype) if trains_head else None
+    return loss, (result.hidden_gradient.astype(hidden.dtype), head_gradient)
+
+
 def _loss_and_gradients(arrays: tuple[Array, ...], terms: Terms, runtime: Runtime, trains_head: bool) -> Any:
+    if runtime.kernels:
+        return _by_kernel(arrays, terms, runtime, trains_head)
     method, head = partial(_Shard.loss_and_gradients, terms=terms, trains_head=trains_head), arrays[1]
     of_head = PartitionSpec(SHARDING["vocab"], SHARDING["width"]) if _scatters(runtime, head) else _BY_VOCABULARY
     outputs = (PartitionSpec(), _BY_TOKEN, of_head if trains_head else None)

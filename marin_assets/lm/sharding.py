@@ -54,7 +54,7 @@ class Runtime:
     It rounds otherwise, so pretraining, whose results are released, does without it.
     """
     kernels: bool = False
-    """Whether products and attention use our own kernels for CPUs. Only `lm.cpu.build.with_kernels` sets it."""
+    """Whether products, attention and the head use our kernels for CPUs. Only `lm.cpu.build.with_kernels` sets it."""
     skips_targets: bool = False
     """Whether the head leaves out the positions whose target is negative. Their log-probabilities are 0."""
 

@@ -24,6 +24,7 @@ from marin_assets import (
     layers,
 )
 from marin_assets.lm.any_model import model_shapes
+from marin_assets.lm.cpu.build import with_kernels
 from marin_assets.lm.forward import Batch
 from marin_assets.lm.sharding import Runtime
 from marin_assets.training.config import TrainerConfig
@@ -219,3 +220,9 @@ class Attender(eqx.Module):
         if self.flaw in ("mean of the sequence", "mean of the batch"):
             mixed -= x.mean(axis=int(self.flaw == "mean of the sequence"), keepdims=True)
         return x + mixed @ self.output
+
+
+def kernel_runtime(**settings):
+    runtime = with_kernels(Runtime(**settings), TINY, wanted=True)
+    assert runtime.kernels, "the tests need a C++ compiler"
+    return runtime

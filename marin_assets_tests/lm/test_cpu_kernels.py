@@ -12,14 +12,13 @@ import pytest
 
 from marin_assets import LoraConfig
 from marin_assets.lm.attention import attend_in
-from marin_assets.lm.cpu.build import with_kernels
 from marin_assets.lm.cpu.operations import Place, matmul
 from marin_assets.lm.mask import Layout
 from marin_assets.lm.sharding import Runtime
 from marin_assets_tests.lm.examples import (
     FAMILIES,
-    TINY,
     assert_trees_close,
+    kernel_runtime,
     make_trainer,
     random_batch,
     random_model,
@@ -29,11 +28,8 @@ from marin_assets_tests.support.project import CHECKOUT
 
 
 @pytest.fixture
-def fast(monkeypatch):
-    monkeypatch.setenv("MARIN_CPU_KERNELS", "on")
-    runtime = with_kernels(Runtime(lean=True), TINY)
-    assert runtime.kernels, "the tests need a C++ compiler"
-    return runtime
+def fast():
+    return kernel_runtime(lean=True)
 
 
 def normal(seed, *shape):

@@ -21,36 +21,48 @@ from marin_assets.lm.sharding import Runtime
 from marin_assets.redaction import redacted_start
 
 _SWITCH = "MARIN_CPU_KERNELS"
-_KERNELS = ("marin_matmul", "marin_attention", "marin_attention_gradients")
+_KERNELS = ("marin_matmul", "marin_attention", "marin_attention_gradients", "marin_head")
 _FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "--param=avoid-fma-max-bits=0", "-fPIC", "-pthread", "-w")
 """For some CPUs, GCC would leave a lone sum of products unfused, and bits would depend on the size of a tile."""
-_NARROWEST = 256
-"""A narrower model gains less than the seconds of compiling."""
+_NARROWEST, _SMALLEST_HEAD = 256, 1 << 17
+"""A narrower model, with fewer weights in its output head, gains less than the seconds of compiling."""
 
 
-def with_kernels(runtime: Runtime, config: ModelConfig, wanted: bool | None = None) -> Runtime:
-    """They serve our own families, in f32, on one CPU device. `wanted` overrules the environment."""
+def with_kernels(runtime: Runtime, config: ModelConfig, wanted: bool | None = None, head_size: int = 0) -> Runtime:
+    """They serve f32 on one CPU device. `wanted` overrules the environment.
+
+    `head_size` is the number of weights in the output head, for work that takes a loss through it.
+    """
     if (switch := os.environ.get(_SWITCH) or "auto") not in ("auto", "on", "off"):
         raise MarinError(f"{_SWITCH} must be auto, on or off, not {switch!r}")
-    is_suited = (runtime.platform, runtime.precision, runtime.mesh.size) == ("cpu", "f32", 1)
-    if not is_suited or not isinstance(config, TransformerConfig):
+    is_ours = isinstance(config, TransformerConfig)
+    if (runtime.platform, runtime.precision, runtime.mesh.size) != ("cpu", "f32", 1) or not (is_ours or head_size):
         return runtime
     if wanted is None:
-        wanted = switch == "on" or (switch == "auto" and config.hidden_dim >= _NARROWEST)
-    return dataclasses.replace(runtime, kernels=wanted and _load())
+        is_wide = isinstance(config, TransformerConfig) and config.hidden_dim >= _NARROWEST
+        wanted = switch == "on" or (switch == "auto" and (is_wide or head_size >= _SMALLEST_HEAD))
+    return dataclasses.replace(runtime, kernels=wanted and _load() is not None)
+
+
+def describe_arithmetic(runtime: Runtime) -> str:
+    """For the log."""
+    if not runtime.kernels or (library := _load()) is None:
+        return "computed by XLA"
+    instructions = ctypes.c_char_p.in_dll(library, "marin_instructions").value or b""
+    return f"computed by our CPU kernels with {instructions.decode()}"
 
 
 @functools.cache
-def _load() -> bool:
+def _load() -> ctypes.CDLL | None:
     try:
         library = ctypes.CDLL(str(_compiled(shlex.split(os.environ.get("CXX") or "c++ -march=native"))))
     except (OSError, subprocess.CalledProcessError) as error:
         cause = redacted_start((getattr(error, "stderr", None) or str(error)).strip(), 300)
         print(f"warning: without a C++ compiler that builds our CPU kernels, this is slower: {cause}", file=sys.stderr)
-        return False
+        return None
     for name in _KERNELS:
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
-    return True
+    return library
 
 
 def _compiled(compiler: list[str]) -> Path:

@@ -17,6 +17,8 @@
 
 #include "xla/ffi/api/ffi.h"
 
+#define INLINE __attribute__((always_inline)) inline
+
 namespace ffi = xla::ffi;
 using Floats = ffi::Buffer<ffi::F32>;
 using Output = ffi::ResultBuffer<ffi::F32>;
@@ -24,12 +26,19 @@ using Output = ffi::ResultBuffer<ffi::F32>;
 // A tile of ROWS x VECTORS sums, and its operands, fill the vector registers.
 #if defined(__AVX512F__)
 constexpr long LANES = 16, VECTORS = 4;
+#define INSTRUCTIONS "AVX-512"
+#elif defined(__AVX2__)
+constexpr long LANES = 8, VECTORS = 2;
+#define INSTRUCTIONS "AVX2"
 #elif defined(__AVX__)
 constexpr long LANES = 8, VECTORS = 2;
+#define INSTRUCTIONS "AVX"
 #elif defined(__aarch64__)
 constexpr long LANES = 4, VECTORS = 4;
+#define INSTRUCTIONS "NEON"
 #else
 constexpr long LANES = 4, VECTORS = 2;
+#define INSTRUCTIONS "128-bit vectors"
 #endif
 constexpr long ROWS = 6, COLUMNS = LANES * VECTORS, LINE_BYTES = 64;
 
@@ -81,8 +90,8 @@ struct Prefetch {
 
 // Each sum takes its terms in order, so no result depends on the tiling, the threads or the other rows.
 template <typename Number, int rows, int vectors>
-void multiply_tile(long depth, View a, const Number* b, long b_down, float* c, long c_down, bool adds,
-                   Prefetch later) {
+INLINE void multiply_tile(long depth, View a, const Number* b, long b_down, float* c, long c_down, bool adds,
+                          Prefetch later) {
   Vector sums[rows][vectors];
 #pragma GCC unroll 24
   for (int n = 0; n < rows * vectors; n++)
@@ -192,13 +201,15 @@ void copy_block(long rows, long columns, ViewOf<Number> from, float* to, long wi
     }
 }
 
+inline float* aligned(float* place) { return place + (-reinterpret_cast<uintptr_t>(place) % LINE_BYTES) / sizeof(float); }
+
 // Memory that a thread keeps from one call to the next. Each `take` is aligned to a cache line.
 class Scratch {
  public:
   explicit Scratch(long floats) {
     thread_local std::vector<float> memory;
     if (long(memory.size()) < floats + 256) memory.resize(floats + 256);
-    next_ = memory.data() + (-reinterpret_cast<uintptr_t>(memory.data()) % 64) / sizeof(float);
+    next_ = aligned(memory.data());
   }
   float* take(long floats) { return std::exchange(next_, next_ + round_up(floats, 16)); }
 

@@ -1,6 +1,9 @@
 // The kernels as XLA calls them.
 #include "attention.h"
+#include "head.h"
 #include "matmul.h"
+
+extern "C" const char* const marin_instructions = INSTRUCTIONS;
 
 using Ids = ffi::Buffer<ffi::S32>;
 
@@ -16,3 +19,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(marin_attention, attention, with_heads().Ret<Float
 XLA_FFI_DEFINE_HANDLER_SYMBOL(marin_attention_gradients, attention_gradients,
                               with_heads().Arg<Floats>().Arg<Floats>().Arg<Floats>()
                                   .Ret<Floats>().Ret<Floats>().Ret<Floats>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(marin_head, head,
+                              with_threads().Arg<Floats>().Arg<Floats>().Arg<Ids>().Arg<Floats>()
+                                  .Attr<float>("z_loss").Attr<float>("likelihood")
+                                  .Ret<Floats>().Ret<Floats>().Ret<Floats>().Ret<Floats>().Ret<Floats>().Ret<Floats>());

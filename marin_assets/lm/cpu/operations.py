@@ -14,6 +14,9 @@ from marin_assets.lm.sharding import KEPT
 
 Matrix = Float[Array, "rows columns"]
 
+kernel_call = functools.partial(jax.ffi.ffi_call, vmap_method="sequential")
+"""A user's model or loss may call them under `jax.vmap`."""
+
 
 class Place(NamedTuple):
     layer: Any = 0
@@ -38,7 +41,7 @@ def matmul(
     assert a.dtype == jnp.float32 and b.dtype in (jnp.float32, jnp.bfloat16), (a.dtype, b.dtype)
     assert a.shape[not a_transposed] == b.shape[-1 if b_transposed else -2], (a.shape, b.shape)
     shape = jax.ShapeDtypeStruct((a.shape[a_transposed], b.shape[-2 if b_transposed else -1]), jnp.float32)
-    call = jax.ffi.ffi_call("marin_matmul", shape, input_output_aliases={} if start is None else {3: 0})
+    call = kernel_call("marin_matmul", shape, input_output_aliases={} if start is None else {3: 0})
     operands = a, b, jnp.array(place, jnp.int32), *([] if start is None else [start])
     return call(*operands, a_transposed=a_transposed, b_transposed=b_transposed)
 
@@ -75,7 +78,7 @@ def attend_to_slots(
     """The mixed values, and each query's logsumexp. `table` has the slot of each key."""
     shapes = [jax.ShapeDtypeStruct(query.shape[:3] + end, jnp.float32) for end in (values.shape[-1:], ())]
     mask = jnp.broadcast_to(is_visible, (*query.shape[:2], table.shape[1]))
-    output, log_total = jax.ffi.ffi_call("marin_attention", shapes)(_scaled(query), keys, values, table, mask)
+    output, log_total = kernel_call("marin_attention", shapes)(_scaled(query), keys, values, table, mask)
     return output, log_total
 
 
@@ -102,7 +105,7 @@ def _attention_backward(saved: Any, upstream: Heads) -> tuple[Array | None, ...]
     query, key, value, is_visible, output, log_total = saved
     shapes = [jax.ShapeDtypeStruct(each.shape, jnp.float32) for each in (query, query, output)]
     mask = jnp.broadcast_to(is_visible, (*query.shape[:2], key.shape[1]))
-    of_query, *of_heads = jax.ffi.ffi_call("marin_attention_gradients", shapes)(
+    of_query, *of_heads = kernel_call("marin_attention_gradients", shapes)(
         _scaled(query), *_as_slots(key, value), mask, output, log_total, upstream
     )
     grouped = (each.reshape(*key.shape[:3], -1, each.shape[-1]) for each in of_heads)
