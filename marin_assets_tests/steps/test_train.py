@@ -1,6 +1,8 @@
+import ctypes
 import math
 import os
 import signal
+import sys
 
 import numpy as np
 import psutil
@@ -28,7 +30,7 @@ def test_a_checkpoint_learns_and_transformers_agrees_with_its_logits_and_metrics
 
     run = project.build(handle := checkpoint({cache: 1.0}, z_loss_weight=1e-4, eval_every=5))
     folder = project.path(handle)
-    assert sorted(os.listdir(folder)) == [".marin", "artifact.json", "hf", "metrics.jsonl", "state"]
+    assert sorted(os.listdir(folder)) == [".marin", "arithmetic.txt", "artifact.json", "hf", "metrics.jsonl", "state"]
     rows, summary = read_metrics(str(folder)), project.folder(handle).record().summary
     assert [row["step"] for row in rows] == list(range(1, 41))
     assert all(row["tokens_per_second"] > 0 for row in rows)
@@ -110,19 +112,21 @@ def train_past(project, folder, step):
     wait_until(lambda: len(read_metrics(folder)) > step or run.poll() is not None)
     (worker,) = psutil.Process(run.pid).children()
     worker.suspend()
+    wait_until(lambda: worker.status() == psutil.STATUS_STOPPED)
     return run, worker
 
 
 @pytest.mark.slow
 def test_signals_save_within_a_step_or_two_and_kills_resume_bit_for_bit(project, experiment, monkeypatch):
     folder, saved = project.store.folder("run", "dev"), 0
-    for victim, number in [("worker", signal.SIGTERM), ("terminal", signal.SIGINT)]:
+    for victim in ("worker", "terminal"):
         run, worker = train_past(project, experiment, saved + 20)
         reached = len(read_metrics(folder.last_attempt().work))
-        os.kill(worker.pid, number) if victim == "worker" else os.killpg(run.pid, number)
         if victim == "terminal":
+            os.killpg(run.pid, signal.SIGINT)
             wait_until(lambda run=run: "Stopping" in run.stdout.readline())
             wait_until(lambda worker=worker: has_pending_signal(worker))
+        terminate_main_thread(worker)
         worker.resume()
         assert "Traceback" not in run.communicate(timeout=60)[0]
         attempt = folder.last_attempt()
@@ -142,11 +146,21 @@ def test_signals_save_within_a_step_or_two_and_kills_resume_bit_for_bit(project,
     assert [row["loss"] for row in read_metrics(folder.path)] == [row["loss"] for row in read_metrics(unbroken.path)]
 
 
+def terminate_main_thread(worker):
+    """A signal for a frozen process goes to whichever thread wakes first, and that may then wait steps for a core."""
+    if sys.platform == "linux":
+        assert ctypes.CDLL(None).tgkill(worker.pid, worker.pid, signal.SIGTERM) == 0
+    else:
+        worker.terminate()
+
+
 def has_pending_signal(worker):
     """Without /proc there is no way to ask, so give the coordinator time."""
     try:
         with open(f"/proc/{worker.pid}/status") as status:
-            return any(line.startswith("ShdPnd") and int(line.split()[1], 16) for line in status)
+            return any(
+                line.startswith("ShdPnd") and int(line.split()[1], 16) >> signal.SIGTERM - 1 & 1 for line in status
+            )
     except FileNotFoundError:
         return psutil.cpu_percent(interval=1) is not None
 
