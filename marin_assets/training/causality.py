@@ -34,7 +34,7 @@ def find_leaks(trainer: Trainer, model: Model, tokenizer: Tokenizer, *, looks_ah
     Every process must call this.
     """
     runtime, seq_len = trainer.runtime, trainer.config.seq_len
-    rows = trainer.config.microbatch_rows(runtime.platform, runtime.shards("batch"))
+    rows = trainer.config.microbatch_rows(runtime.platform, runtime.shards("batch"), runtime.kernels)
     # In bf16, rounding would hide a small leak. cuDNN has no f32.
     exact = dataclasses.replace(runtime, precision="f32", attention=runtime.attention.replace("cudnn", "xla"))
 

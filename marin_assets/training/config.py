@@ -30,6 +30,7 @@ from marin_assets.training.optimizer_config import OptimizerConfig
 from marin_assets.training.stages import BatchStage
 
 CPU_MICROBATCH_TOKENS = 1024
+_KERNEL_MICROBATCH_TOKENS, _KERNEL_MICROBATCH_FEATURES = 4096, 1 << 21
 
 
 @suggests_keywords
@@ -185,10 +186,10 @@ class TrainingSettings:
         """LoRA spares a third of them: the gradients of the model's own weights."""
         return training_flops_per_token(model, vocab_size, self.seq_len) * (2 if self.lora else 3) // 3
 
-    def cpu_microbatch_tokens(self) -> int:
+    def cpu_microbatch_tokens(self, kernels: bool) -> int:
         return CPU_MICROBATCH_TOKENS
 
-    def microbatch_rows(self, platform: str, shards: int) -> int:
+    def microbatch_rows(self, platform: str, shards: int, kernels: bool = False) -> int:
         """That of the largest batch. On a CPU a small one stays in the cache, which is faster and keeps memory flat."""
         name = "microbatch_size" if self.microbatch_size else "batch_size"
         asked = [self.microbatch_size] if self.microbatch_size else self.batch_sizes
@@ -200,7 +201,7 @@ class TrainingSettings:
         rows = max(asked)
         if self.microbatch_size or platform != "cpu":
             return rows
-        sizes = range(shards, shards * max(self.cpu_microbatch_tokens() // self.seq_len, 1) + 1, shards)
+        sizes = range(shards, shards * max(self.cpu_microbatch_tokens(kernels) // self.seq_len, 1) + 1, shards)
         return max(size for size in sizes if rows % size == 0)
 
 
@@ -217,7 +218,7 @@ class TrainerConfig(TrainingSettings):
     adapted_tokens: tuple[int, ...] = ()
     """With `lora`, the tokens whose rows of the embedding and the head are trained too."""
     is_post_training: bool = False
-    """Such a run uses the arithmetic that is tuned for CPUs. Pretraining keeps the one that it was released with."""
+    """Such a run has a deep model and padded rows. On a CPU it takes the `Runtime.lean` backward pass."""
     sequences_per_row: int = 1
     adds_up_passes: bool = False
     """Whether its gradient is a sum over passes of several lengths, even without microbatches."""
@@ -241,8 +242,12 @@ class TrainerConfig(TrainingSettings):
         """Of step `number + 1`."""
         return self.draws.batch_size(number) if self.draws else self.batch_size
 
-    def cpu_microbatch_tokens(self) -> int:
-        return self.cpu_tokens
+    def cpu_microbatch_tokens(self, kernels: bool) -> int:
+        """Our kernels hold no logits and no scores, so a small model can afford fewer passes over its gradient."""
+        if not kernels or self.is_post_training or not isinstance(self.model, TransformerConfig):
+            return self.cpu_tokens
+        features = self.model.num_layers * self.model.hidden_dim
+        return max(min(_KERNEL_MICROBATCH_FEATURES // features, _KERNEL_MICROBATCH_TOKENS), self.cpu_tokens)
 
     @property
     def evaluation_window(self) -> int:

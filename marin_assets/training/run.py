@@ -72,7 +72,7 @@ def run_training(
         "attention": runtime.attention,
         "optimizer": config.optimizer.name,
     }
-    if config.is_post_training and runtime.platform == "cpu":
+    if runtime.platform == "cpu":
         totals["cpu_kernels"] = runtime.kernels
     if config.lora:
         trained = trainer.trained_weights(trainer.state_shapes().model)

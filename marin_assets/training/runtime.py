@@ -13,7 +13,7 @@ from marin_assets.accelerators import Hardware, chip_of_kind
 from marin_assets.lm.any_model import model_shapes
 from marin_assets.lm.attention import AttentionCall
 from marin_assets.lm.config.models import ModelConfig, TransformerConfig
-from marin_assets.lm.cpu.build import with_kernels
+from marin_assets.lm.cpu.build import describe_arithmetic, with_kernels
 from marin_assets.lm.custom import attention_calls
 from marin_assets.lm.devices import describe_hardware, return_large_buffers
 from marin_assets.lm.estimates import head_sizes
@@ -49,18 +49,28 @@ def choose_runtime(
     shape, remat = choose_parallelism(config, hardware, lambda choice: _memory(config, hardware, choice))
     runtime = Runtime(make_mesh(shape, devices), hardware.platform, config.precision, hardware=hardware, remat=remat)
     runtime = dataclasses.replace(runtime, interprets=devices[0].platform != hardware.platform)
-    rows, attention = config.microbatch_rows(runtime.platform, shape.batch_shards), "the model's own"
+    if runtime.platform == "cpu":
+        runtime = _tuned_for_cpu(runtime, config, kernels)
+    rows, attention = config.microbatch_rows(runtime.platform, shape.batch_shards, runtime.kernels), "the model's own"
     if calls := {call for each in (model, *other_models) for call in _attention_calls(each, config, rows, runtime)}:
         runtime, attention = choose_attention(runtime, calls)
     runtime, experts = choose_experts(runtime, [model, *other_models])
-    if runtime.platform == "cpu" and config.is_post_training:
-        return_large_buffers()
-        runtime = with_kernels(dataclasses.replace(runtime, lean=isinstance(model, TransformerConfig)), model, kernels)
-        attention = "and products by our CPU kernels" if runtime.kernels else attention
     choices = [shape.describe(), config.precision, f"microbatch {rows}", "rematerialized" * remat]
-    choices += [f"attention {attention}", experts and f"experts {experts}"]
+    choices += ["" if runtime.kernels else f"attention {attention}", experts and f"experts {experts}"]
+    choices += [describe_arithmetic(runtime)] if runtime.platform == "cpu" else []
     log(", ".join(filter(None, [describe_devices(runtime), *choices])))
     return runtime
+
+
+def _tuned_for_cpu(runtime: Runtime, config: TrainerConfig, kernels: bool | None) -> Runtime:
+    model = config.model
+    if config.is_post_training:
+        return_large_buffers()
+        runtime = dataclasses.replace(runtime, lean=isinstance(model, TransformerConfig))
+    if isinstance(model, TransformerConfig):
+        return with_kernels(runtime, model, kernels, config.vocab_size * model.hidden_dim)
+    head = jax.eval_shape(lambda weights: weights.output_head, model_shapes(model, config.vocab_size, Runtime()))
+    return with_kernels(runtime, model, kernels, 0 if head is None else head.size)
 
 
 def _memory(config: TrainerConfig, hardware: Hardware, choice: Parallelism) -> int:

@@ -138,7 +138,7 @@ class Trainer:
         def of_part(part: tuple[Any, Array]) -> tuple[Loss, dict[str, Array]]:
             return jax.grad(total_loss, has_aux=True)(self.trained_weights(model), part)[::-1]
 
-        rows = config.microbatch_rows(runtime.platform, runtime.shards("batch"))
+        rows = config.microbatch_rows(runtime.platform, runtime.shards("batch"), runtime.kernels)
         if rows == config.batch_size and not self.objective.lengths:
             return of_part(whole)
 

@@ -14,7 +14,8 @@ from marin_assets.training.metrics import read_metrics
 
 
 @pytest.fixture
-def handles(project):
+def handles(project, monkeypatch):
+    monkeypatch.setenv("MARIN_CPU_KERNELS", "on")  # That release had none, and its runs keep to XLA.
     shutil.copytree(Path(__file__).parent / "0.1-unfinished", project.root, dirs_exist_ok=True)
     return {handle.name: handle for handle in lineage(load_experiments(["experiment.py"]))}
 
@@ -38,6 +39,7 @@ def test_a_stopped_run_resumes_to_the_same_weights(project, handles, name, saved
     before = read_metrics(str(work))
     project.build(handles[f"stopped/{name}"])
     rows = read_metrics(str(stopped))
+    assert project.folder(handles[f"stopped/{name}"]).record().summary["cpu_kernels"] is False
     # The lines hold timings, so they are equal only if those steps did not run again.
     assert (len(rows), rows[:saved_step]) == (120, before)
     actual, expected = (load_file(folder / "hf/model.safetensors") for folder in (stopped, whole))
@@ -51,6 +53,7 @@ def test_a_stopped_run_is_branched_from_its_state(project, handles):
     project.build(same := branch("same", stopped, 26, stopped.version), last := checkpoint_at(whole, 120))
     assert project.folder(stopped).record() is None
     assert [project.folder(each).record().summary["steps_replayed"] for each in (same, last)] == [2, 0]
+    assert [project.folder(each).record().summary["cpu_kernels"] for each in (same, last)] == [False, False]
     assert read_metrics(str(project.path(last)))[:-1] == read_metrics(str(project.path(whole)))[:-1]
     actual, expected, copy = (load_file(project.path(each) / "hf/model.safetensors") for each in (same, whole, last))
     for tensor in expected:

@@ -232,6 +232,10 @@ class Recipe:
         """The sources, without those that only the fields in `ignored_on_resume` read."""
         return self.sources()
 
+    def settings_to_reproduce(self, summary: Mapping[str, Any]) -> dict[str, Any]:
+        """Values of operational fields that make a build choose as the one with this summary did."""
+        return {}
+
     def cached_warnings(self, files: Collection[str]) -> list[str]:
         """What its operational fields ask for that the built artifact, which has these files, does not hold."""
         return []

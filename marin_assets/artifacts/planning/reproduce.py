@@ -77,7 +77,7 @@ def to_handles(records: Mapping[str, Record], code_folder: str, types: Mapping[s
         vars(handle).update(
             inputs=tuple(handles[name] for name in record.inputs),
             canonical=record.recipe,
-            config=config,
+            config=config | recipe.settings_to_reproduce(record.summary),
             sources=[_RecordedSource(source, record.sources[source.label]) for source in recipe.sources()],
         )
         handles[record.name] = handle

@@ -8,7 +8,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
-from marin_assets import storage
 from marin_assets.artifacts.graph import codec
 from marin_assets.artifacts.graph.checks import Check, CheckResults
 from marin_assets.artifacts.graph.diff import flatten_values
@@ -24,6 +23,7 @@ from marin_assets.steps.devices import claim_devices, release_devices
 from marin_assets.steps.sources.eval_config import EvalConfig
 from marin_assets.steps.sources.model import check_kind, checked_model, model_sources
 from marin_assets.steps.sources.prefetch import prefetch_models, prefetch_web_files, with_web_copies
+from marin_assets.steps.training.arithmetic import began_with_kernels, note_arithmetic
 from marin_assets.steps.training.branch_point import MayBranch
 from marin_assets.steps.training.checks import CAUSAL, LOSS_FALLING, LOSS_FINITE, REPLAY_EXACT, Trend, check_run
 from marin_assets.steps.training.estimate import recipe_of
@@ -34,7 +34,7 @@ from marin_assets.steps.training.validation import ValidationText, tasks_identit
 from marin_assets.training.activities import Activity
 from marin_assets.training.config import TrainerConfig, TrainingSettings
 from marin_assets.training.data_settings import RunLength
-from marin_assets.training.metrics import ARITHMETIC_FILE, METRICS_FILE, Row, read_metrics
+from marin_assets.training.metrics import METRICS_FILE, Row, read_metrics
 from marin_assets.training.state_names import STATE_FOLDER, describe_missing_states, profiled_steps, state_folders
 from marin_assets.training.tracking import WandbRun
 
@@ -46,7 +46,6 @@ if TYPE_CHECKING:
     from marin_assets.training.token_data import Vocabulary
     from marin_assets.training.validation import Validation
 
-_ARITHMETIC = {b"cpu kernels\n": True, b"xla\n": False}
 _DATA_FIELDS = ("datasets", "stages", "preferences", "prompts", "prompt_key", "chat")
 
 Log = Callable[[str], None]
@@ -83,6 +82,8 @@ class Trains(Planned, MayBranch):
     wandb: bool = operational(True)
     run_id: str | None = operational()
     tags: tuple[str, ...] = operational(())
+    cpu_kernels: bool | None = operational()
+    """Only `reproduce` sets it, to what the recorded run chose."""
 
     def __post_init__(self) -> None:
         TrainingSettings.__post_init__(self)
@@ -208,14 +209,18 @@ class Trains(Planned, MayBranch):
         """A run that resumes keeps to the arithmetic that it began with, if it can."""
         from marin_assets.training.runtime import choose_runtime
 
-        path = storage.join(job.output, ARITHMETIC_FILE)
-        earlier = _ARITHMETIC.get(storage.read_bytes(path)) if storage.exists(path) else None
-        runtime = choose_runtime(config, devices, job.resources.slice_count, log, other_models, kernels=earlier)
-        if earlier and config.is_post_training and not runtime.kernels:
+        has_parent = self.branches_from is not None and self.branches_from.name in job.inputs
+        earlier = began_with_kernels(job.output, has_parent, log)
+        wanted = self.cpu_kernels if earlier is None else earlier
+        runtime = choose_runtime(config, devices, job.resources.slice_count, log, other_models, kernels=wanted)
+        if wanted and not runtime.kernels:
             log("warning: this run began with our CPU kernels, so it will match an unbroken one only within rounding")
-        if config.is_post_training and earlier is None and job.rank.index == 0:
-            storage.write_bytes(path, b"cpu kernels\n" if runtime.kernels else b"xla\n")
+        if earlier is None and job.rank.index == 0:
+            note_arithmetic(job.output, runtime.kernels)
         return runtime
+
+    def settings_to_reproduce(self, summary: Mapping[str, Any]) -> dict[str, Any]:
+        return {"cpu_kernels": summary.get("cpu_kernels", False)}
 
     def more_summary(self, job: Job, rows: list[Row]) -> dict[str, Any]:
         return {}
