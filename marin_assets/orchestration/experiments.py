@@ -12,7 +12,7 @@ from marin_assets.artifacts.graph.automation import Automation
 from marin_assets.artifacts.graph.handle import ArtifactStep, as_handles
 from marin_assets.artifacts.user_code.modules import find_file, import_file, import_projects_from_source
 from marin_assets.artifacts.user_code.tracebacks import describe_error
-from marin_assets.errors import MarinError
+from marin_assets.errors import ConfigError, MarinError
 
 # What the UI shows when nothing is named. Nothing that costs money belongs here.
 LAPTOP_EXPERIMENTS = ("quickstart", "speedrun", "tinystories")
@@ -53,7 +53,7 @@ def _load(name: str) -> list[Any]:
         as_handles(items if len(items) != 1 else items[0], "what build() returns")
         return items
     except Exception as error:
-        raise MarinError(f"experiment {name}: {describe_error(error)}") from error
+        raise MarinError(f"experiment {name}: {describe_error(error, with_place=ConfigError)}") from error
 
 
 def _import(name: str) -> ModuleType:

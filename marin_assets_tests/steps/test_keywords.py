@@ -21,6 +21,7 @@ from marin_assets import (
 )
 from marin_assets.artifacts.user_code.modules import import_file
 from marin_assets.errors import ConfigError
+from marin_assets.orchestration.experiments import load_experiments
 from marin_assets_tests.support.public_api import keywords, public_callables
 
 CALLABLES = {name: function for name, function in public_callables().items() if keywords(function)}
@@ -100,6 +101,20 @@ def test_the_command_says_it_in_one_line(project):
     assert project.cli("plan", "exp.py", status=1).splitlines() == [
         f"error: experiment exp.py: adopt has no argument 'verison'. Did you mean 'version'? ({path}, line 3)"
     ]
+
+
+def test_the_command_names_the_line_of_a_bad_value_too(project):
+    path = project.write("exp.py", "from marin_assets import *\ndef build():\n    return adopt('a', 'b', 'v1')\n")
+    with pytest.raises(MarinError) as raised:
+        load_experiments(["exp.py"])
+    assert str(raised.value).endswith(f"not 'v1' ({path}, line 3)")
+
+
+def test_a_source_in_the_place_of_the_tokenizer_is_refused_at_once():
+    documents = marin_assets.split_documents("documents", "a.txt", "dev")
+    for function in (tokenized, marin_assets.tokenized_chats, marin_assets.tokenized_preferences):
+        with pytest.raises(MarinError, match=r"tokenizer must be .* not <documents documents@dev>"):
+            function("tokens", "./tokenizer", documents, "dev")
 
 
 USES_OUR_NAMES = """\

@@ -8,9 +8,9 @@ from marin_assets.errors import MarinError, UnknownKeyword
 from marin_assets.redaction import redacted_start
 
 
-def describe_error(error: BaseException) -> str:
-    """One short message. For an error in the user's own code, it says where."""
-    if isinstance(error, MarinError) and not isinstance(error, UnknownKeyword):
+def describe_error(error: BaseException, *, with_place: type[MarinError] = UnknownKeyword) -> str:
+    """One short message. For an error in the user's own code, and one of ours of that kind, it says where."""
+    if isinstance(error, MarinError) and not isinstance(error, with_place):
         return str(error)
     if (isinstance(error, OSError) and error.errno == errno.ENOSPC) or "No space left on device" in str(error):
         return "the disk is full (no space left on device). Free some space and run again; finished work is kept."

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from marin_assets.artifacts.graph.checks import Check, CheckResults
+from marin_assets.artifacts.graph.handle import ArtifactStep
 from marin_assets.artifacts.graph.pointers import Pointer
 from marin_assets.artifacts.graph.recipe import Correction, Job, Recipe
 from marin_assets.artifacts.graph.sources import FileSource, Source, SourceState
@@ -40,6 +41,8 @@ class WritesTokens(Recipe):
     def __post_init__(self) -> None:
         if not isinstance(self.tokenizer, str | Pointer) or self.tokenizer == "":
             reject("tokenizer", self.tokenizer, "a Hub id, a folder or a handle")
+        if isinstance(self.tokenizer, ArtifactStep) and self.tokenizer.recipe.kind == "documents":
+            reject("tokenizer", self.tokenizer, "a step that has a tokenizer (the source comes before it)")
 
     @property
     def scratch_folder(self) -> str | None:
