@@ -11,6 +11,7 @@ from marin_assets import (
     deduplicate,
     extract_text,
     filter_documents,
+    filter_language,
     filter_quality,
     keep_top,
     label_documents,
@@ -72,6 +73,18 @@ def test_steps_compose_keep_ids_and_explain_what_they_removed(project):
     assert "Buy pills now." in project.cli("show", "allowed")
 
 
+def test_a_step_accounts_for_all_that_it_removed_and_shows_crawled_pages_by_url(project):
+    pages = ["Это страница на русском языке.", "これは日本語のページです。", "Αυτή είναι μια σελίδα.", "זהו דף בעברית."]
+    lines = [{"id": f"<urn:uuid:{n}>", "url": f"https://site.test/{n}", "text": text} for n, text in enumerate(pages)]
+    project.write("a.jsonl", "\n".join(map(json.dumps, [*lines, {**lines[1], "id": "own"}])))
+    project.build(handle := filter_language("a", "a.jsonl", VERSION))
+    summary = project.folder(handle).record().summary
+    assert len(summary["reasons"]["rows"]) == 4
+    (log,) = project.path(handle).glob(".marin/attempts/*/worker.log")
+    assert sum(map(int, re.findall(r"; (\d+) ", log.read_text()))) == summary["removed"] == 5
+    assert {row[1] for row in summary["removed_examples"]["rows"]} == {"own", *(line["url"] for line in lines)}
+
+
 def test_a_split_is_stable_keeps_copies_together_and_reaches_the_token_cache(project, small_tokenizer):
     texts = dict(enumerate(random_texts(1000, 3)))
     project.write("a.jsonl", records(texts))
@@ -83,6 +96,13 @@ def test_a_split_is_stable_keeps_copies_together_and_reaches_the_token_cache(pro
     assert set(kept(project, second, "validation")) == {f"again {number}" for number in held_out if number % 2}
     sizes = [len(TokenizedCache.open(project.path(cache), split)) for split in ("train", "validation")]
     assert sizes == [1000 - len(held_out), len(held_out)]
+
+
+def test_a_split_warns_of_a_side_that_is_empty(project):
+    project.write("a.txt", "one\ntwo")
+    project.build(handle := split_documents("a", "a.txt", VERSION, validation=1e-9))
+    (log,) = project.path(handle).glob(".marin/attempts/*/worker.log")
+    assert re.findall("warning: the (.*) split has none of the 2 documents", log.read_text()) == ["validation"]
 
 
 def test_bad_records_fail_the_step_or_are_kept_among_the_removed(project):

@@ -144,19 +144,25 @@ def write_counts(output: str, shards: Sequence[Shard], folders: Sequence[str]) -
 
 
 def removed_examples(output: str, shards: Sequence[Shard], reason: str, count: int) -> list[tuple[str, str, str]]:
-    """The first documents that were removed for a reason: the id of each, its match or cause, and its text."""
+    """The first documents that were removed for a reason: the id or URL of each, its match or cause, and its text."""
     shard = next(shard for shard in shards if f"{REMOVED}/{reason}" in shard["counts"])
     path = storage.join(output, next(name for name in shard["files"] if name.startswith(f"{REMOVED}/")))
     with storage.open_file(path) as file, open_parquet(file, path) as parquet:
         rows = (
             row for batch in parquet.iter_batches(256, use_threads=False) for row in _with_reason(batch, reason, count)
         )
-        return [(row["id"], _cause(row), row["text"]) for row in itertools.islice(rows, count)]
+        return [(_label(row), _cause(row), row["text"]) for row in itertools.islice(rows, count)]
 
 
 def _with_reason(batch: Any, reason: str, count: int) -> list[dict[str, Any]]:
     indices = [index for index, each in enumerate(batch["reason"].to_pylist()) if each == reason]
     return batch.take(indices[:count]).to_pylist() if indices else []
+
+
+def _label(row: dict[str, Any]) -> str:
+    """The id of a crawl's record is a random number, which tells a reader nothing."""
+    url = json.loads(row["metadata"]).get("url") if row["id"].startswith("<urn:") else None
+    return url if url and isinstance(url, str) else row["id"]
 
 
 def _cause(row: dict[str, Any]) -> str:

@@ -11,7 +11,7 @@ from marin_assets.data.tasks import Shard
 from marin_assets.steps.preview import excerpt, preview_folder
 from marin_assets.steps.sources.corpus import Part
 
-_REASONS_SHOWN, _EXAMPLES_EACH = 12, 2
+_REASONS_PRINTED, _REASONS_SHOWN, _EXAMPLES_EACH = 3, 12, 2
 _COLUMNS = ("step", "read", "kept", "share kept", "changed", "characters kept")
 
 
@@ -21,10 +21,14 @@ def finish(job: Job, shards: Sequence[Shard], source: Iterable[Part], folders: S
 
     counts = write_counts(job.output, shards, folders)
     read, kept, changed, reasons = counts["read"], counts["kept"], counts["changed"], list(counts["removed"].items())
-    why = "".join(f"; {count:,} {reason}" for reason, count in reasons[:3])
+    why = "".join(f"; {count:,} {reason}" for reason, count in reasons[:_REASONS_PRINTED])
+    if others := sum(count for _, count in reasons[_REASONS_PRINTED:]):
+        why += f"; {others:,} for other reasons"
     print(f"kept {kept:,} of {read:,} documents" + f", and changed {changed:,}" * bool(changed) + why)
     row = [job.name, read, kept, f"{kept / max(read, 1):.1%}", changed, counts["kept_characters"]]
     splits = {key: count for key, count in counts.items() if key.endswith("_documents")}
+    for folder in (folder for folder in folders if kept and counts.get(f"{folder}_documents") == 0):
+        print(f"warning: the {folder} split has none of the {kept:,} documents. Change `validation`, or add documents.")
     summary = {"documents": kept, "removed": read - kept, **splits}
     summary["funnel"] = visuals.table(_COLUMNS, [*_earlier_rows(job, source), row])
     if reasons:
@@ -34,7 +38,7 @@ def finish(job: Job, shards: Sequence[Shard], source: Iterable[Part], folders: S
             for example in removed_examples(job.output, shards, reason, _EXAMPLES_EACH)
         )
         summary["reasons"] = visuals.table(["reason", "documents"], reasons[:50])
-        summary["removed_examples"] = visuals.table(["reason", "id", "match or cause", "text"], examples)
+        summary["removed_examples"] = visuals.table(["reason", "id or URL", "match or cause", "text"], examples)
     return summary | preview_folder(storage.join(job.output, folders[0]))
 
 
