@@ -104,6 +104,6 @@ def new(folder: Path, template: str, source: str | None) -> None:
     for name, content in files.items():
         (folder / name).write_text(content, "utf-8")
     click.echo(f"Wrote {', '.join(files)} into {folder}. Next:\n\n  cd {shlex.quote(str(folder))}")
-    click.echo(
-        "  python3 -m venv .venv && source .venv/bin/activate && pip install -e .\n  ACCELERATOR=cpu python launch.py"
-    )
+    needs = "".join(f", if it has the {extra} extra" for extra in TEMPLATES[template])
+    click.echo("  marin-assets run launch.py\n")
+    click.echo(f"That uses this installation{needs}. README.md says how to give the project its own.")

@@ -23,7 +23,7 @@ def dependencies(folder):
 
 
 def test_a_new_project_names_our_source_without_its_secret_and_overwrites_nothing(project):
-    project.cli("new", 'my "first" one')
+    assert """cd 'my "first" one'\n  marin-assets run launch.py\n""" in project.cli("new", 'my "first" one')
     assert dependencies(project.root / 'my "first" one') == [f"marin-assets @ {CHECKOUT.as_uri()}"]
     project.cli("new", "b", "--template", "speech-asr", "--source", "https://me:secret@host.test/a.git@v1?token=secret")
     assert dependencies(project.root / "b") == ["marin-assets[speech] @ git+https://host.test/a.git@v1"]
