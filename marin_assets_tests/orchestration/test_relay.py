@@ -1,4 +1,4 @@
-"""Showing a running step's metrics in a bucket."""
+"""Showing a running step's output, and its metrics in a bucket."""
 
 import queue
 import threading
@@ -39,3 +39,15 @@ def test_a_slow_copy_holds_up_no_line_is_paced_by_size_and_ends_before_the_commi
     relay.close()
     assert (copies.qsize(), storage.read_bytes(f"{bucket}/artifact/metrics.jsonl")) == (1, b"last\n")
     storage.remove(bucket)
+
+
+def test_only_the_log_says_that_cpu_workers_have_connected(tmp_path):
+    events, attempt = [], SimpleNamespace(log=str(tmp_path / "log"))
+    handle, folder = SimpleNamespace(recipe=SimpleNamespace(live_files=())), SimpleNamespace(path=str(tmp_path))
+    relay = Relay(handle, attempt, folder, events.append)
+    greeting = "[Gloo] Rank 0 is connected to {} peer ranks. Expected number of connected peer ranks is : 1"
+    for line in (lines := [greeting.format(1), greeting.format(0), "training"]):
+        relay.on_line(line)
+    relay.close()
+    assert [event.text for event in events] == lines[1:]
+    assert (tmp_path / "log").read_text().splitlines() == lines

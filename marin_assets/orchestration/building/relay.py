@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import threading
 from collections.abc import Callable
 
@@ -15,6 +16,9 @@ from marin_assets.compute.protocol import parse_line
 from marin_assets.orchestration.building.events import Event, Notice, Output, ProgressReport
 from marin_assets.redaction import redact, redactor
 from marin_assets.storage.growing import GrowingFile, flush_interval
+
+# JAX prints this for each group of CPU workers. It goes to the log, and is not shown.
+_GREETING = re.compile(r"\[Gloo\] Rank \d+ is connected to (\d+) peer ranks\. Expected number .* is : \1")
 
 
 class Relay:
@@ -40,7 +44,9 @@ class Relay:
 
     def on_line(self, line: str) -> None:
         text, progress = parse_line(line)
-        if text.strip():
+        if _GREETING.fullmatch(text):
+            self.log(text)
+        elif text.strip():
             self.last_line = self._hide(text)
             self.fatal_line = self.fatal_line or fatal_message(self.last_line)
             self.log(self.last_line)
