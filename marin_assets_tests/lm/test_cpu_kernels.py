@@ -26,6 +26,12 @@ from marin_assets_tests.lm.examples import (
 )
 from marin_assets_tests.support.project import CHECKOUT
 
+KERNEL_TESTS = [
+    os.path.abspath(__file__),
+    os.path.abspath(os.path.join(__file__, "../test_fused_head.py")),
+    *("-k", "products or attention or (remainders and z-loss and not alone) or extreme or same_bits"),
+]
+
 
 @pytest.fixture
 def fast():
@@ -47,6 +53,9 @@ def normal(seed, *shape):
         (384, 768, 64),
         (800, 3, 129),
         (96, 800, 7),
+        (49, 1, 16),
+        (1603, 77, 80),
+        (130, 131, 208),
     ],
 )
 def test_products_are_numpys_and_a_row_has_the_same_bits_alone(fast, rows, depth, columns):
@@ -123,4 +132,4 @@ def test_without_a_compiler_xla_does_the_work_and_a_warning_says_so(project, mon
 @pytest.mark.parametrize("instructions", ["x86-64", "haswell -mtune=znver2"])
 def test_narrower_vectors(project, monkeypatch, instructions):
     monkeypatch.setenv("CXX", f"c++ -march={instructions}")
-    project.command("pytest", "-q", os.path.abspath(__file__), "-k", "products or attention", cwd=CHECKOUT)
+    project.command("pytest", "-q", *KERNEL_TESTS, cwd=CHECKOUT)

@@ -158,9 +158,8 @@ def has_pending_signal(worker):
     """Without /proc there is no way to ask, so give the coordinator time."""
     try:
         with open(f"/proc/{worker.pid}/status") as status:
-            return any(
-                line.startswith("ShdPnd") and int(line.split()[1], 16) >> signal.SIGTERM - 1 & 1 for line in status
-            )
+            (pending,) = (int(line.split()[1], 16) for line in status if line.startswith("ShdPnd"))
+        return bool(pending & 1 << (signal.SIGTERM - 1))
     except FileNotFoundError:
         return psutil.cpu_percent(interval=1) is not None
 

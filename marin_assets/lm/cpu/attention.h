@@ -17,6 +17,7 @@ inline Vector exponential(Vector x) {
   Integers n = __builtin_convertvector(x * 1.44269504f - 0.5f, Integers);
   Vector whole = __builtin_convertvector(n, Vector), rest = x - whole * 0.693145752f - whole * 1.42860677e-6f;
   Vector series = Vector{} + 1.f / 5040;
+#pragma GCC unroll 7
   for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * rest + term;
   return Vector(Integers(series * Vector((n + 127) << 23)) & ~is_tiny);
 }
@@ -114,7 +115,7 @@ inline ffi::Error attention(ffi::ThreadPool pool, Floats query, Floats key, Floa
         for (long start : starts)
           for (long j = 0; j < KEYS; j += LANES) {
             float* part = scores + start * QUERIES + i * KEYS + j;
-            sums += at(part) = exponential(at(part) - largest);
+            sums += put(part, exponential(at(part) - largest));
           }
         for (long lane = 0; lane < LANES; lane++) total += sums[lane];
         log_total->typed_data()[own.place(first + i)] = largest + std::log(totals[i] = total);
@@ -162,8 +163,8 @@ inline ffi::Error attention_gradients(ffi::ThreadPool pool, Floats query, Floats
         for (long i = 0; i < many; i++) {
           float shift = log_total.typed_data()[own.place(first + i)];
           for (long j = i * KEYS; j < (i + 1) * KEYS; j += LANES) {
-            at(weights + j) = exponential(at(weights + j) - shift);
-            at(pull + j) = at(weights + j) * (at(pull + j) - expected[i]);
+            Vector weight = put(weights + j, exponential(at(weights + j) - shift));
+            put(pull + j, weight * (at(pull + j) - expected[i]));
           }
         }
         multiply_block(many, size, KEYS, {pull, KEYS, 1}, keys + start * size, size, query_sums, size, true);

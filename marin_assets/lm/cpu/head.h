@@ -27,30 +27,9 @@ inline Vector power_of_two(Vector x) {
   return series * Vector(Bits(rounded) << 23);
 }
 
-// Element (i, j) of a matrix that is stored in strips of COLUMNS columns, each of which a product reads in order.
-inline float& in_strips(float* data, long rows, long i, long j) {
-  return data[(j / COLUMNS * rows + i) * COLUMNS + j % COLUMNS];
-}
-
-struct Strips {
-  const float* data;
-  long down, to_next;  // The distances to the next row and to the next strip.
-};
-
-// As `multiply_block`, while `count` floats at `next` are fetched at an even pace. The sums are so short that a call
-// for each tile would show.
-INLINE void multiply_and_fetch(long rows, long columns, long depth, View a, Strips b, float* c, long c_down, bool adds,
-                               const float* next, long count) {
-  Prefetch later{next, parts(count * sizeof(float), parts(rows, ROWS) * parts(columns, COLUMNS) * depth), 1};
-  for (long j = 0; j < columns; j += COLUMNS, b.data += b.to_next)
-    for (long i = 0; i < rows; i += ROWS) {
-      float* sums = c + i * c_down + j;
-      if (i + ROWS <= rows && j + COLUMNS <= columns)
-        multiply_tile<float, ROWS, VECTORS>(depth, a.from(i, 0), b.data, b.down, sums, c_down, adds, later);
-      else
-        tile_for<float>(rows - i, columns - j)(depth, a.from(i, 0), b.data, b.down, sums, c_down, adds, later);
-      later.data = static_cast<const char*>(later.data) + depth * later.step_bytes;
-    }
+// Where (i, j) is in a matrix that is stored in strips of COLUMNS columns, each of which a product reads in order.
+inline float* in_strips(float* data, long rows, long i, long j) {
+  return data + (j / COLUMNS * rows + i) * COLUMNS + j % COLUMNS;
 }
 
 struct Head {
@@ -83,9 +62,9 @@ struct Head {
       for (float* place = tile + t; place < tile + many * down; place += down) {
         Vector logit = at(place), x = logit - shift;
         most = logit > most ? logit : most;
-        total += at(place) = power_of_two(least > x ? least : x);
+        total += put(place, power_of_two(least > x ? least : x));
       }
-      at(totals + t) += total, at(highest + t) = most;
+      add_to(totals + t, total), put(highest + t, most);
     }
   }
 
@@ -128,11 +107,11 @@ struct Head {
         own[lane] = hidden + token * width, target[lane] = target_row(token);
       }
       for (long d = 0; d < width; d++) {
-        float* state = &in_strips(states, width, d, t);
+        float* state = in_strips(states, width, d, t);
         for (long lane = 0; lane < LANES; lane++) state[lane] = own[lane][d] * LOG2_E, row[lane] = target[lane][d];
         logits += row * at(state);
       }
-      at(shifts + t) = logits;
+      put(shifts + t, logits);
     }
     for (long t = 0; t < count; t++) target_logits[tokens[t]] = shifts[t] * LN_2;
   }
@@ -158,15 +137,15 @@ struct Head {
     for (long d = 0; d < width; d += LANES) {
       Vector mixed = {};
       for (long slice = 0; slice < slices; slice++) mixed += at(sums_of(slice) + 2 * chunk + t * width + d);
-      at(of_hidden + token * width + d) = scale * mixed + pull * at(target_row(token) + d);
-      at(&in_strips(scaled_states, chunk, t, d)) = scale * at(hidden + token * width + d);
+      put(of_hidden + token * width + d, scale * mixed + pull * at(target_row(token) + d));
+      put(in_strips(scaled_states, chunk, t, d), scale * at(hidden + token * width + d));
     }
   }
 
   void add_targets_gradient(const std::vector<long>& scored) const {
     for (long token : scored) {
       float *row = of_head + (target_row(token) - rows), pull = -likelihood * weights[token];
-      for (long d = 0; d < width; d += LANES) at(row + d) += pull * at(hidden + token * width + d);
+      for (long d = 0; d < width; d += LANES) add_to(row + d, pull * at(hidden + token * width + d));
     }
   }
 

@@ -24,7 +24,10 @@ using Floats = ffi::Buffer<ffi::F32>;
 using Output = ffi::ResultBuffer<ffi::F32>;
 
 // A tile of ROWS x VECTORS sums, and its operands, fill the vector registers.
-#if defined(__AVX512F__)
+#if defined(WITH_LANES)  // So that any machine can test the tiles of any other.
+constexpr long LANES = WITH_LANES, VECTORS = 4;
+#define INSTRUCTIONS "emulated vectors"
+#elif defined(__AVX512F__)
 constexpr long LANES = 16, VECTORS = 4;
 #define INSTRUCTIONS "AVX-512"
 #elif defined(__AVX2__)
@@ -42,11 +45,22 @@ constexpr long LANES = 4, VECTORS = 2;
 #endif
 constexpr long ROWS = 6, COLUMNS = LANES * VECTORS, LINE_BYTES = 64;
 
-typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef int Integers __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef float Vector __attribute__((vector_size(4 * LANES)));
+typedef int Integers __attribute__((vector_size(4 * LANES)));
 
-inline Vector& at(float* place) { return *reinterpret_cast<Vector*>(place); }
-inline Vector at(const float* place) { return *reinterpret_cast<const Vector*>(place); }
+// Only a copy may be unaligned for every compiler: Clang forgets a type's alignment behind a reference.
+inline Vector at(const float* place) {
+  Vector values;
+  std::memcpy(&values, place, sizeof values);
+  return values;
+}
+
+inline Vector put(float* place, Vector values) {
+  std::memcpy(place, &values, sizeof values);
+  return values;
+}
+
+inline void add_to(float* place, Vector values) { put(place, at(place) + values); }
 
 // The upper half of a float's bits. It is widened as it is read, so all arithmetic is in f32.
 struct Bf16 {
@@ -65,8 +79,10 @@ inline Vector at(const Bf16* place) {
 #elif defined(__AVX2__)
   return Vector(Integers(_mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(place)))) << 16);
 #else
-  typedef unsigned short Halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
-  return Vector(__builtin_convertvector(*reinterpret_cast<const Halves*>(place), Integers) << 16);
+  typedef unsigned short Halves __attribute__((vector_size(2 * LANES)));
+  Halves halves;
+  std::memcpy(&halves, place, sizeof halves);
+  return Vector(__builtin_convertvector(halves, Integers) << 16);
 #endif
 }
 
@@ -106,7 +122,7 @@ INLINE void multiply_tile(long depth, View a, const Number* b, long b_down, floa
   }
 #pragma GCC unroll 24
   for (int n = 0; n < rows * vectors; n++)
-    at(c + n / vectors * c_down + n % vectors * LANES) = sums[n / vectors][n % vectors];
+    put(c + n / vectors * c_down + n % vectors * LANES, sums[n / vectors][n % vectors]);
 }
 
 template <typename Number, int... numbers>
@@ -140,6 +156,28 @@ void multiply_block(long rows, long columns, long depth, View a, const Number* b
     }
 }
 
+// A matrix as strips of COLUMNS columns.
+struct Strips {
+  const float* data;
+  long down, to_next;  // The distances to the next row and to the next strip.
+};
+
+// As `multiply_block`, while `count` floats at `next` are fetched at an even pace. The sums are so short that a call
+// for each tile would show.
+INLINE void multiply_and_fetch(long rows, long columns, long depth, View a, Strips b, float* c, long c_down, bool adds,
+                               const float* next, long count) {
+  Prefetch later{next, parts(count * sizeof(float), parts(rows, ROWS) * parts(columns, COLUMNS) * depth), 1};
+  for (long j = 0; j < columns; j += COLUMNS, b.data += b.to_next)
+    for (long i = 0; i < rows; i += ROWS) {
+      float* sums = c + i * c_down + j;
+      if (i + ROWS <= rows && j + COLUMNS <= columns)
+        multiply_tile<float, ROWS, VECTORS>(depth, a.from(i, 0), b.data, b.down, sums, c_down, adds, later);
+      else
+        tile_for<float>(rows - i, columns - j)(depth, a.from(i, 0), b.data, b.down, sums, c_down, adds, later);
+      later.data = static_cast<const char*>(later.data) + depth * later.step_bytes;
+    }
+}
+
 // The first or the second halves of two vectors, with their lanes in turns.
 template <int half, int... lanes>
 Vector interleave(Vector first, Vector second, std::integer_sequence<int, lanes...>) {
@@ -166,13 +204,13 @@ void transpose_square(const Number* from, long from_down, float* to, long to_dow
     }
   }
 #pragma GCC unroll 16
-  for (int i = 0; i < LANES; i++) at(to + i * to_down) = rows[now][i];
+  for (int i = 0; i < LANES; i++) put(to + i * to_down, rows[now][i]);
 }
 
 // With zeros after its own `count` values, up to `width`, which is a multiple of LANES.
 template <typename Number>
 void copy_row(const Number* from, long count, float* to, long width) {
-  for (long j = 0; j < width; j += LANES) at(to + j) = j + LANES <= count ? at(from + j) : Vector{};
+  for (long j = 0; j < width; j += LANES) put(to + j, j + LANES <= count ? at(from + j) : Vector{});
   for (long j = count / LANES * LANES; j < count; j++) to[j] = from[j];
 }
 
@@ -217,16 +255,22 @@ class Scratch {
   float* next_;
 };
 
-// The caller works too, and waits only for tasks that have begun, so a busy pool cannot block it.
+// Each thread begins with a range of the tasks, so that it finds in its cache what it left there the last time, and then
+// helps with the others' ranges. The caller works too, and waits only for tasks that have begun, so a busy pool cannot
+// block it.
 inline void in_parallel(ffi::ThreadPool& pool, long count, const std::function<void(long)>& task) {
-  struct Progress {
-    std::atomic<long> begun{0}, done{0};
+  struct alignas(LINE_BYTES) Counter {
+    std::atomic<long> value{0};
   };
-  auto progress = std::make_shared<Progress>();
-  auto work = [progress, count, task = &task] {
-    for (long number; (number = progress->begun++) < count; progress->done++) (*task)(number);
+  long threads = std::max(std::min<long>(count, pool.num_threads()), 1L);
+  std::shared_ptr<Counter[]> begun(new Counter[threads + 1]);
+  auto work = [begun, threads, count, task = &task](long own) {
+    for (long turn = 0; turn < threads; turn++) {
+      long range = (own + turn) % threads, first = range * count / threads, end = (range + 1) * count / threads;
+      for (long number; (number = first + begun[range].value++) < end; begun[threads].value++) (*task)(number);
+    }
   };
-  for (long helper = 1; helper < std::min<long>(count, pool.num_threads()); helper++) pool.Schedule(decltype(work)(work));
-  work();
-  while (progress->done < count) std::this_thread::yield();
+  for (long helper = 1; helper < threads; helper++) pool.Schedule([work, helper] { work(helper); });
+  work(0);
+  for (auto& done = begun[threads].value; done < count;) std::this_thread::yield();
 }

@@ -3,6 +3,7 @@
 #include "kernels.h"
 
 constexpr long FEW_ROWS = 48, BLOCK_ROWS = 384, BLOCK_DEPTH = 768, STREAMED_DEPTH = 64, SMALL_PRODUCT = 1 << 16;
+constexpr long SMALL_WEIGHTS = 1 << 16, SHORT_ROWS = 24, SHORT_DEPTH = 32;
 
 // With few rows, reading b from memory is the work. It is read once, in order, and is not copied.
 template <typename B>
@@ -40,6 +41,31 @@ void block(long rows, long columns, long depth, View a, ViewOf<B> b, float* c, l
   }
 }
 
+// A narrow model's weights stay in the cache, as `strips`, while a and c go through it a few rows at a time.
+inline void past_small_weights(long rows, long columns, long depth, const float* a, const float* strips, float* c,
+                               bool adds) {
+  for (long i = 0; i < rows; i += SHORT_ROWS, a += SHORT_ROWS * depth, c += SHORT_ROWS * columns)
+    // The first half of the columns fetches the next rows of a, and the second half those of c.
+    for (long j = 0, half = round_up(columns / 2, COLUMNS); j < columns; j += half)
+      multiply_and_fetch(std::min(SHORT_ROWS, rows - i), std::min(half, columns - j), depth, {a, depth, 1},
+                         {strips + j * depth, COLUMNS, depth * COLUMNS}, c + j, columns, adds,
+                         j ? c + SHORT_ROWS * columns : a + SHORT_ROWS * depth, SHORT_ROWS * (j ? columns : depth));
+}
+
+// For those weights' gradient it is c that stays, while a transposed a and b go past, and neither is copied.
+// The sums are kept apart: where two threads' parts of c meet, their cores would keep fetching each other's lines.
+inline void into_small_gradient(long rows, long columns, long depth, View a, const float* b, float* c, bool adds) {
+  float* sums = Scratch(rows * columns).take(rows * columns);
+  if (adds) std::copy_n(c, rows * columns, sums);
+  for (long k = 0; k < depth; k += SHORT_DEPTH, a = a.from(0, SHORT_DEPTH), b += SHORT_DEPTH * columns)
+    for (long j = 0, half = round_up(columns / 2, COLUMNS); j < columns; j += half)
+      multiply_and_fetch(rows, std::min(half, columns - j), std::min(SHORT_DEPTH, depth - k), {a.data, 1, a.across},
+                         {b + j, columns, COLUMNS}, sums + j, columns, adds || k > 0,
+                         j ? a.from(0, SHORT_DEPTH).data : b + SHORT_DEPTH * columns,
+                         SHORT_DEPTH * (j ? a.across : columns));
+  std::copy_n(sums, rows * columns, c);
+}
+
 // c = a b[layer], where either may be stored transposed. `place` has that layer, and how many of a's stored rows are in
 // use: the others count as zeros. With `adds`, c's buffer holds a start that is added to.
 template <typename B>
@@ -55,6 +81,24 @@ void product(ffi::ThreadPool& pool, Floats a, const B* b, ffi::Buffer<ffi::S32> 
   if (!rows) return;
   bool streams = rows <= FEW_ROWS && !a_transposed && !b_transposed && columns % LANES == 0;
   long threads = rows * columns * depth < SMALL_PRODUCT ? 1 : std::max<long>(pool.num_threads(), 1);
+  bool is_small = (a_transposed ? rows : depth) * columns <= SMALL_WEIGHTS && columns % LANES == 0 && depth > 0;
+  auto by_rows = [&](long tasks, auto work) {
+    long high = round_up(parts(rows, tasks), ROWS);
+    in_parallel(pool, parts(rows, high), [&](long task) { work(task * high, std::min(high, rows - task * high)); });
+  };
+  if (is_small && !a_transposed && rows > FEW_ROWS)
+    return by_rows(threads * parts(rows, threads * 2 * BLOCK_ROWS), [&](long i, long many) {
+      long floats = depth * round_up(columns, COLUMNS);
+      float* strips = Scratch(floats).take(floats);
+      for (long j = 0; j < columns; j += COLUMNS)
+        copy_block(depth, std::min(COLUMNS, columns - j), right.from(0, j), strips + j * depth, COLUMNS);
+      past_small_weights(many, columns, depth, left.from(i, 0).data, strips, c->typed_data() + i * columns, adds);
+    });
+  if constexpr (std::is_same_v<B, float>)
+    if (is_small && a_transposed && !b_transposed)
+      return by_rows(threads, [&](long i, long many) {
+        into_small_gradient(many, columns, depth, left.from(i, 0), weights, c->typed_data() + i * columns, adds);
+      });
   long wanted = streams ? threads : 4 * threads, strips = parts(columns, COLUMNS);
   long most_rows = a_transposed ? 96 : strips == 1 ? std::clamp(rows / wanted, 48L, BLOCK_ROWS) : BLOCK_ROWS;
   long high = round_up(parts(rows, streams ? 1 : parts(rows, most_rows)), ROWS), down = parts(rows, high);
