@@ -78,10 +78,10 @@ def test_the_newest_that_works_is_chosen(machine):
     assert machine.chosen() == newest
 
 
-@pytest.mark.parametrize("folder", [".pyenv/versions/3.12.0", ".local/share/uv/python/cpython-3.12.0-linux"])
+@pytest.mark.parametrize("folder", [".pyenv/versions/3.13.0", ".local/share/uv/python/cpython-3.13.0-linux"])
 def test_one_that_is_not_on_the_path_is_found(machine, folder):
     machine.python("shims/python3", "3.11.9")
-    newest = machine.python(f"{folder}/bin/python3", "3.12.0")
+    newest = machine.python(f"{folder}/bin/python3", "3.13.0")
     assert machine.chosen() == newest
 
 

@@ -11,7 +11,7 @@ import bz2, ctypes, lzma, sqlite3, ssl, sys, sysconfig, zlib
 major, minor, micro, level, _ = sys.version_info
 usual = sys.implementation.name == "cpython" and level == "final" and not sysconfig.get_config_var("Py_GIL_DISABLED")
 if usual and major == 3 and minor >= 11:
-    print(minor if minor <= 12 else -minor, micro, sys.executable)
+    print(minor if minor <= 13 else -minor, micro, sys.executable)
 '
 
 candidates() {

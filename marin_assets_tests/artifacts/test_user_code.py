@@ -316,3 +316,12 @@ class A(Base, metaclass=Meta):
                 raise
 """
     assert storage.hash_json(syntax.canonical(ast.parse(source).body))[:16] == "bee93e36db89f810"
+
+
+def test_sysconfig_is_loaded_before_the_finder_that_asks_it(project):
+    """On Python 3.13, every worker would otherwise fail at its next import."""
+    code = (
+        "import sys; from marin_assets.artifacts.user_code.modules import import_projects_from_source as start;"
+        "start(); print(*sys.modules); import colorsys"
+    )
+    assert "_sysconfigdata" in project.command("python", "-c", code)

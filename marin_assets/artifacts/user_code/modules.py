@@ -99,6 +99,8 @@ class _SourceFinder:
 
 def import_projects_from_source() -> None:
     """From now on, what runs of the user's modules is what their hash was computed from."""
+    # The finder asks `sysconfig`, whose first use imports a module. Python 3.13 fails if that comes back to the finder.
+    _installed_folders()
     if _SourceFinder not in sys.meta_path:
         sys.meta_path.insert(sys.meta_path.index(importlib.machinery.PathFinder), _SourceFinder)
 
