@@ -9,6 +9,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -21,8 +22,13 @@ from marin_assets.lm.sharding import Runtime
 from marin_assets.redaction import redacted_start
 
 _SWITCH = "MARIN_CPU_KERNELS"
-_KERNELS = ("marin_matmul", "marin_attention", "marin_attention_gradients", "marin_head")
-_FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "--param=avoid-fma-max-bits=0", "-fPIC", "-pthread", "-w")
+_KERNELS = {
+    "matmul": ["marin_matmul"],
+    "attention": ["marin_attention", "marin_attention_gradients"],
+    "head": ["marin_head"],
+}
+"""By their source file. The files are compiled side by side."""
+_FLAGS = ("-std=c++17", "-O2", "-fPIC", "-pthread", "-w", "-ffp-contract=fast", "--param=avoid-fma-max-bits=0")
 """For some CPUs, GCC would leave a lone sum of products unfused, and bits would depend on the size of a tile."""
 _NARROWEST, _SMALLEST_HEAD = 256, 1 << 17
 """A narrower model, with fewer weights in its output head, gains less than the seconds of compiling."""
@@ -46,40 +52,43 @@ def with_kernels(runtime: Runtime, config: ModelConfig, wanted: bool | None = No
 
 def describe_arithmetic(runtime: Runtime) -> str:
     """For the log."""
-    if not runtime.kernels or (library := _load()) is None:
-        return "computed by XLA"
-    instructions = ctypes.c_char_p.in_dll(library, "marin_instructions").value or b""
-    return f"computed by our CPU kernels with {instructions.decode()}"
+    return f"computed by our CPU kernels with {_load()}" if runtime.kernels else "computed by XLA"
 
 
 @functools.cache
-def _load() -> ctypes.CDLL | None:
+def _load() -> str | None:
+    """The name of the vector instructions that the kernels use, or None if there are no kernels."""
     try:
-        library = ctypes.CDLL(str(_compiled(shlex.split(os.environ.get("CXX") or "c++ -march=native"))))
+        paths = _compiled(shlex.split(os.environ.get("CXX") or "c++ -march=native"))
+        libraries = {source: ctypes.CDLL(str(path)) for source, path in paths.items()}
     except (OSError, subprocess.CalledProcessError) as error:
         cause = redacted_start((getattr(error, "stderr", None) or str(error)).strip(), 300)
         print(f"warning: without a C++ compiler that builds our CPU kernels, this is slower: {cause}", file=sys.stderr)
         return None
-    for name in _KERNELS:
-        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
-    return library
+    for source, library in libraries.items():
+        for name in _KERNELS[source]:
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
+    return ctypes.CFUNCTYPE(ctypes.c_char_p)(("marin_instructions", libraries["head"]))().decode()
 
 
-def _compiled(compiler: list[str]) -> Path:
-    """The compiler's macros name its version and this CPU's instructions, so machines can share the folder."""
+def _compiled(compiler: list[str]) -> dict[str, Path]:
+    """A library for each source. The compiler's macros name its version and this CPU, so machines can share a folder."""
 
     def run(*arguments: str | Path) -> str:
         command = [*compiler, *_FLAGS, *map(str, arguments)]
         return subprocess.run(command, check=True, capture_output=True, text=True, errors="replace").stdout
 
+    def library_of(source: str) -> Path:
+        path = Path(cache_folder("kernels"), f"{source}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.so")
+        if not path.exists():
+            with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+                run("-shared", "-I", jax.ffi.include_dir(), here / f"{source}.cc", "-o", Path(folder, path.name))
+                Path(folder, path.name).replace(path)
+        return path
+
     here = Path(__file__).parent
-    sources = [path.read_text() for path in sorted(here.iterdir()) if path.suffix in (".h", ".cc")]
-    identity = repr(
-        [sources, compiler, _FLAGS, jaxlib.__version__, sorted(run("-dM", "-E", "-xc++", os.devnull).splitlines())]
-    )
-    path = Path(cache_folder("kernels"), hashlib.sha256(identity.encode()).hexdigest()[:32] + ".so")
-    if not path.exists():
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            run("-shared", "-I", jax.ffi.include_dir(), here / "library.cc", "-o", Path(folder, path.name))
-            Path(folder, path.name).replace(path)
-    return path
+    texts = [path.read_text() for path in sorted(here.iterdir()) if path.suffix in (".h", ".cc")]
+    macros = sorted(run("-dM", "-E", "-xc++", os.devnull).splitlines())
+    identity = repr([texts, compiler, _FLAGS, jaxlib.__version__, macros])
+    with ThreadPoolExecutor(len(_KERNELS)) as pool:
+        return dict(zip(_KERNELS, pool.map(library_of, _KERNELS), strict=True))

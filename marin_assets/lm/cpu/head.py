@@ -1,4 +1,4 @@
-"""The fused output head as a JAX function. `head.h` says how it works, and `lm.loss` gives it its gradients."""
+"""The fused output head as a JAX function. `head.cc` says how it works, and `lm.loss` gives it its gradients."""
 
 from typing import NamedTuple
 

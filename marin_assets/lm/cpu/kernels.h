@@ -11,16 +11,13 @@
 #include <utility>
 #include <vector>
 
-#ifdef __AVX2__
-#include <immintrin.h>
-#endif
-
 #include "xla/ffi/api/ffi.h"
 
 #define INLINE __attribute__((always_inline)) inline
 
 namespace ffi = xla::ffi;
 using Floats = ffi::Buffer<ffi::F32>;
+using Ids = ffi::Buffer<ffi::S32>;
 using Output = ffi::ResultBuffer<ffi::F32>;
 
 // A tile of ROWS x VECTORS sums, and its operands, fill the vector registers.
@@ -61,30 +58,6 @@ inline Vector put(float* place, Vector values) {
 }
 
 inline void add_to(float* place, Vector values) { put(place, at(place) + values); }
-
-// The upper half of a float's bits. It is widened as it is read, so all arithmetic is in f32.
-struct Bf16 {
-  unsigned short bits;
-  operator float() const {
-    unsigned wide = unsigned(bits) << 16;
-    float value;
-    std::memcpy(&value, &wide, sizeof value);
-    return value;
-  }
-};
-
-inline Vector at(const Bf16* place) {
-#ifdef __AVX512F__  // For the portable form, GCC takes several more instructions.
-  return Vector(Integers(_mm512_cvtepu16_epi32(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(place)))) << 16);
-#elif defined(__AVX2__)
-  return Vector(Integers(_mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(place)))) << 16);
-#else
-  typedef unsigned short Halves __attribute__((vector_size(2 * LANES)));
-  Halves halves;
-  std::memcpy(&halves, place, sizeof halves);
-  return Vector(__builtin_convertvector(halves, Integers) << 16);
-#endif
-}
 
 inline long parts(long count, long size) { return (count + size - 1) / size; }
 inline long round_up(long count, long size) { return parts(count, size) * size; }
@@ -274,3 +247,6 @@ inline void in_parallel(ffi::ThreadPool& pool, long count, const std::function<v
   work(0);
   for (auto& done = begun[threads].value; done < count;) std::this_thread::yield();
 }
+
+// The start of a kernel's signature for XLA.
+inline auto with_threads() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }

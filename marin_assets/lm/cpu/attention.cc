@@ -2,9 +2,6 @@
 //
 // Queries are [batch, length, heads, size] and the mask [batch, length, keys]. Keys and values are [slots, kv heads,
 // size], and table[batch, keys] has the slot of each.
-#pragma once
-#include <numeric>
-
 #include "kernels.h"
 
 constexpr long QUERIES = 48, KEYS = 64;
@@ -22,6 +19,25 @@ inline Vector exponential(Vector x) {
   return Vector(Integers(series * Vector((n + 127) << 23)) & ~is_tiny);
 }
 
+inline float sum_of_lanes(Vector values) {
+  float total = 0;
+  for (long lane = 0; lane < LANES; lane++) total += values[lane];
+  return total;
+}
+
+// A tile's row has `count` keys, and then padding.
+INLINE void hide(float* __restrict row, const bool* __restrict is_seen, long count) {
+  auto* flags = reinterpret_cast<const unsigned char*>(is_seen);
+  for (long j = 0; j < count; j++) row[j] = flags[j] ? row[j] : HIDDEN;
+  std::fill(row + count, row + KEYS, HIDDEN);
+}
+
+// All of attention's operands are in the cache, so it has nothing to fetch.
+inline void multiply(long rows, long columns, long depth, View a, const float* b, long b_down, float* c, long c_down,
+                     bool adds) {
+  multiply_and_fetch(rows, columns, depth, a, {b, b_down, COLUMNS}, c, c_down, adds, c, 0);
+}
+
 // One sequence's attention, for some query heads that share a key head. A row is one of those heads of one token.
 struct Heads {
   long length, heads, size, value_size, padded_size, padded_value_size, keys, kv_heads;
@@ -29,7 +45,7 @@ struct Heads {
   const bool* mask;
   const int* table;
 
-  Heads(Floats query, Floats value, ffi::Buffer<ffi::S32> tables, ffi::Buffer<ffi::PRED> masks, long task, long count)
+  Heads(Floats query, Floats value, Ids tables, ffi::Buffer<ffi::PRED> masks, long task, long count)
       : length(query.dimensions()[1]), heads(query.dimensions()[2]), size(query.dimensions()[3]),
         value_size(value.dimensions()[2]), padded_size(round_up(size, LANES)),
         padded_value_size(round_up(value_size, LANES)), keys(tables.dimensions()[1]), kv_heads(value.dimensions()[1]),
@@ -72,18 +88,17 @@ struct Heads {
   }
 
   void score(const float* queries, const float* keys_by_tile, long first, long many, long start, float* scores) const {
-    multiply_block(many, KEYS, size, {queries, padded_size, 1}, keys_by_tile + start * padded_size, KEYS, scores, KEYS, false);
+    multiply(many, KEYS, size, {queries, padded_size, 1}, keys_by_tile + start * padded_size, KEYS, scores, KEYS, false);
     for (long i = 0, real = std::min(KEYS, keys - start); i < many; i++) {
-      auto* __restrict is_seen = reinterpret_cast<const unsigned char*>(mask) + (first + i) / count * keys + start;
-      float* __restrict row = scores + i * KEYS;
-      for (long j = 0; j < real; j++) row[j] = is_seen[j] ? row[j] : HIDDEN;
-      std::fill(row + real, row + KEYS, HIDDEN);
+      const bool* is_seen = mask + (first + i) / count * keys + start;
+      if (real == KEYS) hide(scores + i * KEYS, is_seen, KEYS);  // With a constant, this is done in vectors.
+      else hide(scores + i * KEYS, is_seen, real);
     }
   }
 };
 
 // A query that sees no key gets zeros. log_total is each row's logsumexp.
-inline ffi::Error attention(ffi::ThreadPool pool, Floats query, Floats key, Floats value, ffi::Buffer<ffi::S32> table,
+inline ffi::Error attention(ffi::ThreadPool pool, Floats query, Floats key, Floats value, Ids table,
                             ffi::Buffer<ffi::PRED> mask, Output output, Output log_total) {
   auto shape = query.dimensions();
   long count = shape[1] <= KEYS ? shape[2] / key.dimensions()[1] : 1;
@@ -110,20 +125,19 @@ inline ffi::Error attention(ffi::ThreadPool pool, Floats query, Floats key, Floa
             Vector part = at(scores + start * QUERIES + i * KEYS + j);
             highest = part > highest ? part : highest;
           }
-        float largest = highest[0], total = 1e-30f;
+        float largest = highest[0];
         for (long lane = 1; lane < LANES; lane++) largest = std::max<float>(largest, highest[lane]);
         for (long start : starts)
           for (long j = 0; j < KEYS; j += LANES) {
             float* part = scores + start * QUERIES + i * KEYS + j;
             sums += put(part, exponential(at(part) - largest));
           }
-        for (long lane = 0; lane < LANES; lane++) total += sums[lane];
-        log_total->typed_data()[own.place(first + i)] = largest + std::log(totals[i] = total);
+        log_total->typed_data()[own.place(first + i)] = largest + std::log(totals[i] = 1e-30f + sum_of_lanes(sums));
       }
       std::fill_n(mixed, many * value_size, 0.f);
       for (long start : starts)
-        multiply_block(many, value_size, KEYS, {scores + start * QUERIES, KEYS, 1}, values + start * value_size,
-                       value_size, mixed, value_size, true);
+        multiply(many, value_size, KEYS, {scores + start * QUERIES, KEYS, 1}, values + start * value_size,
+                 value_size, mixed, value_size, true);
       for (long i = 0; i < many; i++) {
         float* row = output->typed_data() + own.place(first + i) * own.value_size;
         for (long j = 0; j < own.value_size; j++) row[j] = mixed[i * value_size + j] / totals[i];
@@ -135,17 +149,18 @@ inline ffi::Error attention(ffi::ThreadPool pool, Floats query, Floats key, Floa
 
 // For a sequence that attends to itself. Keys' and values' gradients come for each query head, and the caller adds them.
 inline ffi::Error attention_gradients(ffi::ThreadPool pool, Floats query, Floats key, Floats value,
-                                      ffi::Buffer<ffi::S32> table, ffi::Buffer<ffi::PRED> mask, Floats output,
+                                      Ids table, ffi::Buffer<ffi::PRED> mask, Floats output,
                                       Floats log_total, Floats upstream, Output of_query, Output of_key, Output of_value) {
   in_parallel(pool, query.dimensions()[0] * query.dimensions()[2], [&](long task) {
     Heads own(query, value, table, mask, task, 1);
     long size = own.padded_size, value_size = own.padded_value_size, room = round_up(own.keys, KEYS);
-    Scratch scratch(3 * room * (size + value_size) + QUERIES * (2 * size + value_size + 2 * KEYS));
+    Scratch scratch(3 * room * (size + value_size) + QUERIES * (2 * size + value_size + 2 * KEYS) + value_size);
     auto zeros = [&](long floats) { return static_cast<float*>(std::memset(scratch.take(floats), 0, 4 * floats)); };
     float *keys = own.gather(scratch, key, size), *keys_by_tile = own.transposed(scratch, keys, size);
     float* values_by_tile = own.transposed(scratch, own.gather(scratch, value, value_size), value_size);
     float *key_sums = zeros(room * size), *value_sums = zeros(room * value_size), expected[QUERIES];
     float *queries = scratch.take(QUERIES * size), *query_sums = scratch.take(QUERIES * size);
+    float* outputs = scratch.take(value_size);
     float *wanted = scratch.take(QUERIES * value_size), *weights = zeros(QUERIES * KEYS), *pull = zeros(QUERIES * KEYS);
     for (long first = 0; first < own.rows; first += QUERIES) {
       long many = std::min(QUERIES, own.rows - first);
@@ -154,12 +169,15 @@ inline ffi::Error attention_gradients(ffi::ThreadPool pool, Floats query, Floats
       std::fill_n(query_sums, many * size, 0.f);
       for (long i = 0; i < many; i++) {
         const float* row = output.typed_data() + own.place(first + i) * own.value_size;
-        expected[i] = std::inner_product(row, row + own.value_size, wanted + i * value_size, 0.f);
+        Vector products = {};
+        copy_row(row, own.value_size, outputs, value_size);
+        for (long j = 0; j < value_size; j += LANES) products += at(outputs + j) * at(wanted + i * value_size + j);
+        expected[i] = sum_of_lanes(products);
       }
       for (long start = 0; start < own.used; start += KEYS) {
         if (!own.sees(first, many, start)) continue;
         own.score(queries, keys_by_tile, first, many, start, weights);
-        multiply_block(many, KEYS, own.value_size, {wanted, value_size, 1}, values_by_tile + start * value_size, KEYS, pull, KEYS, false);
+        multiply(many, KEYS, own.value_size, {wanted, value_size, 1}, values_by_tile + start * value_size, KEYS, pull, KEYS, false);
         for (long i = 0; i < many; i++) {
           float shift = log_total.typed_data()[own.place(first + i)];
           for (long j = i * KEYS; j < (i + 1) * KEYS; j += LANES) {
@@ -167,9 +185,9 @@ inline ffi::Error attention_gradients(ffi::ThreadPool pool, Floats query, Floats
             put(pull + j, weight * (at(pull + j) - expected[i]));
           }
         }
-        multiply_block(many, size, KEYS, {pull, KEYS, 1}, keys + start * size, size, query_sums, size, true);
-        multiply_block(KEYS, size, many, {pull, 1, KEYS}, queries, size, key_sums + start * size, size, true);
-        multiply_block(KEYS, value_size, many, {weights, 1, KEYS}, wanted, value_size, value_sums + start * value_size, value_size, true);
+        multiply(many, size, KEYS, {pull, KEYS, 1}, keys + start * size, size, query_sums, size, true);
+        multiply(KEYS, size, many, {pull, 1, KEYS}, queries, size, key_sums + start * size, size, true);
+        multiply(KEYS, value_size, many, {weights, 1, KEYS}, wanted, value_size, value_sums + start * value_size, value_size, true);
       }
       for (long i = 0; i < many; i++)
         std::copy_n(query_sums + i * size, own.size, of_query->typed_data() + own.place(first + i) * own.size);
@@ -181,3 +199,12 @@ inline ffi::Error attention_gradients(ffi::ThreadPool pool, Floats query, Floats
   });
   return ffi::Error::Success();
 }
+
+static auto with_heads() {
+  return with_threads().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Ids>().Arg<ffi::Buffer<ffi::PRED>>();
+}
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(marin_attention, attention, with_heads().Ret<Floats>().Ret<Floats>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(marin_attention_gradients, attention_gradients,
+                              with_heads().Arg<Floats>().Arg<Floats>().Arg<Floats>()
+                                  .Ret<Floats>().Ret<Floats>().Ret<Floats>());

@@ -1,6 +1,33 @@
 // Matrix products, which read a layer's weights where they lie in the stack of all layers.
-#pragma once
 #include "kernels.h"
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+// The upper half of a float's bits. It is widened as it is read, so all arithmetic is in f32.
+struct Bf16 {
+  unsigned short bits;
+  operator float() const {
+    unsigned wide = unsigned(bits) << 16;
+    float value;
+    std::memcpy(&value, &wide, sizeof value);
+    return value;
+  }
+};
+
+inline Vector at(const Bf16* place) {
+#if defined(__AVX512F__) && !defined(WITH_LANES)  // For the portable form, GCC takes several more instructions.
+  return Vector(Integers(_mm512_cvtepu16_epi32(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(place)))) << 16);
+#elif defined(__AVX2__) && !defined(WITH_LANES)
+  return Vector(Integers(_mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(place)))) << 16);
+#else
+  typedef unsigned short Halves __attribute__((vector_size(2 * LANES)));
+  Halves halves;
+  std::memcpy(&halves, place, sizeof halves);
+  return Vector(__builtin_convertvector(halves, Integers) << 16);
+#endif
+}
 
 constexpr long FEW_ROWS = 48, BLOCK_ROWS = 384, BLOCK_DEPTH = 768, STREAMED_DEPTH = 64, SMALL_PRODUCT = 1 << 16;
 constexpr long SMALL_WEIGHTS = 1 << 16, SHORT_ROWS = 24, SHORT_DEPTH = 32;
@@ -69,7 +96,7 @@ inline void into_small_gradient(long rows, long columns, long depth, View a, con
 // c = a b[layer], where either may be stored transposed. `place` has that layer, and how many of a's stored rows are in
 // use: the others count as zeros. With `adds`, c's buffer holds a start that is added to.
 template <typename B>
-void product(ffi::ThreadPool& pool, Floats a, const B* b, ffi::Buffer<ffi::S32> place, bool adds,
+void product(ffi::ThreadPool& pool, Floats a, const B* b, Ids place, bool adds,
              bool a_transposed, bool b_transposed, Output c) {
   long rows = c->dimensions()[0], columns = c->dimensions()[1], depth = a.dimensions()[a_transposed ? 0 : 1];
   const B* weights = b + place.typed_data()[0] * depth * columns;
@@ -110,9 +137,13 @@ void product(ffi::ThreadPool& pool, Floats a, const B* b, ffi::Buffer<ffi::S32> 
   });
 }
 
-inline ffi::Error matmul(ffi::ThreadPool pool, Floats a, ffi::AnyBuffer b, ffi::Buffer<ffi::S32> place,
+inline ffi::Error matmul(ffi::ThreadPool pool, Floats a, ffi::AnyBuffer b, Ids place,
                          ffi::RemainingArgs start, bool a_transposed, bool b_transposed, Output c) {
   auto with = [&](const auto* numbers) { product(pool, a, numbers, place, !start.empty(), a_transposed, b_transposed, c); };
   b.element_type() == ffi::BF16 ? with(static_cast<Bf16*>(b.untyped_data())) : with(b.typed_data<float>());
   return ffi::Error::Success();
 }
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(marin_matmul, matmul,
+                              with_threads().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Ids>().RemainingArgs()
+                                  .Attr<bool>("a_transposed").Attr<bool>("b_transposed").Ret<Floats>());

@@ -6,7 +6,6 @@
 //
 // Threads share out slices of the vocabulary. Each slice has sums of its own, which are added in order, so no bit
 // depends on the number of threads.
-#pragma once
 #include "kernels.h"
 
 constexpr long TILE = 48;
@@ -173,7 +172,7 @@ struct Head {
 
 // The width and the chunk are multiples of LANES. A token with a negative target is left out, and gets zeros. An output
 // without elements is one that is not wanted.
-inline ffi::Error head(ffi::ThreadPool pool, Floats hidden, Floats rows, ffi::Buffer<ffi::S32> targets, Floats weights,
+inline ffi::Error head(ffi::ThreadPool pool, Floats hidden, Floats rows, Ids targets, Floats weights,
                        float z_loss, float likelihood, Output target_logits, Output log_totals, Output of_hidden,
                        Output of_head, Output exponentials, Output sums) {
   auto if_wanted = [](Output output) { return output->element_count() ? output->typed_data() : nullptr; };
@@ -189,3 +188,10 @@ inline ffi::Error head(ffi::ThreadPool pool, Floats hidden, Floats rows, ffi::Bu
       .run(pool, scored);
   return ffi::Error::Success();
 }
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(marin_head, head,
+                              with_threads().Arg<Floats>().Arg<Floats>().Arg<Ids>().Arg<Floats>()
+                                  .Attr<float>("z_loss").Attr<float>("likelihood")
+                                  .Ret<Floats>().Ret<Floats>().Ret<Floats>().Ret<Floats>().Ret<Floats>().Ret<Floats>());
+
+extern "C" const char* marin_instructions() { return INSTRUCTIONS; }
