@@ -72,7 +72,7 @@ def _load() -> str | None:
 
 
 def _compiled(compiler: list[str]) -> dict[str, Path]:
-    """A library for each source. The compiler's macros name its version and this CPU, so machines can share a folder."""
+    """A library for each source. The compiler's macros name its version and this CPU, so machines can share them."""
 
     def run(*arguments: str | Path) -> str:
         command = [*compiler, *_FLAGS, *map(str, arguments)]
