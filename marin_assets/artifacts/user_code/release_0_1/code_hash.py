@@ -23,6 +23,8 @@ from marin_assets.artifacts.user_code.release_0_1.global_values import describe_
 
 # A factory from `step` is our function under the user's name. It had this line in release 0.1, and hashes depend on it.
 _FACTORY_LINE = 73
+# Release 0.1 had these definitions in the quickstart. In a checkout, they count in the hash of a step that uses them.
+_QUICKSTART, _MOVED_TO = "marin_assets.experiments.quickstart", "marin_assets.experiments._python_text"
 
 
 @dataclass(frozen=True)
@@ -127,12 +129,16 @@ class _Walker:
 
     def _add(self, module: str, name: str, *description: Any) -> None:
         is_entry = os.path.abspath(find_file(module) or "") == self.entry_file
-        self.parts.add(storage.hash_json(["" if is_entry else module, name, *description]))
+        label = "" if is_entry else _QUICKSTART if module == _MOVED_TO else module
+        self.parts.add(storage.hash_json([label, name, *description]))
 
     def visit(self, module: str, names: tuple[str, ...], imported: bool) -> None:
         """Cover `module.names[0]`. `imported` is false once the search has followed an import inside a function."""
         source, _ = self._source(module)
         name, attributes = names[0], names[1:]
+        if module == _QUICKSTART and source.imports.get(name) == [f"{_MOVED_TO}.{name}"]:
+            self.visit(_MOVED_TO, names, imported)
+            return
         if (module, ".".join(names), imported) in self._visited:
             return
         self._visited.add((module, ".".join(names), imported))
