@@ -3,7 +3,6 @@
 import itertools
 import os
 import shlex
-import shutil
 import signal
 import sys
 import textwrap
@@ -18,7 +17,7 @@ from marin_assets.artifacts.graph.recipe import Estimate
 from marin_assets.artifacts.planning.decision import Decision
 from marin_assets.artifacts.store import Store
 from marin_assets.cli.options import options_for, variables_option
-from marin_assets.cli.output import format_visual, json_option, print_json, short_path
+from marin_assets.cli.output import format_visual, json_option, print_json, short_path, this_program
 from marin_assets.compute.placement import Compute
 from marin_assets.errors import MarinError
 from marin_assets.orchestration.asset_groups import graph_page
@@ -108,7 +107,7 @@ def _next_steps(
     experiment: Sequence[str], checkpoints: Sequence[ArtifactStep], store: Store, compute: Compute
 ) -> list[list[str]]:
     def command(*arguments: str) -> str:
-        return shlex.join([*_this_program(), *arguments])
+        return shlex.join([*this_program(), *arguments])
 
     where, is_quickstart = options_for(compute), list(experiment) == ["quickstart"]
     prompt = ["--prompt", "This function", "--temperature", "0.6"] if is_quickstart else []
@@ -119,18 +118,6 @@ def _next_steps(
         folder = next(name for name in folders if not os.path.lexists(name))
         rows.append(["Next, your own project:", command("new", folder)])
     return rows
-
-
-def _this_program() -> list[str]:
-    """What the user's shell needs to start it again. The PATH may have no `marin-assets`, or another one."""
-
-    def runnable(path: str) -> str:
-        return os.path.join("" if "/" in short_path(path) else ".", short_path(path))
-
-    script, on_path = sys.argv[0], shutil.which("marin-assets")
-    if os.path.basename(script) != "marin-assets":
-        return [runnable(sys.executable), "-m", "marin_assets.cli"]
-    return ["marin-assets" if on_path and os.path.realpath(on_path) == os.path.realpath(script) else runnable(script)]
 
 
 def _results_despite_failures(targets: Sequence[ArtifactStep], store: Store, compute: Compute) -> list[ArtifactStep]:

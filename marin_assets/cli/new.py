@@ -11,6 +11,7 @@ from pathlib import Path
 
 import click
 
+from marin_assets.cli.output import this_program
 from marin_assets.compute.requirements import origin_of
 from marin_assets.errors import MarinError
 
@@ -105,5 +106,5 @@ def new(folder: Path, template: str, source: str | None) -> None:
         (folder / name).write_text(content, "utf-8")
     click.echo(f"Wrote {', '.join(files)} into {folder}. Next:\n\n  cd {shlex.quote(str(folder))}")
     needs = "".join(f", if it has the {extra} extra" for extra in TEMPLATES[template])
-    click.echo("  marin-assets run launch.py\n")
+    click.echo(f"  {shlex.join(this_program(from_anywhere=True))} run launch.py\n")
     click.echo(f"That uses this installation{needs}. README.md says how to give the project its own.")

@@ -2,6 +2,8 @@
 
 import json
 import os
+import shutil
+import sys
 import textwrap
 from typing import Any
 
@@ -36,6 +38,19 @@ def format_visual(table: Visual) -> str:
 def short_path(path: str) -> str:
     """Relative to the working directory, if it is inside."""
     return path.removeprefix(os.getcwd().rstrip("/") + "/")
+
+
+def this_program(*, from_anywhere: bool = False) -> list[str]:
+    """What the user's shell needs to start it again. The PATH may have no `marin-assets`, or another one."""
+
+    def runnable(path: str) -> str:
+        path = os.path.abspath(path) if from_anywhere else short_path(path)
+        return path if "/" in path else f"./{path}"
+
+    script, on_path = sys.argv[0], shutil.which("marin-assets")
+    if os.path.basename(script) != "marin-assets":
+        return [runnable(sys.executable), "-m", "marin_assets.cli"]
+    return ["marin-assets" if on_path and os.path.realpath(on_path) == os.path.realpath(script) else runnable(script)]
 
 
 def built_record(store: Store, text: str) -> tuple[Folder, Record]:

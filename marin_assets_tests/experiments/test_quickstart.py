@@ -6,9 +6,14 @@ import re
 import sys
 
 import pytest
+from click.testing import CliRunner
 
 from marin_assets.artifacts.graph.handle import lineage
-from marin_assets.cli.launch import _next_steps, _this_program
+from marin_assets.artifacts.user_code.modules import import_file
+from marin_assets.artifacts.user_code.release_0_1.code_hash import analyze
+from marin_assets.cli.launch import _next_steps
+from marin_assets.cli.new import new
+from marin_assets.cli.output import this_program
 from marin_assets.experiments import _python_prose, _python_text, quickstart
 from marin_assets.orchestration.settings import open_settings
 
@@ -76,6 +81,20 @@ def test_the_released_handles_keep_their_names_and_recipes(monkeypatch):
         assert released[str(handle)] in [each[:12] for each in handle.fingerprints()]
 
 
+USES_THE_QUICKSTART = """
+from marin_assets.experiments import quickstart
+from marin_assets.experiments.quickstart import VERSION, write_splits
+
+def split(output):
+    write_splits(output, [VERSION, quickstart.VERSION])
+"""
+
+
+def test_code_that_uses_the_released_helpers_keeps_its_released_hash(project):
+    module = import_file(str(project.write("uses_the_quickstart.py", USES_THE_QUICKSTART)))
+    assert analyze(module.split).hash[:12] == "0611632fe9f8"
+
+
 @pytest.mark.parametrize(
     ("started_as", "path", "expected"),
     [
@@ -91,7 +110,14 @@ def test_a_suggested_command_starts_the_program_that_suggests_it(project, monkey
         project.write(f"{folder}/marin-assets", "").chmod(0o755)
     monkeypatch.setenv("PATH", path)
     monkeypatch.setattr(sys, "argv", [os.path.abspath(started_as)])
-    assert " ".join(_this_program()) == expected
+    assert " ".join(this_program()) == expected
+
+
+def test_the_command_that_new_suggests_works_from_the_new_folder(project, monkeypatch):
+    monkeypatch.setenv("PATH", "nowhere")
+    monkeypatch.setattr(sys, "argv", [".venv/bin/marin-assets"])
+    output = CliRunner().invoke(new, ["mine"]).output
+    assert f"  cd mine\n  {os.getcwd()}/.venv/bin/marin-assets run launch.py\n" in output
 
 
 def test_the_last_line_names_a_folder_that_is_free(project):

@@ -22,7 +22,8 @@ def dependencies(folder):
     return tomllib.loads((folder / "pyproject.toml").read_text())["project"]["dependencies"]
 
 
-def test_a_new_project_names_our_source_without_its_secret_and_overwrites_nothing(project):
+def test_a_new_project_names_our_source_without_its_secret_and_overwrites_nothing(project, monkeypatch):
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
     assert """cd 'my "first" one'\n  marin-assets run launch.py\n""" in project.cli("new", 'my "first" one')
     assert dependencies(project.root / 'my "first" one') == [f"marin-assets @ {CHECKOUT.as_uri()}"]
     project.cli("new", "b", "--template", "speech-asr", "--source", "https://me:secret@host.test/a.git@v1?token=secret")
