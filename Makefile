@@ -25,8 +25,9 @@ MKDOCS := NO_MKDOCS_2_WARNING=1 $(DOCS_VENV)/bin/mkdocs
 quickstart: install
 	@$(BIN)/marin-assets run quickstart
 
+# It shows the quickstart alone, unless MARIN_EXPERIMENTS is set in the environment or in .env.
 ui: install
-	@$(BIN)/marin-assets ui
+	@$(BIN)/marin-assets ui $$([ -n "$$MARIN_EXPERIMENTS" ] || grep -qs '^[^#]*MARIN_EXPERIMENTS *=' .env || echo quickstart)
 
 install: $(VENV)/.installed
 

@@ -112,3 +112,19 @@ def test_uv_is_installed_by_a_python_that_can(machine):
     assert b"no Python with venv or pip" in machine.make(".uv/bin/uv").stderr
     with_pip = machine.python("shims/python3", "3.11.9")
     assert machine.chosen(target=".uv/bin/uv") == with_pip
+
+
+@pytest.mark.parametrize(
+    ("arguments", "dotenv", "expected"),
+    [
+        ([], None, b"ui quickstart\n"),
+        ([], "# MARIN_EXPERIMENTS=mine.py", b"ui quickstart\n"),
+        ([], "HF_HOME=hub\nexport MARIN_EXPERIMENTS=mine.py", b"ui\n"),
+        (["MARIN_EXPERIMENTS=mine.py"], None, b"ui\n"),
+    ],
+)
+def test_the_ui_shows_the_quickstart_unless_experiments_are_named(machine, arguments, dotenv, expected):
+    machine.program(".venv/bin/marin-assets", '#!/bin/sh\necho "$@"')
+    if dotenv:
+        (machine.root / ".env").write_text(dotenv)
+    assert machine.make("ui", "--old-file=install", *arguments).stdout == expected
