@@ -23,7 +23,8 @@ def as_printed(source):
 
 @pytest.fixture(scope="module")
 def sources():
-    return [as_printed(path.read_text()) for path in [CHECKOUT / "Makefile", *CHECKOUT.glob("marin_assets/**/*.py")]]
+    paths = [CHECKOUT / "Makefile", *CHECKOUT.glob("scripts/*.sh"), *CHECKOUT.glob("marin_assets/**/*.py")]
+    return [as_printed(path.read_text()) for path in paths]
 
 
 def occurs(message, sources):
