@@ -35,7 +35,7 @@ class _Trial(NamedTuple):
 def choose_attention(runtime: Runtime, calls: Collection[AttentionCall]) -> tuple[Runtime, str]:
     """The runtime with a kernel that takes all these calls, and words on the choice."""
     if runtime.platform == "cpu":
-        return runtime, "xla (a CPU has no fused kernel)"
+        return runtime, "xla"
     if runtime.platform == "tpu" and any(call.seq_len % TPU_LANES for call in calls):
         return runtime, f"xla (splash attention needs a seq_len that is a multiple of {TPU_LANES})"
     kernels = ["splash"] if runtime.platform == "tpu" else ["flash", *["cudnn"] * (runtime.precision == "bf16")]

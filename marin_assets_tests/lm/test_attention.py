@@ -100,7 +100,7 @@ def choice(platform, length=128, interprets=True):
 
 
 def test_the_choice_of_kernel():
-    assert choice("cpu") == "xla (a CPU has no fused kernel)"
+    assert choice("cpu") == "xla"
     assert choice("gpu", 100) == "flash (fused)"
     assert choice("tpu") == "splash (fused)"
     assert "multiple of 128" in choice("tpu", 100)

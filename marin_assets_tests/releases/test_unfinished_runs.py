@@ -54,6 +54,7 @@ def test_a_stopped_run_is_branched_from_its_state(project, handles):
     assert project.folder(stopped).record() is None
     assert [project.folder(each).record().summary["steps_replayed"] for each in (same, last)] == [2, 0]
     assert [project.folder(each).record().summary["cpu_kernels"] for each in (same, last)] == [False, False]
+    assert [(project.path(each) / "arithmetic.txt").read_text() for each in (same, last)] == ["xla\n"] * 2
     assert read_metrics(str(project.path(last)))[:-1] == read_metrics(str(project.path(whole)))[:-1]
     actual, expected, copy = (load_file(project.path(each) / "hf/model.safetensors") for each in (same, whole, last))
     for tensor in expected:

@@ -215,7 +215,7 @@ class Trains(Planned, MayBranch):
         runtime = choose_runtime(config, devices, job.resources.slice_count, log, other_models, kernels=wanted)
         if wanted and not runtime.kernels:
             log("warning: this run began with our CPU kernels, so it will match an unbroken one only within rounding")
-        if earlier is None and job.rank.index == 0:
+        if not earlier and job.rank.index == 0:  # Also where XLA was inferred: a branch's earlier phases ask again.
             note_arithmetic(job.output, runtime.kernels)
         return runtime
 
