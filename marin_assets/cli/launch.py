@@ -93,12 +93,12 @@ def run(experiment: Sequence[str]) -> None:
         for handle in _results_despite_failures(targets, store, compute):
             click.echo(printable(_describe(handle, store)))
         raise
-    checkpoints = [handle for handle in lineage(targets) if handle.recipe.kind == "checkpoint"]
     comparisons = [handle for handle in lineage(targets) if handle.recipe.kind in ("comparison", "leaderboard")]
     compared = {run.name for handle in comparisons for run in lineage(handle.inputs)}
+    checkpoints = [each for each in lineage(targets) if each.recipe.kind == "checkpoint" and each.name not in compared]
     evaluations = [handle for handle in lineage(targets) if handle.recipe.kind == "evaluation"]
     curated = [handle for handle in lineage(targets) if handle.recipe.kind == "documents"][-1:]
-    for handle in [*curated, *(each for each in checkpoints if each.name not in compared), *evaluations, *comparisons]:
+    for handle in [*curated, *checkpoints, *evaluations, *comparisons]:
         click.echo(printable(_describe(handle, store)))
     click.echo("\n" + format_table(_next_steps(experiment, checkpoints, store, compute)))
 

@@ -92,6 +92,7 @@ def test_what_is_built_on_it_follows_the_winner_with_that_runs_own_code(project,
         monkeypatch.setenv("POINTS", points)
         output = project.cli("run", "exp.py")
         assert ["best", "run", winner] in [line.split() for line in output.splitlines()]
+        assert "sample tuning-best@dev" in output
         run, best, loss = (project.store.folder(name, "dev") for name in (winner, "tuning-best", "loss"))
         assert best.record().digest == run.record().digest
         with open(f"{loss.path}/results.json") as file:

@@ -88,7 +88,9 @@ def test_the_comparison_ranks_the_runs_and_a_report_shows_it(project, cache, sma
             return sweep("compared", base, {{"optimizer.learning_rate": [1e-4, 2e-2]}})
     """
     project.write("exp.py", code)
-    assert "optimizer.learning_rate" in project.cli("run", "exp.py")
+    output = project.cli("run", "exp.py")
+    assert "optimizer.learning_rate" in output
+    assert "Sample more" not in output, "none of the runs is the result"
     folder = project.root / "store/users/tester/compared/dev"
     rows = list(csv.DictReader((folder / "results.csv").read_text().splitlines()))
     assert [row["optimizer.learning_rate"] for row in rows] == ["0.02", "0.0001"]
