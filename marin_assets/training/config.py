@@ -228,6 +228,8 @@ class TrainerConfig(TrainingSettings):
     """Whether the model samples its own batches. These four only go into the estimate of memory."""
     cpu_tokens: int = CPU_MICROBATCH_TOKENS
     """About as many make up a microbatch on a CPU, unless `microbatch_size` is given."""
+    has_user_loss: bool = False
+    """Such a loss may hold all the logits of a microbatch, and those of a teacher."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -244,7 +246,9 @@ class TrainerConfig(TrainingSettings):
 
     def cpu_microbatch_tokens(self, kernels: bool) -> int:
         """Our kernels hold no logits and no scores, so a small model can afford fewer passes over its gradient."""
-        if not kernels or self.is_post_training or not isinstance(self.model, TransformerConfig):
+        if not kernels or self.is_post_training or self.has_user_loss or not isinstance(self.model, TransformerConfig):
+            return self.cpu_tokens
+        if self.model.architecture.routing:  # A CPU runs every expert on every token.
             return self.cpu_tokens
         features = self.model.num_layers * self.model.hidden_dim
         return max(min(_KERNEL_MICROBATCH_FEATURES // features, _KERNEL_MICROBATCH_TOKENS), self.cpu_tokens)

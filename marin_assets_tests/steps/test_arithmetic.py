@@ -4,8 +4,9 @@ import os
 
 import pytest
 
-from marin_assets import CustomModel, branch, llama_nano
+from marin_assets import CustomModel, CustomObjective, branch, llama_nano
 from marin_assets.steps.training.arithmetic import began_with_kernels, note_arithmetic
+from marin_assets.steps.training.estimate import Inputs
 from marin_assets.training.runtime import choose_runtime
 from marin_assets_tests.lm import examples
 from marin_assets_tests.steps.test_resuming import said
@@ -26,6 +27,20 @@ def test_a_run_with_a_large_head_gets_the_kernels_and_the_log_says_which_path_it
     lines = []
     assert choose_runtime(examples.trainer_config(**settings), log=lines.append).kernels is expected
     assert ("computed by our CPU kernels with " if expected else "computed by XLA") in lines[0]
+
+
+def _by_logits(model, batch):
+    return model.logits(batch).max(axis=-1)
+
+
+@pytest.mark.parametrize(
+    ("settings", "rows"),
+    [({}, 256), ({"objective": CustomObjective(_by_logits)}, 64), ({"model": examples.SPARSE}, 64)],
+    ids=["plain", "user's loss", "experts"],
+)
+def test_the_kernels_enlarge_a_microbatch_only_where_they_keep_its_memory_small(cache, settings, rows):
+    config = checkpoint({cache: 1}, batch_size=512, seq_len=16, **settings).recipe.planned_run(Inputs({})).config
+    assert [config.microbatch_rows("cpu", 1, kernels) for kernels in (False, True)] == [64, rows]
 
 
 def test_what_a_folder_says_of_its_arithmetic(tmp_path):

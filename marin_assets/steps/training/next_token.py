@@ -93,6 +93,9 @@ class TrainLm(Trains, DataSettings):
     def estimate(self, resources: ResourceConfig, inputs: Mapping[str, str]) -> Estimate:
         return estimate_run(self, self, self.branch, self.open_data, self.planned_run, resources, Inputs(inputs))
 
+    def workload(self, model: ModelConfig, vocab_size: int) -> dict[str, Any]:
+        return {"has_user_loss": self.objective is not None}
+
     def planned_vocab_size(self, inputs: Inputs) -> int | None:
         built = (manifest["vocab_size"] for cache in self.caches if (manifest := inputs.manifest(cache)))
         of_data = next(built, None) or planned_vocab_size(self.caches[0])

@@ -32,7 +32,8 @@ def report_step(trainer: Trainer) -> Report:
     runtime, rows = trainer.runtime, max(trainer.config.batch_sizes)
     trainer = trainer.with_batch_size(rows)
     compiled = compile_step(trainer.lower(trainer.state_shapes()), runtime)
-    return _report(compiled, runtime, rows // trainer.config.microbatch_rows(runtime.platform, runtime.shards("batch")))
+    microbatch = trainer.config.microbatch_rows(runtime.platform, runtime.shards("batch"), runtime.kernels)
+    return _report(compiled, runtime, rows // microbatch)
 
 
 def report_token(model: Transformer, runtime: Runtime, rows: int, length: int) -> Report:
