@@ -1,6 +1,7 @@
 """Which runs use our CPU kernels, how that is recorded, and that whatever repeats a run keeps to it."""
 
 import os
+from types import SimpleNamespace
 
 import pytest
 
@@ -55,6 +56,15 @@ def test_what_a_folder_says_of_its_arithmetic(tmp_path):
     (tmp_path / "arithmetic.txt").write_bytes(b"cpu")
     assert began_with_kernels(folder, False, lines.append) is None
     assert "arithmetic.txt is damaged" in lines[0]
+
+
+def test_a_branch_replays_a_parent_of_release_0_1_by_xla_even_without_a_state(cache, tmp_path, monkeypatch):
+    monkeypatch.setenv("MARIN_CPU_KERNELS", "on")
+    run, folder = checkpoint({cache: 1}), str(tmp_path / "branch")
+    job = SimpleNamespace(output=folder, inputs={run.name: ""}, rank=SimpleNamespace(index=0), resources=run.resources)
+    config, own = examples.trainer_config(batch_size=1), branch("again", run, 3, VERSION).recipe
+    assert [phase.runtime(job, config, [], print).kernels for phase in (own, own.parent)] == [False, False]
+    assert began_with_kernels(folder, False, print) is False
 
 
 @pytest.mark.slow
