@@ -22,12 +22,7 @@ from marin_assets.lm.sharding import Runtime
 from marin_assets.redaction import redacted_start
 
 _SWITCH = "MARIN_CPU_KERNELS"
-_KERNELS = {
-    "matmul": ["marin_matmul"],
-    "attention": ["marin_attention", "marin_attention_gradients"],
-    "head": ["marin_head"],
-}
-"""By their source file. The files are compiled side by side."""
+_KERNELS = ("marin_matmul", "marin_attention", "marin_attention_gradients", "marin_head")
 _FLAGS = ("-std=c++17", "-O2", "-fPIC", "-pthread", "-w", "-ffp-contract=fast", "--param=avoid-fma-max-bits=0")
 """For some CPUs, GCC would leave a lone sum of products unfused, and bits would depend on the size of a tile."""
 _NARROWEST, _SMALLEST_HEAD = 256, 1 << 17
@@ -59,36 +54,36 @@ def describe_arithmetic(runtime: Runtime) -> str:
 def _load() -> str | None:
     """The name of the vector instructions that the kernels use, or None if there are no kernels."""
     try:
-        paths = _compiled(shlex.split(os.environ.get("CXX") or "c++ -march=native"))
-        libraries = {source: ctypes.CDLL(str(path)) for source, path in paths.items()}
+        library = ctypes.CDLL(str(_compiled(shlex.split(os.environ.get("CXX") or "c++ -march=native"))))
     except (OSError, subprocess.CalledProcessError) as error:
         cause = redacted_start((getattr(error, "stderr", None) or str(error)).strip(), 300)
         print(f"warning: without a C++ compiler that builds our CPU kernels, this is slower: {cause}", file=sys.stderr)
         return None
-    for source, library in libraries.items():
-        for name in _KERNELS[source]:
-            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
-    return ctypes.CFUNCTYPE(ctypes.c_char_p)(("marin_instructions", libraries["head"]))().decode()
+    for name in _KERNELS:
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
+    return ctypes.CFUNCTYPE(ctypes.c_char_p)(("marin_instructions", library))().decode()
 
 
-def _compiled(compiler: list[str]) -> dict[str, Path]:
-    """A library for each source. The compiler's macros name its version and this CPU, so machines can share them."""
+def _compiled(compiler: list[str]) -> Path:
+    """The compiler's macros name its version and this CPU's instructions, so machines can share the folder."""
 
     def run(*arguments: str | Path) -> str:
         command = [*compiler, *_FLAGS, *map(str, arguments)]
         return subprocess.run(command, check=True, capture_output=True, text=True, errors="replace").stdout
 
-    def library_of(source: str) -> Path:
-        path = Path(cache_folder("kernels"), f"{source}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.so")
-        if not path.exists():
-            with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-                run("-shared", "-I", jax.ffi.include_dir(), here / f"{source}.cc", "-o", Path(folder, path.name))
-                Path(folder, path.name).replace(path)
-        return path
+    def compile_one(source: Path) -> Path:
+        # The bindings to XLA do no work of their own, and optimizing them would take longest.
+        options = ("-O0", "-I", jax.ffi.include_dir()) if source.name == "library.cc" else ()
+        run(*options, "-c", source, "-o", result := Path(folder, source.stem + ".o"))
+        return result
 
-    here = Path(__file__).parent
-    texts = [path.read_text() for path in sorted(here.iterdir()) if path.suffix in (".h", ".cc")]
+    files = [path for path in sorted(Path(__file__).parent.iterdir()) if path.suffix in (".h", ".cc")]
     macros = sorted(run("-dM", "-E", "-xc++", os.devnull).splitlines())
-    identity = repr([texts, compiler, _FLAGS, jaxlib.__version__, macros])
-    with ThreadPoolExecutor(len(_KERNELS)) as pool:
-        return dict(zip(_KERNELS, pool.map(library_of, _KERNELS), strict=True))
+    identity = repr([[file.read_text() for file in files], compiler, _FLAGS, jaxlib.__version__, macros])
+    path = Path(cache_folder("kernels"), hashlib.sha256(identity.encode()).hexdigest()[:32] + ".so")
+    if not path.exists():
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder, ThreadPoolExecutor() as pool:
+            objects = pool.map(compile_one, [file for file in files if file.suffix == ".cc"])
+            run("-shared", *objects, "-o", Path(folder, path.name))
+            Path(folder, path.name).replace(path)
+    return path

@@ -1,10 +1,9 @@
-"""The fused output head as a JAX function. `head.cc` says how it works, and `lm.loss` gives it its gradients."""
+"""The fused output head as a JAX function. `head.h` says how it works, and `lm.loss` gives it its gradients."""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int
 
 from marin_assets.lm.cpu.operations import kernel_call
@@ -46,7 +45,6 @@ def fused_head(
         head,
         targets.astype(jnp.int32),
         (jnp.zeros(0) if weights is None else weights).astype(jnp.float32),
-        z_loss=np.float32(z_loss),
-        likelihood=np.float32(likelihood),
+        jnp.array([z_loss, likelihood], jnp.float32),
     )
     return HeadResult(target_logits, log_totals, of_hidden[:, :own_width], of_head[:, :own_width])

@@ -11,14 +11,9 @@
 #include <utility>
 #include <vector>
 
-#include "xla/ffi/api/ffi.h"
+#include "call.h"
 
 #define INLINE __attribute__((always_inline)) inline
-
-namespace ffi = xla::ffi;
-using Floats = ffi::Buffer<ffi::F32>;
-using Ids = ffi::Buffer<ffi::S32>;
-using Output = ffi::ResultBuffer<ffi::F32>;
 
 // A tile of ROWS x VECTORS sums, and its operands, fill the vector registers.
 #if defined(WITH_LANES)  // So that any machine can test the tiles of any other.
@@ -231,11 +226,11 @@ class Scratch {
 // Each thread begins with a range of the tasks, so that it finds in its cache what it left there the last time, and then
 // helps with the others' ranges. The caller works too, and waits only for tasks that have begun, so a busy pool cannot
 // block it.
-inline void in_parallel(ffi::ThreadPool& pool, long count, const std::function<void(long)>& task) {
+inline void in_parallel(const Threads& pool, long count, const std::function<void(long)>& task) {
   struct alignas(LINE_BYTES) Counter {
     std::atomic<long> value{0};
   };
-  long threads = std::max(std::min<long>(count, pool.num_threads()), 1L);
+  long threads = std::max(std::min(count, pool.count), 1L);
   std::shared_ptr<Counter[]> begun(new Counter[threads + 1]);
   auto work = [begun, threads, count, task = &task](long own) {
     for (long turn = 0; turn < threads; turn++) {
@@ -243,10 +238,7 @@ inline void in_parallel(ffi::ThreadPool& pool, long count, const std::function<v
       for (long number; (number = first + begun[range].value++) < end; begun[threads].value++) (*task)(number);
     }
   };
-  for (long helper = 1; helper < threads; helper++) pool.Schedule([work, helper] { work(helper); });
+  for (long helper = 1; helper < threads; helper++) pool.schedule([work, helper] { work(helper); });
   work(0);
   for (auto& done = begun[threads].value; done < count;) std::this_thread::yield();
 }
-
-// The start of a kernel's signature for XLA.
-inline auto with_threads() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }

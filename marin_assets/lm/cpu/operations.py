@@ -15,7 +15,7 @@ from marin_assets.lm.sharding import KEPT
 Matrix = Float[Array, "rows columns"]
 
 kernel_call = functools.partial(jax.ffi.ffi_call, vmap_method="sequential")
-"""A user's model or loss may call them under `jax.vmap`."""
+"""A user's model or loss may call them under `jax.vmap`. The kernels check no types, so their callers here do."""
 
 
 class Place(NamedTuple):
@@ -42,8 +42,8 @@ def matmul(
     assert a.shape[not a_transposed] == b.shape[-1 if b_transposed else -2], (a.shape, b.shape)
     shape = jax.ShapeDtypeStruct((a.shape[a_transposed], b.shape[-2 if b_transposed else -1]), jnp.float32)
     call = kernel_call("marin_matmul", shape, input_output_aliases={} if start is None else {3: 0})
-    operands = a, b, jnp.array(place, jnp.int32), *([] if start is None else [start])
-    return call(*operands, a_transposed=a_transposed, b_transposed=b_transposed)
+    layout = jnp.array([*place, a_transposed, b_transposed], jnp.int32)
+    return call(a, b, layout, *([] if start is None else [start]))
 
 
 @jax.custom_vjp
@@ -78,6 +78,7 @@ def attend_to_slots(
     """The mixed values, and each query's logsumexp. `table` has the slot of each key."""
     shapes = [jax.ShapeDtypeStruct(query.shape[:3] + end, jnp.float32) for end in (values.shape[-1:], ())]
     mask = jnp.broadcast_to(is_visible, (*query.shape[:2], table.shape[1]))
+    assert query.dtype == keys.dtype == values.dtype == jnp.float32 and (table.dtype, mask.dtype) == (jnp.int32, bool)
     output, log_total = kernel_call("marin_attention", shapes)(_scaled(query), keys, values, table, mask)
     return output, log_total
 

@@ -6,6 +6,7 @@
 //
 // Threads share out slices of the vocabulary. Each slice has sums of its own, which are added in order, so no bit
 // depends on the number of threads.
+#pragma once
 #include "kernels.h"
 
 constexpr long TILE = 48;
@@ -90,7 +91,7 @@ struct Head {
     }
   }
 
-  void sweep(ffi::ThreadPool& pool) {
+  void sweep(const Threads& pool) {
     in_parallel(pool, slices, [this](long slice) { sweep_slice(slice); });
     has_gradient |= std::exchange(pending, 0) > 0;
   }
@@ -148,7 +149,7 @@ struct Head {
     }
   }
 
-  void run(ffi::ThreadPool& pool, const std::vector<long>& scored) {
+  void run(const Threads& pool, const std::vector<long>& scored) {
     long room = round_up(chunk, COLUMNS) * round_up(width, COLUMNS);
     memory.resize(2 * room + chunk + LINE_BYTES);
     states = aligned(memory.data()), scaled_states = states + room, shifts = scaled_states + room;
@@ -172,26 +173,19 @@ struct Head {
 
 // The width and the chunk are multiples of LANES. A token with a negative target is left out, and gets zeros. An output
 // without elements is one that is not wanted.
-inline ffi::Error head(ffi::ThreadPool pool, Floats hidden, Floats rows, Ids targets, Floats weights,
-                       float z_loss, float likelihood, Output target_logits, Output log_totals, Output of_hidden,
-                       Output of_head, Output exponentials, Output sums) {
-  auto if_wanted = [](Output output) { return output->element_count() ? output->typed_data() : nullptr; };
+void head(const Call& call) {
+  Floats hidden = call.inputs[0], rows = call.inputs[1], weights = call.inputs[3], terms = call.inputs[4];
+  Ids targets = call.inputs[2];
+  Output target_logits = call.outputs[0], log_totals = call.outputs[1], of_hidden = call.outputs[2];
+  Output of_head = call.outputs[3], exponentials = call.outputs[4], sums = call.outputs[5];
+  auto if_wanted = [](Output output) { return output.size ? output.data : nullptr; };
   std::vector<long> scored;
-  for (long token = 0; token < long(targets.element_count()); token++)
-    if (targets.typed_data()[token] >= 0) scored.push_back(token);
-  if (scored.size() < targets.element_count())
-    for (Output output : {target_logits, log_totals, of_hidden}) std::fill_n(output->typed_data(), output->element_count(), 0.f);
-  Head{hidden.typed_data(), rows.typed_data(), weights.typed_data(), targets.typed_data(), rows.dimensions()[0],
-       rows.dimensions()[1], sums->dimensions()[1], sums->dimensions()[0], z_loss, likelihood,
-       target_logits->typed_data(), log_totals->typed_data(), if_wanted(of_hidden), if_wanted(of_head),
-       exponentials->typed_data(), sums->typed_data()}
-      .run(pool, scored);
-  return ffi::Error::Success();
+  for (long token = 0; token < targets.size; token++)
+    if (targets.data[token] >= 0) scored.push_back(token);
+  if (long(scored.size()) < targets.size)
+    for (Output output : {target_logits, log_totals, of_hidden}) std::fill_n(output.data, output.size, 0.f);
+  Head{hidden.data, rows.data, weights.data, targets.data, rows.shape[0], rows.shape[1], sums.shape[1], sums.shape[0],
+       terms.data[0], terms.data[1], target_logits.data, log_totals.data, if_wanted(of_hidden), if_wanted(of_head),
+       exponentials.data, sums.data}
+      .run(call.threads, scored);
 }
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(marin_head, head,
-                              with_threads().Arg<Floats>().Arg<Floats>().Arg<Ids>().Arg<Floats>()
-                                  .Attr<float>("z_loss").Attr<float>("likelihood")
-                                  .Ret<Floats>().Ret<Floats>().Ret<Floats>().Ret<Floats>().Ret<Floats>().Ret<Floats>());
-
-extern "C" const char* marin_instructions() { return INSTRUCTIONS; }

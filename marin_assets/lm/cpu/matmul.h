@@ -1,9 +1,6 @@
 // Matrix products, which read a layer's weights where they lie in the stack of all layers.
+#pragma once
 #include "kernels.h"
-
-#ifdef __AVX2__
-#include <immintrin.h>
-#endif
 
 // The upper half of a float's bits. It is widened as it is read, so all arithmetic is in f32.
 struct Bf16 {
@@ -17,16 +14,16 @@ struct Bf16 {
 };
 
 inline Vector at(const Bf16* place) {
-#if defined(__AVX512F__) && !defined(WITH_LANES)  // For the portable form, GCC takes several more instructions.
-  return Vector(Integers(_mm512_cvtepu16_epi32(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(place)))) << 16);
-#elif defined(__AVX2__) && !defined(WITH_LANES)
-  return Vector(Integers(_mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(place)))) << 16);
-#else
   typedef unsigned short Halves __attribute__((vector_size(2 * LANES)));
+  Integers wide;
+#if defined(__AVX2__) && !defined(WITH_LANES)  // For the portable form, GCC takes several instructions.
+  asm("vpmovzxwd %1, %0" : "=v"(wide) : "m"(*reinterpret_cast<const Halves*>(place)));
+#else
   Halves halves;
   std::memcpy(&halves, place, sizeof halves);
-  return Vector(__builtin_convertvector(halves, Integers) << 16);
+  wide = __builtin_convertvector(halves, Integers);
 #endif
+  return Vector(wide << 16);
 }
 
 constexpr long FEW_ROWS = 48, BLOCK_ROWS = 384, BLOCK_DEPTH = 768, STREAMED_DEPTH = 64, SMALL_PRODUCT = 1 << 16;
@@ -93,21 +90,21 @@ inline void into_small_gradient(long rows, long columns, long depth, View a, con
   std::copy_n(sums, rows * columns, c);
 }
 
-// c = a b[layer], where either may be stored transposed. `place` has that layer, and how many of a's stored rows are in
-// use: the others count as zeros. With `adds`, c's buffer holds a start that is added to.
+// c = a b[layer]. `place` has that layer, how many of a's stored rows are in use (the others count as zeros), and
+// whether a and b are stored transposed. With `adds`, c's buffer holds a start that is added to.
 template <typename B>
-void product(ffi::ThreadPool& pool, Floats a, const B* b, Ids place, bool adds,
-             bool a_transposed, bool b_transposed, Output c) {
-  long rows = c->dimensions()[0], columns = c->dimensions()[1], depth = a.dimensions()[a_transposed ? 0 : 1];
-  const B* weights = b + place.typed_data()[0] * depth * columns;
-  View left = a_transposed ? View{a.typed_data(), 1, rows} : View{a.typed_data(), depth, 1};
+void product(const Threads& pool, Floats a, const B* b, Ids place, bool adds, Output c) {
+  bool a_transposed = place.data[2], b_transposed = place.data[3];
+  long rows = c.shape[0], columns = c.shape[1], depth = a.shape[a_transposed ? 0 : 1];
+  const B* weights = b + place.data[0] * depth * columns;
+  View left = a_transposed ? View{a.data, 1, rows} : View{a.data, depth, 1};
   ViewOf<B> right{weights, b_transposed ? 1 : columns, b_transposed ? depth : 1};
   long& stored_rows = a_transposed ? depth : rows;
-  stored_rows = std::min<long>(stored_rows, place.typed_data()[1]);
-  if (!adds) std::fill(c->typed_data() + (depth ? rows * columns : 0), c->typed_data() + c->element_count(), 0.f);
+  stored_rows = std::min<long>(stored_rows, place.data[1]);
+  if (!adds) std::fill(c.data + (depth ? rows * columns : 0), c.data + c.size, 0.f);
   if (!rows) return;
   bool streams = rows <= FEW_ROWS && !a_transposed && !b_transposed && columns % LANES == 0;
-  long threads = rows * columns * depth < SMALL_PRODUCT ? 1 : std::max<long>(pool.num_threads(), 1);
+  long threads = rows * columns * depth < SMALL_PRODUCT ? 1 : pool.count;
   bool is_small = (a_transposed ? rows : depth) * columns <= SMALL_WEIGHTS && columns % LANES == 0 && depth > 0;
   auto by_rows = [&](long tasks, auto work) {
     long high = round_up(parts(rows, tasks), ROWS);
@@ -119,12 +116,12 @@ void product(ffi::ThreadPool& pool, Floats a, const B* b, Ids place, bool adds,
       float* strips = Scratch(floats).take(floats);
       for (long j = 0; j < columns; j += COLUMNS)
         copy_block(depth, std::min(COLUMNS, columns - j), right.from(0, j), strips + j * depth, COLUMNS);
-      past_small_weights(many, columns, depth, left.from(i, 0).data, strips, c->typed_data() + i * columns, adds);
+      past_small_weights(many, columns, depth, left.from(i, 0).data, strips, c.data + i * columns, adds);
     });
   if constexpr (std::is_same_v<B, float>)
     if (is_small && a_transposed && !b_transposed)
       return by_rows(threads, [&](long i, long many) {
-        into_small_gradient(many, columns, depth, left.from(i, 0), weights, c->typed_data() + i * columns, adds);
+        into_small_gradient(many, columns, depth, left.from(i, 0), weights, c.data + i * columns, adds);
       });
   long wanted = streams ? threads : 4 * threads, strips = parts(columns, COLUMNS);
   long most_rows = a_transposed ? 96 : strips == 1 ? std::clamp(rows / wanted, 48L, BLOCK_ROWS) : BLOCK_ROWS;
@@ -133,17 +130,14 @@ void product(ffi::ThreadPool& pool, Floats a, const B* b, Ids place, bool adds,
   in_parallel(pool, down * across, [&](long task) {
     long i = task / across * high, j = task % across * wide;
     (streams ? stream<B> : block<B>)(std::min(high, rows - i), std::min(wide, columns - j), depth, left.from(i, 0),
-                                     right.from(0, j), c->typed_data() + i * columns + j, columns, adds);
+                                     right.from(0, j), c.data + i * columns + j, columns, adds);
   });
 }
 
-inline ffi::Error matmul(ffi::ThreadPool pool, Floats a, ffi::AnyBuffer b, Ids place,
-                         ffi::RemainingArgs start, bool a_transposed, bool b_transposed, Output c) {
-  auto with = [&](const auto* numbers) { product(pool, a, numbers, place, !start.empty(), a_transposed, b_transposed, c); };
-  b.element_type() == ffi::BF16 ? with(static_cast<Bf16*>(b.untyped_data())) : with(b.typed_data<float>());
-  return ffi::Error::Success();
+void matmul(const Call& call) {
+  auto with = [&](const auto* weights) {
+    product(call.threads, call.inputs[0], weights, call.inputs[2], call.inputs.size() > 3, call.outputs[0]);
+  };
+  const Buffer& b = call.inputs[1];
+  b.is_bf16 ? with(static_cast<Bf16*>(b.data)) : with(static_cast<float*>(b.data));
 }
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(marin_matmul, matmul,
-                              with_threads().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Ids>().RemainingArgs()
-                                  .Attr<bool>("a_transposed").Attr<bool>("b_transposed").Ret<Floats>());

@@ -2,6 +2,7 @@
 //
 // Queries are [batch, length, heads, size] and the mask [batch, length, keys]. Keys and values are [slots, kv heads,
 // size], and table[batch, keys] has the slot of each.
+#pragma once
 #include "kernels.h"
 
 constexpr long QUERIES = 48, KEYS = 64;
@@ -45,12 +46,12 @@ struct Heads {
   const bool* mask;
   const int* table;
 
-  Heads(Floats query, Floats value, Ids tables, ffi::Buffer<ffi::PRED> masks, long task, long count)
-      : length(query.dimensions()[1]), heads(query.dimensions()[2]), size(query.dimensions()[3]),
-        value_size(value.dimensions()[2]), padded_size(round_up(size, LANES)),
-        padded_value_size(round_up(value_size, LANES)), keys(tables.dimensions()[1]), kv_heads(value.dimensions()[1]),
+  Heads(Floats query, Floats value, Ids tables, Flags masks, long task, long count)
+      : length(query.shape[1]), heads(query.shape[2]), size(query.shape[3]),
+        value_size(value.shape[2]), padded_size(round_up(size, LANES)),
+        padded_value_size(round_up(value_size, LANES)), keys(tables.shape[1]), kv_heads(value.shape[1]),
         sequence(task * count / heads), first_head(task * count % heads), count(count), rows(length * count),
-        mask(masks.typed_data() + sequence * length * keys), table(tables.typed_data() + sequence * keys) {
+        mask(masks.data + sequence * length * keys), table(tables.data + sequence * keys) {
     for (long start = 0; start < keys; start += KEYS)
       if (sees(0, rows, start)) used = start + KEYS;
   }
@@ -66,8 +67,8 @@ struct Heads {
   // The keys or values in use, as [used, width].
   float* gather(Scratch& scratch, Floats from, long width) const {
     float* to = scratch.take(used * width);
-    long own = from.dimensions()[2], head = first_head / (heads / kv_heads);
-    auto source = [&](long key) { return from.typed_data() + (table[std::min(key, keys - 1)] * kv_heads + head) * own; };
+    long own = from.shape[2], head = first_head / (heads / kv_heads);
+    auto source = [&](long key) { return from.data + (table[std::min(key, keys - 1)] * kv_heads + head) * own; };
     for (long key = 0; key < used; key++) {
       for (long line = 0; line < own; line += 16) __builtin_prefetch(source(key + 16) + line, 0, 2);
       copy_row(source(key), own, to + key * width, width);
@@ -98,11 +99,14 @@ struct Heads {
 };
 
 // A query that sees no key gets zeros. log_total is each row's logsumexp.
-inline ffi::Error attention(ffi::ThreadPool pool, Floats query, Floats key, Floats value, Ids table,
-                            ffi::Buffer<ffi::PRED> mask, Output output, Output log_total) {
-  auto shape = query.dimensions();
-  long count = shape[1] <= KEYS ? shape[2] / key.dimensions()[1] : 1;
-  in_parallel(pool, shape[0] * shape[2] / count, [&](long task) {
+void attention(const Call& call) {
+  Floats query = call.inputs[0], key = call.inputs[1], value = call.inputs[2];
+  Ids table = call.inputs[3];
+  Flags mask = call.inputs[4];
+  Output output = call.outputs[0], log_total = call.outputs[1];
+  auto shape = query.shape;
+  long count = shape[1] <= KEYS ? shape[2] / key.shape[1] : 1;
+  in_parallel(call.threads, shape[0] * shape[2] / count, [&](long task) {
     Heads own(query, value, table, mask, task, count);
     long size = own.padded_size, value_size = own.padded_value_size;
     Scratch scratch(own.used * (2 * size + value_size + QUERIES) + QUERIES * (size + value_size));
@@ -112,7 +116,7 @@ inline ffi::Error attention(ffi::ThreadPool pool, Floats query, Floats key, Floa
     for (long first = 0; first < own.rows; first += QUERIES) {
       long many = std::min(QUERIES, own.rows - first);
       std::vector<long> starts;
-      own.read(query.typed_data(), own.size, first, many, queries, size);
+      own.read(query.data, own.size, first, many, queries, size);
       for (long start = 0; start < own.used; start += KEYS)
         if (own.sees(first, many, start)) {
           own.score(queries, keys, first, many, start, scores + start * QUERIES);
@@ -132,26 +136,28 @@ inline ffi::Error attention(ffi::ThreadPool pool, Floats query, Floats key, Floa
             float* part = scores + start * QUERIES + i * KEYS + j;
             sums += put(part, exponential(at(part) - largest));
           }
-        log_total->typed_data()[own.place(first + i)] = largest + std::log(totals[i] = 1e-30f + sum_of_lanes(sums));
+        log_total.data[own.place(first + i)] = largest + std::log(totals[i] = 1e-30f + sum_of_lanes(sums));
       }
       std::fill_n(mixed, many * value_size, 0.f);
       for (long start : starts)
         multiply(many, value_size, KEYS, {scores + start * QUERIES, KEYS, 1}, values + start * value_size,
                  value_size, mixed, value_size, true);
       for (long i = 0; i < many; i++) {
-        float* row = output->typed_data() + own.place(first + i) * own.value_size;
+        float* row = output.data + own.place(first + i) * own.value_size;
         for (long j = 0; j < own.value_size; j++) row[j] = mixed[i * value_size + j] / totals[i];
       }
     }
   });
-  return ffi::Error::Success();
 }
 
 // For a sequence that attends to itself. Keys' and values' gradients come for each query head, and the caller adds them.
-inline ffi::Error attention_gradients(ffi::ThreadPool pool, Floats query, Floats key, Floats value,
-                                      Ids table, ffi::Buffer<ffi::PRED> mask, Floats output,
-                                      Floats log_total, Floats upstream, Output of_query, Output of_key, Output of_value) {
-  in_parallel(pool, query.dimensions()[0] * query.dimensions()[2], [&](long task) {
+void attention_gradients(const Call& call) {
+  Floats query = call.inputs[0], key = call.inputs[1], value = call.inputs[2];
+  Ids table = call.inputs[3];
+  Flags mask = call.inputs[4];
+  Floats output = call.inputs[5], log_total = call.inputs[6], upstream = call.inputs[7];
+  Output of_query = call.outputs[0], of_key = call.outputs[1], of_value = call.outputs[2];
+  in_parallel(call.threads, query.shape[0] * query.shape[2], [&](long task) {
     Heads own(query, value, table, mask, task, 1);
     long size = own.padded_size, value_size = own.padded_value_size, room = round_up(own.keys, KEYS);
     Scratch scratch(3 * room * (size + value_size) + QUERIES * (2 * size + value_size + 2 * KEYS) + value_size);
@@ -164,11 +170,11 @@ inline ffi::Error attention_gradients(ffi::ThreadPool pool, Floats query, Floats
     float *wanted = scratch.take(QUERIES * value_size), *weights = zeros(QUERIES * KEYS), *pull = zeros(QUERIES * KEYS);
     for (long first = 0; first < own.rows; first += QUERIES) {
       long many = std::min(QUERIES, own.rows - first);
-      own.read(query.typed_data(), own.size, first, many, queries, size);
-      own.read(upstream.typed_data(), own.value_size, first, many, wanted, value_size);
+      own.read(query.data, own.size, first, many, queries, size);
+      own.read(upstream.data, own.value_size, first, many, wanted, value_size);
       std::fill_n(query_sums, many * size, 0.f);
       for (long i = 0; i < many; i++) {
-        const float* row = output.typed_data() + own.place(first + i) * own.value_size;
+        const float* row = output.data + own.place(first + i) * own.value_size;
         Vector products = {};
         copy_row(row, own.value_size, outputs, value_size);
         for (long j = 0; j < value_size; j += LANES) products += at(outputs + j) * at(wanted + i * value_size + j);
@@ -179,7 +185,7 @@ inline ffi::Error attention_gradients(ffi::ThreadPool pool, Floats query, Floats
         own.score(queries, keys_by_tile, first, many, start, weights);
         multiply(many, KEYS, own.value_size, {wanted, value_size, 1}, values_by_tile + start * value_size, KEYS, pull, KEYS, false);
         for (long i = 0; i < many; i++) {
-          float shift = log_total.typed_data()[own.place(first + i)];
+          float shift = log_total.data[own.place(first + i)];
           for (long j = i * KEYS; j < (i + 1) * KEYS; j += LANES) {
             Vector weight = put(weights + j, exponential(at(weights + j) - shift));
             put(pull + j, weight * (at(pull + j) - expected[i]));
@@ -190,21 +196,11 @@ inline ffi::Error attention_gradients(ffi::ThreadPool pool, Floats query, Floats
         multiply(KEYS, value_size, many, {weights, 1, KEYS}, wanted, value_size, value_sums + start * value_size, value_size, true);
       }
       for (long i = 0; i < many; i++)
-        std::copy_n(query_sums + i * size, own.size, of_query->typed_data() + own.place(first + i) * own.size);
+        std::copy_n(query_sums + i * size, own.size, of_query.data + own.place(first + i) * own.size);
     }
     for (long i = 0; i < own.length; i++) {
-      std::copy_n(key_sums + i * size, own.size, of_key->typed_data() + own.place(i) * own.size);
-      std::copy_n(value_sums + i * value_size, own.value_size, of_value->typed_data() + own.place(i) * own.value_size);
+      std::copy_n(key_sums + i * size, own.size, of_key.data + own.place(i) * own.size);
+      std::copy_n(value_sums + i * value_size, own.value_size, of_value.data + own.place(i) * own.value_size);
     }
   });
-  return ffi::Error::Success();
 }
-
-static auto with_heads() {
-  return with_threads().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Ids>().Arg<ffi::Buffer<ffi::PRED>>();
-}
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(marin_attention, attention, with_heads().Ret<Floats>().Ret<Floats>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(marin_attention_gradients, attention_gradients,
-                              with_heads().Arg<Floats>().Arg<Floats>().Arg<Floats>()
-                                  .Ret<Floats>().Ret<Floats>().Ret<Floats>());
