@@ -51,7 +51,8 @@ def cache_bytes_per_token(model: Transformer, runtime: Runtime) -> int:
     return config.num_layers * heads * sum(head_sizes(config)) * jnp.dtype(runtime.dtype).itemsize
 
 
-@partial(jax.jit, static_argnames=("slots", "runtime"))
+# With the unused weights kept, the result is placed as `advance` places it, and that is not compiled a second time.
+@partial(jax.jit, static_argnames=("slots", "runtime"), keep_unused=True)
 def grown(model: Transformer, cache: Cache | None, slots: int, runtime: Runtime) -> Cache:
     def array(old: Array | None, size: int) -> Array:
         shape = (runtime.shards("batch"), model.config.num_layers, slots, model.config.num_kv_heads, size)

@@ -159,6 +159,16 @@ def test_rows_that_come_and_go_see_only_their_own_tokens(monkeypatch, family, ke
         np.testing.assert_allclose(found, [plain(row)[-1] for row in rows], atol=1e-3)
 
 
+def test_a_new_cache_is_placed_like_a_used_one_so_that_a_token_is_compiled_once():
+    runtime = Runtime()
+    model = jax.device_put(random_model(dataclasses.replace(TINY, num_layers=1)), runtime.sharding())
+    decoder = open_decoder(model, runtime, 300)
+    decoder.regroup([], [[1]], 1)
+    new = decoder._cache.keys.committed, decoder._cache.keys.sharding
+    decoder.append([2])
+    assert (decoder._cache.keys.committed, decoder._cache.keys.sharding) == new
+
+
 def test_a_group_keeps_its_prompt_once_and_the_cache_grows_when_it_is_full():
     model, prompt = random_model(dataclasses.replace(TINY, num_layers=1)), [*range(90)] * 2
     decoder = open_decoder(model, Runtime(), 300)
