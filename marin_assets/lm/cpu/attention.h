@@ -183,7 +183,8 @@ void attention_gradients(const Call& call) {
       for (long start = 0; start < own.used; start += KEYS) {
         if (!own.sees(first, many, start)) continue;
         own.score(queries, keys_by_tile, first, many, start, weights);
-        multiply(many, KEYS, own.value_size, {wanted, value_size, 1}, values_by_tile + start * value_size, KEYS, pull, KEYS, false);
+        multiply(many, KEYS, own.value_size, {wanted, value_size, 1}, values_by_tile + start * value_size, KEYS,
+                 pull, KEYS, false);
         for (long i = 0; i < many; i++) {
           float shift = log_total.data[own.place(first + i)];
           for (long j = i * KEYS; j < (i + 1) * KEYS; j += LANES) {
@@ -193,7 +194,8 @@ void attention_gradients(const Call& call) {
         }
         multiply(many, size, KEYS, {pull, KEYS, 1}, keys + start * size, size, query_sums, size, true);
         multiply(KEYS, size, many, {pull, 1, KEYS}, queries, size, key_sums + start * size, size, true);
-        multiply(KEYS, value_size, many, {weights, 1, KEYS}, wanted, value_size, value_sums + start * value_size, value_size, true);
+        multiply(KEYS, value_size, many, {weights, 1, KEYS}, wanted, value_size,
+                 value_sums + start * value_size, value_size, true);
       }
       for (long i = 0; i < many; i++)
         std::copy_n(query_sums + i * size, own.size, of_query.data + own.place(first + i) * own.size);
