@@ -12,6 +12,7 @@ import pytest
 
 from marin_assets import LoraConfig
 from marin_assets.lm.attention import attend_in
+from marin_assets.lm.cpu.build import compiler_command
 from marin_assets.lm.cpu.operations import Place, matmul
 from marin_assets.lm.mask import Layout
 from marin_assets.lm.sharding import Runtime
@@ -114,6 +115,21 @@ def test_a_step_has_the_plain_loss_and_gradient(fast, family, lora):
         for each in (Runtime(), fast)
     )
     assert_trees_close(tuned, plain, rtol=1e-3, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("machine", "variable", "expected"),
+    [
+        ("x86_64", "", "c++ -march=native"),
+        ("x86_64", "ccache g++", "ccache g++ -march=native"),
+        ("x86_64", "g++ -march=haswell", "g++ -march=haswell"),
+        ("arm64", "", "c++"),
+    ],
+)
+def test_naming_a_compiler_does_not_give_up_the_machines_vectors(monkeypatch, machine, variable, expected):
+    monkeypatch.setattr(platform, "machine", lambda: machine)
+    monkeypatch.setenv("CXX", variable)
+    assert compiler_command() == expected.split()
 
 
 def test_without_a_compiler_xla_does_the_work_and_a_warning_says_so(project, monkeypatch):

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import os
+import platform
 import shlex
 import subprocess
 import sys
@@ -50,11 +51,18 @@ def describe_arithmetic(runtime: Runtime) -> str:
     return f"computed by our CPU kernels with {_load()}" if runtime.kernels else "computed by XLA"
 
 
+def compiler_command() -> list[str]:
+    """`CXX` is often set for other programs. On x86 a compiler uses only the oldest vectors unless it is told more."""
+    command = shlex.split(os.environ.get("CXX") or "c++")
+    names_instructions = any(word.startswith("-m") for word in command)
+    return command if names_instructions or platform.machine() != "x86_64" else [*command, "-march=native"]
+
+
 @functools.cache
 def _load() -> str | None:
     """The name of the vector instructions that the kernels use, or None if there are no kernels."""
     try:
-        library = ctypes.CDLL(str(_compiled(shlex.split(os.environ.get("CXX") or "c++ -march=native"))))
+        library = ctypes.CDLL(str(_compiled(compiler_command())))
     except (OSError, subprocess.CalledProcessError) as error:
         cause = redacted_start((getattr(error, "stderr", None) or str(error)).strip(), 300)
         print(f"warning: without a C++ compiler that builds our CPU kernels, this is slower: {cause}", file=sys.stderr)
