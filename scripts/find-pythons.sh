@@ -1,7 +1,7 @@
 #!/bin/sh
 # Prints the Pythons that marin-assets can run on, one a line, with the best first. The Makefile takes it from there.
 #
-# The best is the newest of the versions that we support, because a newer Python gets a newer and faster JAX. A version
+# The best is the newest of the versions that we support, because a newer Python gets a newer JAX. A version
 # after those comes last: the pinned dependencies may have no wheels for it.
 
 # Each candidate has to run this. That drops a pyenv shim whose version is not selected, a build that lacks a part of

@@ -33,8 +33,7 @@ def find_leaks(trainer: Trainer, model: Model, tokenizer: Tokenizer, *, looks_ah
 
     Every process must call this.
     """
-    runtime, seq_len = trainer.runtime, trainer.config.seq_len
-    rows = trainer.config.microbatch_rows(runtime.platform, runtime.shards("batch"), runtime.kernels)
+    runtime, rows, seq_len = trainer.runtime, trainer.microbatch_rows, trainer.config.seq_len
     # In bf16, rounding would hide a small leak. cuDNN has no f32.
     exact = dataclasses.replace(runtime, precision="f32", attention=runtime.attention.replace("cudnn", "xla"))
 

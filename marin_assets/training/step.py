@@ -58,6 +58,10 @@ class Trainer:
     narrow: frozenset[str] = frozenset()
     """The paths of the weights under an adapter that are held in bf16."""
 
+    @property
+    def microbatch_rows(self) -> int:
+        return self.config.microbatch_rows(self.runtime.platform, self.runtime.shards("batch"), self.runtime.kernels)
+
     def trained_weights(self, model: Model) -> dict[str, Array]:
         """By path. Optax gets a plain dict, because it takes a callable tree of labels for a function."""
         weights = weights_of(model)
@@ -138,7 +142,7 @@ class Trainer:
         def of_part(part: tuple[Any, Array]) -> tuple[Loss, dict[str, Array]]:
             return jax.grad(total_loss, has_aux=True)(self.trained_weights(model), part)[::-1]
 
-        rows = config.microbatch_rows(runtime.platform, runtime.shards("batch"), runtime.kernels)
+        rows = self.microbatch_rows
         if rows == config.batch_size and not self.objective.lengths:
             return of_part(whole)
 

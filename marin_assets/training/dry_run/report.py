@@ -32,8 +32,7 @@ def report_step(trainer: Trainer) -> Report:
     runtime, rows = trainer.runtime, max(trainer.config.batch_sizes)
     trainer = trainer.with_batch_size(rows)
     compiled = compile_step(trainer.lower(trainer.state_shapes()), runtime)
-    microbatch = trainer.config.microbatch_rows(runtime.platform, runtime.shards("batch"), runtime.kernels)
-    return _report(compiled, runtime, rows // microbatch)
+    return _report(compiled, runtime, rows // trainer.microbatch_rows)
 
 
 def report_token(model: Transformer, runtime: Runtime, rows: int, length: int) -> Report:
